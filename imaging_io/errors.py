@@ -1,0 +1,52 @@
+"""The three kinds of failure, which differ in who is at fault and in what stops."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# Errors that concern one file. Any other errno means that the disk or the network is at fault.
+_FILE_ERRNOS = {None, errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.EINVAL, errno.EOVERFLOW, errno.ELOOP}
+
+
+class UsageError(ValueError):
+    """Bad options or input. Stops the job; the message names the file, the cause and the remedy."""
+
+
+class StorageError(Exception):
+    """The disk or the network failed. Stops the job, and is never recorded as a bad file."""
+
+
+class SourceError(Exception):
+    """One source cannot be used. It gets a row in sources.csv, and the others go on.
+
+    `reason` is a short stable code, `detail` a sentence with the remedy, `status` failed, skipped or empty.
+    """
+
+    def __init__(self, reason: str, detail: str, status: str = "failed") -> None:
+        super().__init__(reason, detail, status)
+        self.reason, self.detail, self.status = reason, detail, status
+
+    def __str__(self) -> str:
+        return self.detail
+
+
+def is_environment_fault(error: BaseException | None) -> bool:
+    """Whether the machine, and not the file being read, caused this error or one that it wraps."""
+    if error is None:
+        return False
+    if isinstance(error, OSError) and error.errno not in _FILE_ERRNOS:
+        return True
+    return isinstance(error, StorageError | MemoryError) or is_environment_fault(error.__cause__ or error.__context__)
+
+
+@contextmanager
+def blame_source(reason: str, remedy: str) -> Iterator[None]:
+    """Turns whatever a parser or codec raises into a SourceError, and lets the machine's own faults through."""
+    try:
+        yield
+    except (SourceError, UsageError):
+        raise
+    except Exception as error:
+        if is_environment_fault(error):
+            raise
+        raise SourceError(reason, f"{str(error).rstrip('.') or type(error).__name__}. {remedy}") from error

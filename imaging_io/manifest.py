@@ -1,0 +1,110 @@
+"""dataset.json: what a finished dataset holds. Writing it is a run's only commit."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+from imaging_io import storage
+from imaging_io.errors import UsageError
+
+FORMAT_VERSION = 1
+MANIFEST_NAME = "dataset.json"
+WORK_FOLDER = "_work"
+
+
+@dataclass(frozen=True)
+class Feature:
+    """One field of a record.
+
+    `type` is int64, float or bytes (UTF-8 text); for `image` it is the NumPy dtype. `shape` is () for a single
+    value, and has None where a length varies. An image's shape is ([depth,] height, width, channels) in any layout.
+    """
+
+    type: str
+    shape: tuple[int | None, ...] = ()
+    encoding: str | None = None
+    layout: str | None = None
+    classes: tuple[str | int, ...] | None = None
+    label: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value not in (None, False)}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
+        return cls(**values)
+
+
+@dataclass(frozen=True)
+class Shard:
+    path: str  # relative to the dataset's folder
+    records: int
+    bytes: int
+    checksum: str  # "crc32c:" and 8 hex digits, over the whole file
+
+
+@dataclass(frozen=True)
+class Manifest:
+    kind: str  # slides or dicom
+    format: str
+    settings: Mapping[str, Any]
+    features: Mapping[str, Feature]
+    splits: Mapping[str, tuple[Shard, ...]]
+    sources: Mapping[str, int]  # count by status
+    too_many_failed: bool
+    # Parquet files with a row per record: its features but `image`, then INDEX_COLUMNS.
+    index: tuple[str, ...]
+    # Arrow files with a row per source: what sources.csv shows, kept so that the commit covers it too.
+    ledger: tuple[str, ...]
+    # Counts the commits in this folder, so that a new run never reuses a name that the standing dataset lists.
+    generation: int = 0
+    # What the run found out, such as `grouped_by` or the mean that was subtracted.
+    facts: Mapping[str, Any] = field(default_factory=dict)
+
+    def records(self, split: str | None = None) -> int:
+        return sum(shard.records for name, shards in self.splits.items() if split in (None, name) for shard in shards)
+
+    def write(self, folder: str) -> None:
+        stored = {"format_version": FORMAT_VERSION, **vars(self)}
+        stored["features"] = {name: feature.to_json() for name, feature in self.features.items()}
+        stored["splits"] = {
+            name: {"records": self.records(name), "shards": [vars(shard) for shard in shards]}
+            for name, shards in self.splits.items()
+        }
+        storage.write_bytes(storage.join(folder, MANIFEST_NAME), json.dumps(stored, indent=1).encode())
+
+    @classmethod
+    def read(cls, folder: str) -> Self | None:
+        """The folder's manifest, or None where no run has finished."""
+        path = storage.join(folder, MANIFEST_NAME)
+        if storage.stat(path) is None:
+            return None
+        try:
+            stored = json.loads(storage.read_bytes(path))
+            if (version := stored.pop("format_version")) <= FORMAT_VERSION:
+                stored["features"] = {name: Feature.from_json(value) for name, value in stored["features"].items()}
+                stored["splits"] = {
+                    name: tuple(Shard(**shard) for shard in split["shards"]) for name, split in stored["splits"].items()
+                }
+                return cls(**{**stored, "index": tuple(stored["index"]), "ledger": tuple(stored["ledger"])})
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UsageError(
+                f"{path} is damaged or was not written by Microtome ({error!r}). Restore it, or use another folder."
+            ) from error
+        raise UsageError(
+            f"{path} has format_version {version}, but this release reads up to {FORMAT_VERSION}. Upgrade Microtome."
+        )
+
+
+# Where a record comes from and where it lies: `position` counts the records of its shard from 0, and `offset` and
+# `length` are the bytes that the shard format needs to fetch it alone (0 where it goes by position).
+INDEX_COLUMNS = {
+    "split": Feature("bytes"),
+    "source": Feature("bytes"),
+    "shard": Feature("bytes"),
+    "position": Feature("int64"),
+    "offset": Feature("int64"),
+    "length": Feature("int64"),
+}

@@ -1,0 +1,93 @@
+"""Files on the local disk or on any Beam filesystem, behind one set of functions.
+
+Beam is imported only for a URL. Disk and network faults surface as StorageError or OSError.
+"""
+
+import importlib
+import os
+import posixpath
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import BinaryIO
+
+from imaging_io.storage import local
+from imaging_io.storage.local import FileInfo
+
+__all__ = [
+    "FileInfo",
+    "absolute",
+    "create",
+    "delete",
+    "is_remote",
+    "join",
+    "local_copy",
+    "open_read",
+    "read_bytes",
+    "read_ranges",
+    "stat",
+    "walk",
+    "write_bytes",
+]
+
+
+def is_remote(path: str) -> bool:
+    return "://" in path
+
+
+def _backend(path: str) -> ModuleType:
+    return importlib.import_module("imaging_io.storage.remote") if is_remote(path) else local
+
+
+def absolute(path: str) -> str:
+    """The spelling of a path that means the same on every worker."""
+    return path.rstrip("/") if is_remote(path) else os.path.abspath(os.path.expanduser(path))
+
+
+def join(folder: str, *names: str) -> str:
+    return posixpath.join(folder, *names)
+
+
+def stat(path: str) -> FileInfo | None:
+    """A file's size and time, or None where there is no such file (a folder is not a file)."""
+    return _backend(path).stat(path)
+
+
+def walk(folder: str) -> Iterator[FileInfo]:
+    """Every file below a folder, in no order. Nothing for a folder that does not exist."""
+    return _backend(folder).walk(folder)
+
+
+def open_read(path: str) -> BinaryIO:
+    """A seekable stream, buffered for small scattered reads such as headers."""
+    return _backend(path).open_read(path)
+
+
+def read_bytes(path: str) -> bytes:
+    return _backend(path).read_bytes(path)
+
+
+def read_ranges(path: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+    """The bytes of each (offset, length), in the order given. A range past the end of the file comes back short."""
+    return _backend(path).read_ranges(path, ranges)
+
+
+def create(path: str) -> AbstractContextManager[BinaryIO]:
+    """A stream whose file appears whole when the block ends, or not at all. Makes the folders."""
+    return _backend(path).create(path)
+
+
+def write_bytes(path: str, data: bytes) -> None:
+    with create(path) as stream:
+        stream.write(data)
+
+
+def delete(paths: Iterable[str]) -> None:
+    """Removes files of one filesystem. One that is already gone is no error."""
+    if paths := list(paths):
+        _backend(paths[0]).delete(paths)
+
+
+def local_copy(path: str, companions: Sequence[str] = ()) -> AbstractContextManager[str]:
+    """A local path to the file, valid within the block, with its companion files and folders beside it."""
+    return _backend(path).local_copy(path, companions)

@@ -1,0 +1,77 @@
+"""The local disk. `imaging_io.storage` documents each function."""
+
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from stat import S_ISREG
+from typing import BinaryIO, NamedTuple
+
+TEMPORARY_SUFFIX = ".partial"
+
+
+class FileInfo(NamedTuple):
+    path: str
+    size: int
+    modified: float
+
+
+def stat(path: str) -> FileInfo | None:
+    try:
+        found = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        # A dangling link is still an input that must be accounted for.
+        return FileInfo(path, 0, 0.0) if os.path.islink(path) else None
+    return FileInfo(path, found.st_size, found.st_mtime) if S_ISREG(found.st_mode) else None
+
+
+def walk(folder: str, _ancestors: frozenset[str] = frozenset()) -> Iterator[FileInfo]:
+    real = os.path.realpath(folder)
+    if real in _ancestors or not os.path.isdir(folder):  # links are followed, but not round in a circle
+        return
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir():
+                yield from walk(entry.path, _ancestors | {real})
+            elif found := stat(entry.path):
+                yield found
+
+
+def open_read(path: str) -> BinaryIO:
+    return open(path, "rb")
+
+
+def read_bytes(path: str) -> bytes:
+    return Path(path).read_bytes()
+
+
+def read_ranges(path: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+    with open(path, "rb", buffering=0) as stream:
+        size = os.fstat(stream.fileno()).st_size
+        # Clamped, since a corrupt header can claim any length.
+        return [os.pread(stream.fileno(), max(0, min(n, size - at)), min(at, size)) for at, n in ranges]
+
+
+@contextmanager
+def create(path: str) -> Iterator[BinaryIO]:
+    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+    temporary = f"{path}.{uuid.uuid4().hex[:8]}{TEMPORARY_SUFFIX}"
+    try:
+        with open(temporary, "wb") as stream:
+            yield stream
+        os.replace(temporary, path)
+    except BaseException:
+        delete([temporary])
+        raise
+
+
+def delete(paths: Sequence[str]) -> None:
+    for path in paths:
+        with suppress(FileNotFoundError):
+            os.remove(path)
+
+
+@contextmanager
+def local_copy(path: str, companions: Sequence[str] = ()) -> Iterator[str]:
+    yield path

@@ -1,0 +1,5 @@
+"""Beam's --setup_file needs this file; everything is declared in pyproject.toml."""
+
+from setuptools import setup
+
+setup()

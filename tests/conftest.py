@@ -1,0 +1,17 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Before any cloud library loads: nothing may look for credentials or a metadata server beyond this machine.
+os.environ.update(NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true", TF_CPP_MIN_LOG_LEVEL="2", HF_HUB_OFFLINE="1")
+for name in ("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"):
+    os.environ[name] = "127.0.0.1:9"
+
+
+@pytest.fixture(scope="session")
+def sample_data():
+    """The folder of real public files; tests that need it are skipped without it."""
+    if not os.environ.get("MICROTOME_SAMPLE_DATA"):
+        pytest.skip("MICROTOME_SAMPLE_DATA is not set")
+    return Path(os.environ["MICROTOME_SAMPLE_DATA"]).resolve()

@@ -1,0 +1,66 @@
+"""What flows between transforms: one batch for each unit of work."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from imaging_io.errors import SourceError
+from imaging_io.manifest import Feature
+
+# Upper bound on the pixels of one batch, at any step. A single record may be larger.
+BATCH_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one unit has to say of one input file. A file's outcomes merge into its row of sources.csv.
+
+    The worst status wins. A file that is `ok` but ends with no records is `empty`, unless `merged` says that
+    its pixels are in a record counted under another file (a volume counts under its first file).
+    """
+
+    source: str
+    status: str = "ok"
+    reason: str = ""
+    detail: str = ""
+    units: int = 1  # how many units speak of this file; with fewer receipts than that, it has failed
+    merged: bool = False
+    # Extra columns of sources.csv. Counts are summed over units; `planned` and `damaged` count samples.
+    counts: Mapping[str, int] = field(default_factory=dict)
+    facts: Mapping[str, str | float] = field(default_factory=dict)
+
+    def stopped(self, error: SourceError) -> Self:
+        return replace(self, status=error.status, reason=error.reason, detail=error.detail)
+
+
+class Sample(NamedTuple):
+    """One record to be: pixels of shape ([depth,] height, width, channels), and its other features."""
+
+    image: np.ndarray
+    features: Mapping[str, Any]  # int, float, str or a list of one of these; None is an absent feature
+    source: str
+    context: Any = None  # for later steps, never stored: a frame's rescale, say
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The samples of one unit, or just the outcomes of sources that gave none.
+
+    All samples belong to one split and one slide or series. No transform mutates a batch or its arrays.
+    """
+
+    outcomes: tuple[Outcome, ...]
+    # Batches of one part are finished together, into one index file. All units of a file share a part.
+    part: int = 0
+    unit: str = ""  # from Run.unit_name; empty where there was nothing to decode
+    split: str = ""
+    group: str = ""
+    samples: tuple[Sample, ...] = ()
+    features: Mapping[str, Feature] = field(default_factory=dict)  # declared; the writer infers the rest
+    context: Any = None  # for later steps, never stored: a slide's stain fit, say
+    replayed: bool = False  # an earlier attempt left this unit's receipt, so nothing was decoded
+
+    def map_images(self, change: Callable[[Sample], np.ndarray]) -> Self:
+        return replace(self, samples=tuple(sample._replace(image=change(sample)) for sample in self.samples))

@@ -1,0 +1,1 @@
+"""Pure array functions: no Beam, no files."""
