@@ -1,0 +1,77 @@
+"""TFRecord files of tf.train.Example.
+
+The wire format is written directly, since a protobuf message would copy the pixels twice.
+"""
+
+import functools
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from imaging_io.shards.base import Features, Location, Record, ShardFormat, Sink, crc32c, features_bound
+
+# Field numbers in tensorflow/core/example/{example,feature}.proto.
+_FEATURES = _ENTRY = _KEY = _VALUES = 1
+_FEATURE = 2
+_LISTS = {"bytes": 1, "float": 2, "int64": 3}
+
+
+def _varint(number: int) -> bytes:
+    number &= 2**64 - 1  # a negative int64 goes as its two's complement
+    groups = bytearray()
+    while number > 0x7F:
+        groups.append(number & 0x7F | 0x80)
+        number >>= 7
+    groups.append(number)
+    return bytes(groups)
+
+
+def _field(number: int, start: bytes, rest: int = 0) -> bytes:
+    """A length-delimited field that holds `start`, and `rest` more bytes that the caller writes after it."""
+    return _varint(number << 3 | 2) + _varint(len(start) + rest) + start
+
+
+def _entry(name: str, kind: str, values: bytes, rest: int = 0) -> bytes:
+    feature = _field(_FEATURE, _field(_LISTS[kind], values, rest), rest)
+    return _field(_ENTRY, _field(_KEY, name.encode()) + feature, rest)
+
+
+def _list_entry(name: str, kind: str, values: Sequence[Any]) -> bytes:
+    if kind == "bytes":
+        return _entry(name, kind, b"".join(_field(_VALUES, value.encode()) for value in values))
+    if kind == "float":
+        return _entry(name, kind, _field(_VALUES, struct.pack(f"={len(values)}f", *values)))
+    return _entry(name, kind, _field(_VALUES, b"".join(_varint(int(value)) for value in values)))
+
+
+def _masked(crc: int) -> bytes:
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _write(sink: Sink, records: Sequence[Record], features: Features) -> list[Location]:
+    kinds = {name: feature.type for name, feature in features.items() if name != "image"}
+    # Most values repeat from one record to the next.
+    single_entry = functools.cache(lambda name, value: _list_entry(name, kinds[name], (value,)))
+    locations = []
+    for record in records:
+        image = record["image"]
+        entries = [
+            _list_entry(name, kind, value) if isinstance(value, list | tuple) else single_entry(name, value)
+            for name, kind in kinds.items()
+            if (value := record.get(name)) is not None
+        ]
+        entries.append(_entry("image", "bytes", _field(_VALUES, b"", len(image)), len(image)))
+        start = _field(_FEATURES, b"".join(entries), len(image))
+        length = struct.pack("<Q", len(start) + len(image))
+        sink.write(length + _masked(crc32c(length)) + start)
+        locations.append(sink.write_image(image))
+        sink.write(_masked(crc32c(image, crc32c(start))))
+    return locations
+
+
+def _size_bound(record: Record) -> int:
+    # A feature nests five fields, each behind at most 6 bytes; the frame and the outermost field take 22.
+    return len(record["image"]) + 22 + features_bound(record, per_feature=30, per_value=10)
+
+
+TFRECORD = ShardFormat(".tfrecord", _write, _size_bound, overhead=lambda features: 0)
