@@ -3,20 +3,20 @@
 Beam is imported only for a URL. Disk and network faults surface as StorageError or OSError.
 """
 
-import importlib
 import os
 import posixpath
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from imaging_io.storage import local
+from imaging_io.storage import local, remote
 from imaging_io.storage.local import FileInfo
 
 __all__ = [
     "FileInfo",
     "absolute",
+    "configure",
     "create",
     "delete",
     "is_remote",
@@ -31,12 +31,17 @@ __all__ = [
 ]
 
 
+def configure(options: Mapping[str, Any]) -> None:
+    """Gives this process the pipeline's options, such as `s3_endpoint_url`. Connects to nothing, so call it freely."""
+    remote.configure(options)
+
+
 def is_remote(path: str) -> bool:
     return "://" in path
 
 
 def _backend(path: str) -> ModuleType:
-    return importlib.import_module("imaging_io.storage.remote") if is_remote(path) else local
+    return remote if is_remote(path) else local
 
 
 def absolute(path: str) -> str:
@@ -89,5 +94,8 @@ def delete(paths: Iterable[str]) -> None:
 
 
 def local_copy(path: str, companions: Sequence[str] = ()) -> AbstractContextManager[str]:
-    """A local path to the file, valid within the block, with its companion files and folders beside it."""
+    """A local path to the file, valid within the block, with its companion files and folders beside it.
+
+    Companions are full paths in or below the file's folder. One that does not exist is passed over.
+    """
     return _backend(path).local_copy(path, companions)
