@@ -1,0 +1,69 @@
+"""Chooses a slide's reader by the file's content, and remembers the last few headers."""
+
+import functools
+import posixpath
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from imaging_io import storage
+from imaging_io.errors import SourceError, blame_source
+from imaging_io.slides.listing import OPENSLIDE_EXTENSIONS, companions
+from imaging_io.slides.slide import Slide
+from imaging_io.slides.source import COPY_AGAIN, TileSource
+from imaging_io.storage import FileInfo
+
+_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_PLAIN_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"BM", b"RIFF", b"\0\0\0\x0cjP  ")
+_CACHED_SLIDES = 8
+
+
+def open_slide(paths: Sequence[str], icc: bool = False) -> Slide:
+    """Opens one file, or the files of one DICOM series. With `icc`, pixels are converted to sRGB.
+
+    Use the result in a `with` block. Raises SourceError for a file that cannot be read.
+    """
+    with blame_source("unreadable", COPY_AGAIN), ExitStack() as resources:
+        files = tuple(_stat(path) for path in ([paths] if isinstance(paths, str) else paths))
+        source = _direct_source(files)
+        if source is None:
+            path = resources.enter_context(storage.local_copy(files[0].path, companions(files[0].path)))
+            source = _openslide_source(path, files[0])
+        return Slide(source, icc, resources)
+
+
+def _stat(path: str) -> FileInfo:
+    if (found := storage.stat(str(path))) is None:
+        raise SourceError("missing", "The file is no longer there. Restore it, or run again without it.")
+    return found
+
+
+@functools.lru_cache(maxsize=_CACHED_SLIDES)
+def _direct_source(files: tuple[FileInfo, ...]) -> TileSource | None:
+    """None for a format that OpenSlide must read. A file's size and time are part of the cache's key."""
+    path = files[0].path
+    [start] = storage.read_ranges(path, [(0, 132)])
+    if not start:
+        raise SourceError("unreadable", f"The file is empty. {COPY_AGAIN}")
+    extension = posixpath.splitext(path)[1].lower()
+    if extension in OPENSLIDE_EXTENSIONS:
+        return None
+    if start[128:] == b"DICM":  # first, since a DICOM file's preamble may be a TIFF header
+        from imaging_io.slides.dicom import DicomSource
+
+        return DicomSource(files)
+    if start.startswith(_TIFF_SIGNATURES):
+        from imaging_io.slides.tiff import open_tiff
+
+        return open_tiff(files[0])
+    if start.startswith(_PLAIN_SIGNATURES):
+        from imaging_io.slides.plain import PlainSource
+
+        return PlainSource(files[0])
+    raise SourceError("unreadable", f"The file does not start as a TIFF, DICOM or plain image does. {COPY_AGAIN}")
+
+
+@functools.lru_cache(maxsize=_CACHED_SLIDES)
+def _openslide_source(local_path: str, _original: FileInfo) -> TileSource:
+    from imaging_io.slides.vendor import OpenSlideSource
+
+    return OpenSlideSource(local_path)

@@ -1,0 +1,193 @@
+"""Assembles boxes of pixels from stored tiles, decoding each tile once."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+
+from imaging_io.errors import SourceError, is_environment_fault
+from imaging_io.slides.planes import MAX_TILE_PIXELS, Plane
+from imaging_io.slides.source import TileSource
+from imaging_io.slides.tile_codecs import shrink
+
+Window = tuple[slice, slice]
+_WHOLE = (slice(None), slice(None))
+
+
+@dataclass(slots=True)
+class Patch:
+    """RGB pixels, and which of them only stand in for absent or damaged ones. No mask means none."""
+
+    pixels: np.ndarray
+    absent: np.ndarray | None = None
+    damaged: np.ndarray | None = None
+
+    def paste(self, window: Window, other: "Patch", part: Window = _WHOLE) -> None:
+        self.pixels[window] = other.pixels[part]
+        if other.absent is not None:
+            self.absent = self._marked(self.absent, window, other.absent[part])
+        if other.damaged is not None:
+            self.damaged = self._marked(self.damaged, window, other.damaged[part])
+
+    def _marked(self, mask: np.ndarray | None, window: Window, marks: np.ndarray) -> np.ndarray | None:
+        if marks.any():
+            mask = np.zeros(self.pixels.shape[:2], bool) if mask is None else mask
+            mask[window] = marks
+        return mask
+
+    def resized(self, resize: Callable[[np.ndarray], np.ndarray]) -> "Patch":
+        """A pixel that owes anything to a stand-in is marked as one."""
+        masks = (None if mask is None else resize(mask.astype(np.float32)) > 0 for mask in (self.absent, self.damaged))
+        return Patch(resize(self.pixels), *masks)
+
+
+class Painter:
+    """With `mend`, a damaged tile of a small level is drawn from a finer one. An absent one always is."""
+
+    def __init__(self, source: TileSource, recolour: Callable[[np.ndarray], np.ndarray] | None, mend: bool) -> None:
+        self._source, self._recolour, self._mend = source, recolour, mend
+        self._background = np.array(source.background, np.uint8)
+        self.damage = ""  # what the codec said of the last damaged tile
+
+    def paint(self, plane: Plane, boxes: list[list[int]]) -> list[Patch]:
+        """The pixels of each (x, y, width, height)."""
+        patches = _allocate(boxes)
+        (width, height), (tile_width, tile_height) = plane.size, plane.tile
+        touching = defaultdict(list)
+        for (x, y, w, h), patch in zip(boxes, patches, strict=True):
+            left, top, right, bottom = max(x, 0), max(y, 0), min(x + w, width), min(y + h, height)
+            if (right - left, bottom - top) != (w, h):
+                patch.pixels[:] = self._background
+            columns = _cuts(left, right, x, tile_width)
+            for row, rows_in_box, rows_in_tile in _cuts(top, bottom, y, tile_height):
+                for column, in_box, in_tile in columns:
+                    touching[row, column].append((patch, (rows_in_box, in_box), (rows_in_tile, in_tile)))
+        cells = sorted(touching)
+        for cell, tile in zip(cells, self._plane_tiles(plane, cells), strict=True):
+            for patch, window, part in touching[cell]:
+                patch.paste(window, tile, part)
+        return patches
+
+    def _plane_tiles(self, plane: Plane, cells: list[tuple[int, int]]) -> Iterator[Patch]:
+        """The plane's tiles at each (row, column), decoded as they are asked for."""
+        level = self._source.levels[plane.level]
+        (columns, rows), (across, down) = level.grid, level.span(plane.reduction)
+        # The codec shrinks as far as the seams between tiles stay on whole pixels, and averaging does the rest.
+        seams = (side for side, count in zip(level.tile, level.grid, strict=True) if count > 1)
+        scale = math.gcd(plane.reduction, 8, *seams)
+        groups = [
+            [
+                (row, column)
+                for row in range(top * down, min(top * down + down, rows))
+                for column in range(left * across, min(left * across + across, columns))
+            ]
+            for top, left in cells
+        ]
+        numbers = [row * columns + column for group in groups for row, column in group]
+        fetched = iter(self._source.fetch(plane.level, numbers))
+        scaled = level.plane(plane.level, scale)
+        for group in groups:
+            tiles = [self._stored_tile(scaled, row, column, next(fetched)) for row, column in group]
+            if scale == plane.reduction:
+                yield tiles[0]
+            else:
+                joined = _join(tiles, group[-1][1] - group[0][1] + 1)
+                yield joined.resized(lambda pixels: shrink(pixels, plane.reduction // scale))
+
+    def _stored_tile(self, plane: Plane, row: int, column: int, fetched: Any) -> Patch:
+        """One stored tile, cropped to the plane."""
+        x, y = column * plane.tile[0], row * plane.tile[1]
+        width, height = min(plane.tile[0], plane.size[0] - x), min(plane.tile[1], plane.size[1] - y)
+        if fetched is not None:
+            try:
+                pixels = self._source.decode(plane.level, fetched, plane.reduction)[:height, :width]
+                if pixels.shape[:2] != (height, width) or pixels.dtype != np.uint8:
+                    raise ValueError("A tile holds other pixels than the header says")
+                return self._as_rgb(pixels)
+            except Exception as error:
+                if isinstance(error, SourceError) or is_environment_fault(error):
+                    raise
+                self.damage = str(error).rstrip(".") or type(error).__name__
+        box = (x, y, width, height)
+        redraw = self._mend if fetched is not None else self._scanned(plane, box)
+        if redraw and plane.level and width and height and (patch := self._from_finer_level(plane, box)):
+            return patch
+        blank, everywhere = np.empty((height, width, 3), np.uint8), np.broadcast_to(True, (height, width))
+        blank[:1] = self._background
+        blank[1:] = blank[:1]  # row by row is many times faster than pixel by pixel
+        return Patch(blank, absent=everywhere) if fetched is None else Patch(blank, damaged=everywhere)
+
+    def _as_rgb(self, pixels: np.ndarray) -> Patch:
+        if not pixels.size:
+            return Patch(np.empty((*pixels.shape[:2], 3), np.uint8))
+        alpha = None
+        if pixels.shape[2] == 4:
+            alpha = cv2.extractChannel(pixels, 3)
+            pixels = cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB)
+        elif pixels.shape[2] != 3:
+            pixels = cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
+        if self._recolour:
+            pixels = self._recolour(pixels)
+        if alpha is None or alpha.min() == 255:
+            return Patch(pixels)
+        opacity = alpha.astype(np.float32) / 255
+        behind = np.tile(self._background, (*alpha.shape, 1))
+        return Patch(cv2.blendLinear(pixels, behind, opacity, 1 - opacity), absent=alpha < 128)
+
+    def _scanned(self, plane: Plane, box: tuple[int, int, int, int]) -> bool:
+        """Whether level 0 holds a tile there. Aperio's scanners now and then lose a tile of one level alone."""
+        x, y, w, h = box
+        across, down = (d / side for d, side in zip(plane.downsample, self._source.levels[0].tile, strict=True))
+        rows, columns = (
+            slice(int(y * down), math.ceil((y + h) * down)),
+            slice(int(x * across), math.ceil((x + w) * across)),
+        )
+        return bool(self._source.stored(0)[rows, columns].any())
+
+    def _from_finer_level(self, plane: Plane, box: tuple[int, int, int, int]) -> Patch | None:
+        level = self._source.levels[plane.level - 1]
+        reduction = 2 ** max(0, int(math.log2(plane.downsample[0] / level.downsample[0])))
+        finer = level.plane(plane.level - 1, reduction)
+        across, down = (mine / theirs for mine, theirs in zip(plane.downsample, finer.downsample, strict=True))
+        x, y, w, h = (round(value * ratio) for value, ratio in zip(box, (across, down) * 2, strict=True))
+        if w * h * reduction**2 > 4 * MAX_TILE_PIXELS:
+            return None
+        [patch] = self.paint(finer, [[x, y, max(w, 1), max(h, 1)]])
+        return patch.resized(lambda pixels: cv2.resize(pixels, box[2:], interpolation=cv2.INTER_AREA))
+
+
+def _allocate(boxes: list[list[int]]) -> list[Patch]:
+    """One allocation for all, which gets huge pages where each box alone would fault page by page."""
+    memory = np.empty(sum(w * h * 3 for _, _, w, h in boxes), np.uint8)
+    patches, start = [], 0
+    for _, _, w, h in boxes:
+        patches.append(Patch(memory[start : start + w * h * 3].reshape(h, w, 3)))
+        start += w * h * 3
+    return patches
+
+
+def _cuts(start: int, stop: int, origin: int, side: int) -> list[tuple[int, slice, slice]]:
+    """Along one axis, each tile under [start, stop), with the shared stretch as the box and the tile count it."""
+    cuts = []
+    while start < stop:
+        number, within = divmod(start, side)
+        length = min(side - within, stop - start)
+        cuts.append((number, slice(start - origin, start - origin + length), slice(within, within + length)))
+        start += length
+    return cuts
+
+
+def _join(tiles: list[Patch], columns: int) -> Patch:
+    if len(tiles) == 1:
+        return tiles[0]
+    height, width = tiles[0].pixels.shape[:2]
+    rows, last = len(tiles) // columns, tiles[-1].pixels.shape
+    joined = Patch(np.empty(((rows - 1) * height + last[0], (columns - 1) * width + last[1], 3), np.uint8))
+    for number, tile in enumerate(tiles):
+        y, x = number // columns * height, number % columns * width
+        joined.paste((slice(y, y + height), slice(x, x + width)), tile)
+    return joined

@@ -1,0 +1,93 @@
+"""What a format must provide: its facts, and its tiles one at a time."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from imaging_io import storage
+from imaging_io.slides.planes import Level
+
+COPY_AGAIN = "Copy or export the slide again."
+
+# From a tile's bytes and a reduction of 1, 2, 4 or 8 to uint8 pixels with 1, 3 or 4 (RGBA) channels.
+Decoder = Callable[[bytes, int], np.ndarray]
+
+
+class TileSource(ABC):
+    """One slide's header. Shared between threads, and cached, so it holds no Python file open."""
+
+    reader: str
+    levels: Sequence[Level]
+    mpp: tuple[float, float] | None = None
+    objective_power: float | None = None
+    bounds: tuple[int, int, int, int] | None = None
+    background: tuple[int, int, int] = (255, 255, 255)
+    icc_profile: bytes | None = None
+
+    @abstractmethod
+    def fetch(self, level: int, tiles: list[int]) -> list[Any]:
+        """What `decode` needs for each of these tiles; None for one that the file leaves out."""
+
+    @abstractmethod
+    def decode(self, level: int, fetched: Any, reduction: int) -> np.ndarray:
+        """A tile's pixels, as a Decoder gives them. Raises if the tile is damaged."""
+
+    def stored(self, level: int) -> np.ndarray:
+        """Which tiles the file holds, by row and column."""
+        return np.broadcast_to(True, self.levels[level].grid[::-1])
+
+
+@dataclass(frozen=True)
+class TileTable:
+    """Where one level's tiles lie. A tile has several parts if each channel is stored apart."""
+
+    path: str
+    ranges: np.ndarray  # (tiles, parts, 2) of offset and length; a length of 0 is an absent tile
+    decoders: Sequence[Decoder]  # one for each part
+
+
+class RangeSource(TileSource):
+    """The direct path: a tile is a range of bytes and a codec."""
+
+    tables: Sequence[TileTable]
+
+    def fetch(self, level: int, tiles: list[int]) -> list[Any]:
+        table = self.tables[level]
+        # No codec needs this much, so a corrupt length cannot fill the memory.
+        most = 16 * math.prod(self.levels[level].tile) + 2**24
+        ranges = table.ranges[tiles].tolist()
+        wanted = [(at, n) for parts in ranges for at, n in parts if 0 < n <= most]
+        data = iter(storage.read_ranges(table.path, wanted) if wanted else ())
+        return [
+            [(next(data) if 0 < n <= most else b"", n) for _, n in parts] if any(n for _, n in parts) else None
+            for parts in ranges
+        ]
+
+    def decode(self, level: int, fetched: Any, reduction: int) -> np.ndarray:
+        parts = []
+        for (data, length), decoder in zip(fetched, self.tables[level].decoders, strict=True):
+            if len(data) != length:
+                raise ValueError("The file ends before its tiles do")
+            parts.append(decoder(data, reduction))
+        return parts[0] if len(parts) == 1 else np.dstack([part[..., 0] for part in parts])
+
+    def stored(self, level: int) -> np.ndarray:
+        return self.tables[level].ranges[:, 0, 1].reshape(self.levels[level].grid[::-1])
+
+
+def positive_number(value: object) -> float | None:
+    """A header's number, with a decimal point or comma, if it is finite and above 0."""
+    try:
+        number = float(str(value).replace(",", "."))
+    except ValueError:
+        return None
+    return number if 0 < number < math.inf else None
+
+
+def positive_pair(x: object, y: object) -> tuple[float, float] | None:
+    first, second = positive_number(x), positive_number(y)
+    return (first, second) if first and second else None

@@ -1,0 +1,83 @@
+"""Tile decoders. Each raises on a cut or corrupt stream, rather than return part of an image."""
+
+import io
+
+import cv2
+import numpy as np
+import simplejpeg
+
+from imaging_io.slides.planes import Size
+from imaging_io.slides.source import Decoder
+
+_START_OF_IMAGE = b"\xff\xd8"
+# Adobe's APP14 marker with transform 0, which tells libjpeg that the components are R, G and B.
+_RGB_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
+_CHROMA = np.array([[0, 1.402], [-0.344136, -0.714136], [1.772, 0]])
+_YCBCR_TO_RGB = np.column_stack([np.ones(3), _CHROMA, -128 * _CHROMA.sum(axis=1)])
+
+
+def shrink(pixels: np.ndarray, factor: int) -> np.ndarray:
+    """The mean of each whole square of factor x factor pixels."""
+    if factor == 1:
+        return pixels
+    height, width = pixels.shape[0] // factor, pixels.shape[1] // factor
+    whole = pixels[: height * factor, : width * factor]
+    shape = (height, width, *pixels.shape[2:])
+    if not whole.size:
+        return whole.reshape(shape)
+    return cv2.resize(whole, (width, height), interpolation=cv2.INTER_AREA).reshape(shape)
+
+
+def ycbcr_to_rgb(pixels: np.ndarray) -> np.ndarray:
+    return cv2.transform(pixels, _YCBCR_TO_RGB)
+
+
+def _check_size(width: int, height: int, tile: Size) -> None:
+    # Before decoding, so that a corrupt header cannot claim gigabytes. A last strip may be padded to whole blocks.
+    if width > tile[0] + 15 or height > tile[1] + 15:
+        raise ValueError(f"A tile of {tile[0]} x {tile[1]} pixels claims to be {width} x {height}")
+
+
+def jpeg_decoder(tile: Size, rgb: bool, tables: bytes | None = None) -> Decoder:
+    """Decodes at reduced scale. `rgb` says that the container calls the components R, G and B.
+
+    The container decides only for a stream that does not speak for itself. Converters such as Bio-Formats store
+    YCbCr under an RGB tag, and give themselves away by a JFIF marker or by subsampling.
+    """
+    shared = tables[2:-2] if tables else b""
+    as_stored = _START_OF_IMAGE + shared
+    as_rgb = _START_OF_IMAGE + _RGB_MARKER + shared  # libjpeg lets a JFIF marker, or a later Adobe one, overrule this
+
+    def decode(data: bytes, reduction: int) -> np.ndarray:
+        if not data.startswith(_START_OF_IMAGE):
+            raise ValueError("A tile is not a JPEG stream")
+        body = memoryview(data)[2:]
+        stream = (as_rgb if rgb else as_stored) + body
+        height, width, _, subsampling = simplejpeg.decode_jpeg_header(stream)
+        _check_size(width, height, tile)
+        if rgb and subsampling != "444":
+            stream = as_stored + body
+        if min(width, height) < 8 * reduction:  # too small for its size to single out one of libjpeg's scales
+            return shrink(simplejpeg.decode_jpeg(stream), reduction)
+        return simplejpeg.decode_jpeg(stream, min_height=-(-height // reduction), min_width=-(-width // reduction))
+
+    return decode
+
+
+def jpeg2000_decoder(tile: Size, ycbcr: bool) -> Decoder:
+    """`ycbcr` says that the components are Y, Cb and Cr, with no transform in the stream to undo that."""
+    import imagecodecs
+    from PIL import Jpeg2KImagePlugin
+
+    def decode(data: bytes, reduction: int) -> np.ndarray:
+        _check_size(*Jpeg2KImagePlugin.Jpeg2KImageFile(io.BytesIO(data)).size, tile)
+        pixels = np.atleast_3d(imagecodecs.jpeg2k_decode(data))
+        if ycbcr:
+            pixels = ycbcr_to_rgb(pixels)
+        return shrink(pixels, reduction)
+
+    return decode
+
+
+def raw_decoder(width: int, channels: int) -> Decoder:
+    return lambda data, reduction: shrink(np.frombuffer(data, np.uint8).reshape(-1, width, channels), reduction)

@@ -1,0 +1,87 @@
+"""Scanner makers' own formats, through OpenSlide."""
+
+import errno
+import os
+from collections import deque
+from typing import Any
+
+import numpy as np
+import openslide
+
+from imaging_io.errors import SourceError, StorageError
+from imaging_io.slides.planes import Level, Size, whole_downsample
+from imaging_io.slides.source import COPY_AGAIN, TileSource, positive_number, positive_pair
+from imaging_io.slides.tile_codecs import shrink
+
+# One for all slides, so that remembered handles hold no pixels of their own.
+_TILE_CACHE = openslide.OpenSlideCache(64 * 2**20)
+_MACHINE_FAULTS = (errno.EIO, errno.ESTALE, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ETIMEDOUT, errno.ENOTCONN)
+
+
+class OpenSlideSource(TileSource):
+    reader = "openslide"
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        # A handle that has failed once fails for ever, so each read borrows one and returns it only if all went well.
+        self._idle: deque[openslide.OpenSlide] = deque()
+        handle = self._open()
+        properties = dict(handle.properties)
+        self._downsamples = handle.level_downsamples
+        self.levels = [
+            Level(size, _tile(properties, number), whole_downsample(handle.dimensions, size) or (stated, stated))
+            for number, (size, stated) in enumerate(zip(handle.level_dimensions, self._downsamples, strict=True))
+        ]
+        self.mpp = positive_pair(properties.get("openslide.mpp-x"), properties.get("openslide.mpp-y"))
+        self.objective_power = positive_number(properties.get("openslide.objective-power"))
+        whole = {"x": 0, "y": 0, "width": handle.dimensions[0], "height": handle.dimensions[1]}
+        x, y, width, height = (int(properties.get(f"openslide.bounds-{name}", value)) for name, value in whole.items())
+        left, top = max(x, 0), max(y, 0)
+        self.bounds = left, top, min(x + width, whole["width"]) - left, min(y + height, whole["height"]) - top
+        red, green, blue = bytes.fromhex(properties.get("openslide.background-color", "FFFFFF"))
+        if min(red, green, blue) >= 128:  # a dark fill would pass for tissue
+            self.background = red, green, blue
+        self.icc_profile = handle.color_profile.tobytes() if handle.color_profile else None
+        self._idle.append(handle)
+
+    def _open(self) -> openslide.OpenSlide:
+        try:
+            handle = openslide.OpenSlide(self._path)
+        except openslide.OpenSlideError as error:
+            _raise_machine_fault(error)
+            remedy = f"{COPY_AGAIN} An MRXS, VMS or VMU slide needs its companion files beside it."
+            raise SourceError("unreadable", f"OpenSlide cannot open the file: {error}. {remedy}") from error
+        handle.set_cache(_TILE_CACHE)
+        return handle
+
+    def fetch(self, level: int, tiles: list[int]) -> list[Any]:
+        return list(tiles)
+
+    def decode(self, level: int, fetched: Any, reduction: int) -> np.ndarray:
+        width, height = self.levels[level].tile
+        row, column = divmod(fetched, self.levels[level].grid[0])
+        # OpenSlide divides a level-0 position by its own downsample, so this is what lands on the stored pixel.
+        corner = round(column * width * self._downsamples[level]), round(row * height * self._downsamples[level])
+        try:
+            handle = self._idle.pop()
+        except IndexError:
+            handle = self._open()
+        try:
+            image = handle.read_region(corner, level, (width, height))
+        except openslide.OpenSlideError as error:
+            _raise_machine_fault(error)
+            raise
+        self._idle.append(handle)
+        return shrink(np.asarray(image), reduction)
+
+
+def _tile(properties: dict[str, str], level: int) -> Size:
+    """The stored tile where it is of a handy shape. NDPI's are ribbons, and MRXS's lie on no grid."""
+    width, height = (int(properties.get(f"openslide.level[{level}].tile-{side}", 0)) for side in ("width", "height"))
+    return (width, height) if all(128 <= side <= 2048 and side % 8 == 0 for side in (width, height)) else (512, 512)
+
+
+def _raise_machine_fault(error: openslide.OpenSlideError) -> None:
+    """OpenSlide reports a failing disk only in words."""
+    if any(os.strerror(code) in str(error) for code in _MACHINE_FAULTS):
+        raise StorageError(str(error)) from error
