@@ -1,1 +1,31 @@
-"""Composite transforms."""
+"""The composite transforms, and the settings that they take.
+
+Each name is imported when first used, so that `transforms.kernels` and the settings load without Beam.
+"""
+
+import importlib
+from typing import Any
+
+_EXPORTS = {
+    "Batch": "batch",
+    "ListInputs": "inputs",
+    "MapSamples": "map_samples",
+    "ReadLabels": "labels",
+    "ReadSlide": "read_slide",
+    "Sample": "batch",
+    "SlideSettings": "slide_settings",
+    "StainNormalize": "stain",
+    "Thin": "thin",
+    "TileAndFilter": "tile_and_filter",
+    "WriteDataset": "write",
+    "WriteParquet": "write",
+    "WriteTFRecord": "write",
+    "WriteWebDataset": "write",
+}
+__all__ = list(_EXPORTS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_EXPORTS[name]}"), name)
