@@ -1,0 +1,126 @@
+"""What a job needs on a runner beyond this machine: our code on its workers, and sound defaults."""
+
+import atexit
+import logging
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from apache_beam.options.pipeline_options import (
+    DebugOptions,
+    GoogleCloudOptions,
+    JobServerOptions,
+    PipelineOptions,
+    PortableOptions,
+    SetupOptions,
+    SparkRunnerOptions,
+    StandardOptions,
+    WorkerOptions,
+)
+
+from imaging_io import storage
+from imaging_io.errors import UsageError
+from pipelines import shipping
+
+TASKS_PER_CORE = 4  # evens out tasks of unequal cost, and a lost task is little to redo
+ASSUMED_CLUSTER_CORES = 16
+IDLE_WORKER_MILLISECONDS = 10 * 60 * 1000
+DATAFLOW_DISK_GB = 60  # Dataflow's 25 would not hold its own images and the download cache
+
+
+def prepare(options: PipelineOptions) -> None:
+    """Completes the options in place. Whatever the user set stays as it is."""
+    if _runs_on(options, "dataflow"):
+        _prepare_dataflow(options)
+    elif _runs_on(options, "spark"):
+        _prepare_spark(options)
+    if options.view_as(PortableOptions).environment_type != "LOOPBACK":
+        _ship_code(options)
+
+
+def check_paths(options: PipelineOptions, paths: Iterable[str]) -> None:
+    """Refuses this machine's files to Dataflow, whose workers would write a dataset to their own disks and lose it."""
+    # Beam, too, takes an endpoint on localhost for a test's, and lets local paths through.
+    if _runs_on(options, "dataflow") and "//localhost" not in options.view_as(GoogleCloudOptions).dataflow_endpoint:
+        for path in paths:
+            if not storage.is_remote(path):
+                raise UsageError(f"Dataflow's workers cannot reach {path}, which is local. Give a gs:// path.")
+
+
+def _runs_on(options: PipelineOptions, name: str) -> bool:
+    return name in str(options.view_as(StandardOptions).runner).lower()
+
+
+def _ship_code(options: PipelineOptions) -> None:
+    setup = options.view_as(SetupOptions)
+    if setup.setup_file:
+        setup.setup_file = os.path.abspath(setup.setup_file)  # Beam fails on a relative one
+    packages = setup.extra_packages or []
+    if any(os.path.basename(package).startswith(f"{shipping.NAME}-") for package in packages):
+        return
+    folder = tempfile.mkdtemp(prefix="microtome-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    # A custom image has chosen its versions, and its workers may have no way to PyPI.
+    wheel = shipping.build_wheel(Path(folder), pin=not options.view_as(WorkerOptions).sdk_container_image)
+    setup.extra_packages = [str(wheel), *packages]
+    # Beam warns of every wheel that it must suit the workers' platform. This one is pure Python.
+    logging.getLogger("apache_beam.runners.portability.stager").addFilter(
+        lambda record: not ("binary-compatible" in (message := record.getMessage()) and str(wheel) in message)
+    )
+
+
+def _prepare_dataflow(options: PipelineOptions) -> None:
+    cloud = options.view_as(GoogleCloudOptions)
+    needed = {"project": cloud.project, "region": cloud.region}
+    needed["temp_location"] = cloud.temp_location or cloud.staging_location
+    if missing := [f"--{name}" for name, value in needed.items() if not value]:
+        raise UsageError(
+            f"Dataflow needs {' and '.join(missing)}, as in "
+            "--project=my-project --region=us-central1 --temp_location=gs://my-bucket/temp."
+        )
+    workers = options.view_as(WorkerOptions)
+    workers.disk_size_gb = workers.disk_size_gb or DATAFLOW_DISK_GB
+
+
+def _prepare_spark(options: PipelineOptions) -> None:
+    spark, portable = options.view_as(SparkRunnerOptions), options.view_as(PortableOptions)
+    jar = spark.spark_job_server_jar
+    if jar and not storage.is_remote(jar) and not os.path.isfile(jar):
+        raise UsageError(f"--spark_job_server_jar names {jar}, which is not a file. Give the job server's jar.")
+
+    local_cores = _local_cores(spark.spark_master_url)
+    if local_cores:
+        portable.environment_type = portable.environment_type or "LOOPBACK"
+        if portable.environment_type == "LOOPBACK":
+            _loop_back_to_processes(options)
+    # Beam's default is one Python process for a whole executor, started anew for every stage. 0 is one for each core.
+    flagged = any(flag.startswith("--sdk_worker_parallelism") for flag in options._flags or ())
+    if portable.sdk_worker_parallelism == 1 and not flagged:
+        portable.sdk_worker_parallelism = local_cores or 0
+    portable.environment_cache_millis = portable.environment_cache_millis or IDLE_WORKER_MILLISECONDS
+
+    # Spark's own default counts the executors that have registered so far, and Beam asks before any has.
+    server = options.view_as(JobServerOptions)
+    properties = list(server.job_server_jvm_properties)
+    if not any(setting.startswith("-Dspark.default.parallelism=") for setting in properties):
+        cores = local_cores or options.view_as(WorkerOptions).num_workers or ASSUMED_CLUSTER_CORES
+        server.job_server_jvm_properties = [*properties, f"-Dspark.default.parallelism={TASKS_PER_CORE * cores}"]
+
+
+def _loop_back_to_processes(options: PipelineOptions) -> None:
+    """Else all tasks would share the launcher's interpreter lock. Beam starts whichever `python` is on the PATH."""
+    programs = os.path.dirname(sys.executable)
+    if shutil.which("python", path=programs):
+        os.environ["PATH"] = os.pathsep.join([programs, os.environ.get("PATH", os.defpath)])
+        options.view_as(DebugOptions).add_experiment("use_loopback_process_worker")
+
+
+def _local_cores(master: str) -> int | None:
+    """The threads of a master such as local, local[4], local[*] or local[4,2]; None for a cluster."""
+    if not (match := re.fullmatch(r"local(?:\[(\d+|\*)(?:, *\d+)?\])?", master)):
+        return None
+    return os.cpu_count() if match[1] == "*" else int(match[1] or 1)
