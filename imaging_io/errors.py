@@ -1,4 +1,4 @@
-"""The three kinds of failure, which differ in who is at fault and in what stops."""
+"""The kinds of failure, which differ in who is at fault and in what stops."""
 
 import errno
 from collections.abc import Iterator
@@ -12,7 +12,11 @@ class UsageError(ValueError):
     """Bad options or input. Stops the job; the message names the file, the cause and the remedy."""
 
 
-class StorageError(Exception):
+class JobError(Exception):
+    """The machine or the cluster failed, not the input. Stops the job, which can then be resumed."""
+
+
+class StorageError(JobError):
     """The disk or the network failed. Stops the job, and is never recorded as a bad file."""
 
 
@@ -36,7 +40,7 @@ def is_environment_fault(error: BaseException | None) -> bool:
         return False
     if isinstance(error, OSError) and error.errno not in _FILE_ERRNOS:
         return True
-    return isinstance(error, StorageError | MemoryError) or is_environment_fault(error.__cause__ or error.__context__)
+    return isinstance(error, JobError | MemoryError) or is_environment_fault(error.__cause__ or error.__context__)
 
 
 @contextmanager

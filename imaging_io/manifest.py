@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from imaging_io import storage
@@ -28,6 +28,18 @@ class Feature:
     classes: tuple[str | int, ...] | None = None
     label: bool = False
 
+    def merged(self, other: "Feature", name: str) -> "Feature":
+        """The feature that describes records of both kinds. Classes keep their order, so that their numbers hold."""
+        if (self.type, len(self.shape)) != (other.type, len(other.shape)):
+            raise UsageError(
+                f"The feature {name!r} is {self.type} of shape {self.shape} in some records and {other.type} of "
+                f"shape {other.shape} in others. Give it one type throughout."
+            )
+        shape = tuple(mine if mine == theirs else None for mine, theirs in zip(self.shape, other.shape, strict=True))
+        known = self.classes is not None and other.classes is not None
+        classes = tuple(dict.fromkeys((*(self.classes or ()), *(other.classes or ())))) if known else None
+        return replace(self, shape=shape, classes=classes)
+
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value not in (None, False)}
 
@@ -35,6 +47,16 @@ class Feature:
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
         return cls(**values)
+
+
+def merge_features(*groups: Mapping[str, Feature]) -> dict[str, Feature]:
+    merged: dict[str, Feature] = {}
+    for features in groups:
+        for name, feature in features.items():
+            known = merged.setdefault(name, feature)
+            if known != feature:
+                merged[name] = known.merged(feature, name)
+    return merged
 
 
 @dataclass(frozen=True)
@@ -56,8 +78,8 @@ class Manifest:
     too_many_failed: bool
     # Parquet files with a row per record: its features but `image`, then INDEX_COLUMNS.
     index: tuple[str, ...]
-    # Arrow files with a row per source: what sources.csv shows, kept so that the commit covers it too.
-    ledger: tuple[str, ...]
+    # The rows of sources.csv as JSON lines (see imaging_io.ledger), under a name that the commit covers.
+    ledger: str
     # Counts the commits in this folder, so that a new run never reuses a name that the standing dataset lists.
     generation: int = 0
     # What the run found out, such as `grouped_by` or the mean that was subtracted.
@@ -88,7 +110,7 @@ class Manifest:
                 stored["splits"] = {
                     name: tuple(Shard(**shard) for shard in split["shards"]) for name, split in stored["splits"].items()
                 }
-                return cls(**{**stored, "index": tuple(stored["index"]), "ledger": tuple(stored["ledger"])})
+                return cls(**{**stored, "index": tuple(stored["index"])})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UsageError(
                 f"{path} is damaged or was not written by Microtome ({error!r}). Restore it, or use another folder."

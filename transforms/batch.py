@@ -25,9 +25,11 @@ class Outcome:
     status: str = "ok"
     reason: str = ""
     detail: str = ""
+    stamp: str = ""  # from transforms.earlier.stamp, so that `append` notices a change
     units: int = 1  # how many units speak of this file; with fewer receipts than that, it has failed
     merged: bool = False
     # Extra columns of sources.csv. Counts are summed over units; `planned` and `damaged` count samples.
+    # The report flags a source that has a `warning` fact.
     counts: Mapping[str, int] = field(default_factory=dict)
     facts: Mapping[str, str | float] = field(default_factory=dict)
 
@@ -35,13 +37,27 @@ class Outcome:
         return replace(self, status=error.status, reason=error.reason, detail=error.detail)
 
 
+class EncodedImage(NamedTuple):
+    """Stands in for a sample's array when its pixels are already in the output's encoding."""
+
+    data: bytes | memoryview
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+
 class Sample(NamedTuple):
     """One record to be: pixels of shape ([depth,] height, width, channels), and its other features."""
 
-    image: np.ndarray
+    image: Any  # a NumPy array; only repack passes an EncodedImage
     features: Mapping[str, Any]  # int, float, str or a list of one of these; None is an absent feature
     source: str
     context: Any = None  # for later steps, never stored: a frame's rescale, say
+
+    def with_image(self, image: np.ndarray) -> "Sample":
+        return self._replace(image=image)
+
+    def with_features(self, **features: Any) -> "Sample":
+        return self._replace(features={**self.features, **features})
 
 
 @dataclass(frozen=True)
@@ -54,6 +70,7 @@ class Batch:
     outcomes: tuple[Outcome, ...]
     # Batches of one part are finished together, into one index file. All units of a file share a part.
     part: int = 0
+    order: tuple[Any, ...] = ()  # sorts a part's units in the index and in dataset.json
     unit: str = ""  # from Run.unit_name; empty where there was nothing to decode
     split: str = ""
     group: str = ""
@@ -62,5 +79,20 @@ class Batch:
     context: Any = None  # for later steps, never stored: a slide's stain fit, say
     replayed: bool = False  # an earlier attempt left this unit's receipt, so nothing was decoded
 
+    def stopped(self, error: SourceError) -> Self:
+        """The same unit with no samples, and the error on each source that had none."""
+        outcomes = tuple(outcome.stopped(error) if outcome.status == "ok" else outcome for outcome in self.outcomes)
+        return replace(self, outcomes=outcomes, samples=())
+
     def map_images(self, change: Callable[[Sample], np.ndarray]) -> Self:
-        return replace(self, samples=tuple(sample._replace(image=change(sample)) for sample in self.samples))
+        return replace(self, samples=tuple(sample.with_image(change(sample)) for sample in self.samples))
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Planned work, small enough to shuffle: the batch that it will fill, and how to fill it."""
+
+    batch: Batch
+    work: Any = None  # None for a batch that has only outcomes
+    records: int = 0  # expected
+    pixel_bytes: int = 0  # expected, before encoding

@@ -1,0 +1,42 @@
+"""The account of a dataset's inputs: a row per source, as JSON lines for programs and sources.csv for people."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from imaging_io import storage
+
+SOURCES_NAME = "sources.csv"
+STATUSES = ("ok", "empty", "skipped", "failed")  # from best to worst
+COLUMNS = ("source", "status", "records", "reason", "detail")
+
+# COLUMNS, then `stamp`, then whatever the readers counted or measured.
+Row = dict[str, Any]
+
+
+def write_ledger(path: str, rows: Iterable[Row]) -> None:
+    with storage.create(path) as stream:
+        for row in rows:
+            stream.write(json.dumps(row).encode() + b"\n")
+
+
+def read_ledger(path: str) -> Iterator[Row]:
+    with storage.open_read(path) as stream:
+        yield from map(json.loads, stream)
+
+
+def write_sources_csv(path: str, rows: Iterable[Row], extra_columns: Sequence[str]) -> None:
+    columns = [*COLUMNS, *extra_columns]
+    with storage.create(path) as stream:
+        text = io.TextIOWrapper(stream, encoding="utf-8", errors="backslashreplace", newline="")
+        writer = csv.writer(text)
+        writer.writerow(columns)
+        writer.writerows([_as_text(row.get(column)) for column in columns] for row in rows)
+        text.detach()  # flushes, and leaves closing to storage
+
+
+def _as_text(cell: Any) -> Any:
+    """Keeps a spreadsheet from running a cell as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -1,0 +1,104 @@
+"""Command-line flags, derived from a settings class. Beam is imported only once --help is out of the way."""
+
+import argparse
+import inspect
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+from imaging_io.errors import UsageError
+from transforms.settings import Declaration, Settings, declarations, suggestion
+
+if TYPE_CHECKING:
+    from apache_beam.options.pipeline_options import PipelineOptions
+
+S = TypeVar("S", bound=Settings)
+_EPILOG = (
+    "Every Apache Beam option passes through, such as --runner. Exit status: 0 done; 2 bad options or input; "
+    "3 finished, but too many sources failed; 1 anything else."
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message[0].upper()}{message[1:]}.")
+
+
+def parse_flags(
+    settings_class: type[S], argv: Sequence[str] | None, prog: str, description: str
+) -> tuple[S, "PipelineOptions"]:
+    """Splits a command line into our settings and Beam's options. A flag that neither knows is a UsageError."""
+    parser = _Parser(
+        prog=prog,
+        usage="%(prog)s --input=INPUT --output=OUTPUT [options]",
+        description=description,
+        epilog=_EPILOG,
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    groups: dict[str, Any] = {}
+    for declaration in declarations(settings_class).values():
+        title = _topic(settings_class, declaration.name)
+        groups[title] = groups.get(title) or parser.add_argument_group(title)
+        groups[title].add_argument(f"--{declaration.name}", **_argument(declaration))
+    ours, rest = parser.parse_known_args(_attach_values(argv, settings_class))
+    options = beam_options(rest, known=list(declarations(settings_class)))
+    return settings_class(**vars(ours)), options
+
+
+def beam_options(flags: Sequence[str] = (), known: Sequence[str] = ()) -> "PipelineOptions":
+    """Beam's options from its flags. Beam itself would let a misspelt flag pass with a warning."""
+    from apache_beam.options import pipeline_options
+
+    parser = pipeline_options._BeamArgumentParser(allow_abbrev=False, add_help=False, conflict_handler="resolve")
+    parser.error = _Parser().error
+    for options_class in pipeline_options.PipelineOptions.__subclasses__():
+        options_class._add_argparse_args(parser)
+    for word in parser.parse_known_args(flags)[1]:
+        if not word.startswith("-"):
+            raise UsageError(f"Unexpected argument {word!r}. Separate a list with commas, and put a glob in quotes.")
+        name = word.lstrip("-").partition("=")[0]
+        beams = (flag.lstrip("-") for flag in parser._option_string_actions)
+        hint = suggestion(name, known, "--") or suggestion(name, beams, "--")
+        raise UsageError(f"There is no flag {word.partition('=')[0]}.{hint}")
+    return pipeline_options.PipelineOptions(list(flags))
+
+
+def help_text(declaration: Declaration) -> str:
+    default = ",".join(map(str, declaration.default)) if isinstance(declaration.default, tuple) else declaration.default
+    shown = not declaration.required and default is not False and default not in (None, "")
+    return f"{declaration.help} (default: {default})" if shown else declaration.help
+
+
+def _argument(declaration: Declaration) -> dict[str, Any]:
+    argument: dict[str, Any] = {"help": help_text(declaration).replace("%", "%%")}
+    if declaration.type is bool:
+        return argument | {"nargs": "?", "const": "true", "metavar": "true|false"}
+    name = "|".join(declaration.choices) or {int: "N", float: "NUMBER"}.get(declaration.type, "TEXT")
+    if declaration.is_list:  # a repeated flag adds to its list, instead of silently replacing it
+        return argument | {"metavar": f"{name},...", "action": _Extend}
+    return argument | {"metavar": name}
+
+
+class _Extend(argparse.Action):
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        earlier = getattr(namespace, self.dest, None)
+        setattr(namespace, self.dest, values if earlier is None else f"{earlier},{values}")
+
+
+def _attach_values(argv: Sequence[str] | None, settings_class: type) -> list[str]:
+    """Joins `--window -1000:400` into one word, since argparse would take the value for a flag."""
+    words: list[str] = []
+    for word in sys.argv[1:] if argv is None else argv:
+        if word[:1] == "-" and word[1:2].isdigit() and words and words[-1][2:] in declarations(settings_class):
+            words[-1] += f"={word}"
+        else:
+            words.append(word)
+    return words
+
+
+def _topic(settings_class: type, name: str) -> str:
+    """The heading in --help: that of the class which first declared the setting."""
+    first = next(base for base in reversed(settings_class.__mro__) if name in inspect.get_annotations(base))
+    topic = first.__name__.removesuffix("Settings").lower()
+    return f"{'job' if topic in ('dataset', 'scan') else topic} options"

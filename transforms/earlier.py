@@ -1,0 +1,86 @@
+"""What --mode=append must know of the dataset that it adds to."""
+
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from imaging_io import storage
+from imaging_io.errors import UsageError
+from imaging_io.ledger import Row, read_ledger
+from imaging_io.manifest import Feature, Manifest, merge_features
+from transforms.run import Run, digest
+from transforms.splits import Placement
+
+
+def stamp(*identity: Any) -> str:
+    """For Outcome.stamp: changes with a source's files (FileInfo) or labels."""
+    return digest(*identity)
+
+
+class Earlier:
+    """The standing dataset when appending, and an empty one otherwise. Reads only what is asked of it."""
+
+    def __init__(self, run: Run) -> None:
+        self._folder = storage.absolute(run.settings.output)
+        self.manifest = Manifest.read(self._folder) if run.appending else None
+
+    def rows(self) -> Iterator[Row]:
+        if self.manifest:
+            yield from read_ledger(storage.join(self._folder, self.manifest.ledger))
+
+    def distinct(self, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
+        """The combinations of these index columns, once for each index file that has them."""
+        if self.manifest:
+            yield from (
+                row for table in index_counts(self._folder, self.manifest, columns) for row in table.to_pylist()
+            )
+
+    def placements(self) -> dict[str, Placement]:
+        """Where each group already lies. It must stay there."""
+        return {
+            row["group"]: Placement(row["split"], row.get("fold")) for row in self.distinct(["group", "split", "fold"])
+        }
+
+    def is_done(self, source: str, current_stamp: str) -> bool:
+        """Whether the source is settled and must not be read again. Failed and skipped ones get another try."""
+        if source not in self._settled:
+            return False
+        has_records, earlier_stamp = self._settled[source]
+        if has_records and earlier_stamp != current_stamp:
+            raise UsageError(
+                f"{source} is in the dataset, but the file or its labels have changed since. --mode=append only adds: "
+                "leave it out with --exclude, or use --mode=overwrite."
+            )
+        return earlier_stamp == current_stamp
+
+    def check_features(self, labels: Mapping[str, Feature]) -> None:
+        """Refuses label columns that differ from the dataset's, before any pixel is decoded."""
+        if self.manifest and self.manifest.records():
+            stored = sorted(name for name, feature in self.manifest.features.items() if feature.label)
+            if stored != (given := sorted(name for name, feature in labels.items() if feature.label)):
+                raise UsageError(
+                    f"{self._folder} stores the labels {stored}, but this run has {given}. "
+                    "Give --mode=append a table with the same columns, or use --mode=overwrite."
+                )
+            merge_features(self.manifest.features, labels)
+
+    @cached_property
+    def _settled(self) -> dict[str, tuple[bool, str]]:
+        return {
+            row["source"]: (row["status"] == "ok", row["stamp"])
+            for row in self.rows()
+            if row["status"] in ("ok", "empty") or row["reason"] == "thinned"
+        }
+
+
+def index_counts(folder: str, manifest: Manifest, columns: Sequence[str]) -> Iterator[pa.Table]:
+    """For each index file, the records (`count_all`) of each combination of those columns that it has."""
+    for path in manifest.index:
+        index = pq.ParquetFile(io.BytesIO(storage.read_bytes(storage.join(folder, path))))
+        present = [name for name in columns if name in index.schema_arrow.names]
+        table = index.read(present, use_threads=False)
+        yield table.group_by(present, use_threads=False).aggregate([([], "count_all")])

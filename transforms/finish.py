@@ -1,0 +1,153 @@
+"""Finishes a dataset inside the graph, since a launcher may not wait: sources.csv, the report, the commit, the sweep."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import apache_beam as beam
+
+from imaging_io import storage
+from imaging_io.errors import StorageError, UsageError
+from imaging_io.ledger import COLUMNS, SOURCES_NAME, STATUSES, Row, read_ledger, write_ledger, write_sources_csv
+from imaging_io.listing import is_excluded
+from imaging_io.manifest import WORK_FOLDER, Manifest, Shard, merge_features
+from transforms.earlier import Earlier
+from transforms.job_settings import DatasetSettings
+from transforms.parts import Part, Written, finish_part
+from transforms.report import write_report
+from transforms.run import MARKER, Run
+
+# Every name that a run writes outside _work/, whole or half-written. Nothing else is ever deleted.
+_OURS = re.compile(
+    r"(([^/]+)/\2-[0-9a-f]{20}-\d+\.(tfrecord|parquet|tar)|index/(index|_sources)-[0-9a-f]{20}(-\d+\.parquet|\.jsonl))"
+    r"(\.\w+\.partial)?|(dataset\.json|sources\.csv|report\.html)\.\w+\.partial"
+)
+
+Accounts = Callable[[Run, Iterator[Row]], Iterable[Row]]
+
+
+class FinishDataset(beam.PTransform):
+    """Groups receipts by part, rejects sources that failed or lack a unit, and commits. Emits the dataset's folder.
+
+    `accounts(run, rows)` may rewrite the rows of sources.csv.
+    """
+
+    def __init__(self, settings: DatasetSettings, accounts: Accounts | None = None) -> None:
+        super().__init__()
+        self._settings, self._accounts = settings, accounts
+
+    def expand(self, written: beam.PCollection[tuple[int, Written]]) -> beam.PCollection[str]:
+        run = Run.of(written.pipeline, self._settings)
+        parts = written | beam.GroupByKey() | "FinishPart" >> run.step(finish_part)
+        begin = written.pipeline | beam.Impulse()
+        return begin | "Commit" >> run.step(_commit, beam.pvalue.AsList(parts), self._accounts)
+
+
+def _commit(run: Run, _: bytes, parts: list[Part], accounts: Accounts | None) -> Iterator[str]:
+    if run.settings.plan_only:
+        return
+    manifest = Manifest.read(run.folder)
+    if manifest is None or manifest.generation < run.generation:
+        manifest = _assemble(run, sorted(parts, key=lambda part: part.number), accounts)
+        manifest.write(run.folder)
+    elif manifest.facts["runs"][-1] != run.fingerprint:  # otherwise this very step ran before
+        raise UsageError(f"Another job finished a dataset in {run.folder} meanwhile. Give each job its own --output.")
+    _sweep(run, manifest)
+    yield run.folder
+
+
+def _assemble(run: Run, parts: Sequence[Part], accounts: Accounts | None) -> Manifest:
+    """Writes all that the manifest will list, and returns it."""
+    earlier = Earlier(run)
+    base = earlier.manifest
+    facts = base.facts if base else {}
+    ledger = f"index/_sources-{run.fingerprint}.jsonl"
+    rows = _rows(run, earlier, parts)
+    statuses, extra_columns = _write_accounts(run, ledger, accounts(run, rows) if accounts else rows)
+    splits: dict[str, list[Shard]] = defaultdict(
+        list, {name: list(s) for name, s in base.splits.items()} if base else {}
+    )
+    for split, shard in (entry for part in parts for entry in part.shards):
+        splits[split].append(shard)
+    manifest = Manifest(
+        kind=run.settings.kind,
+        format=run.settings.format,
+        settings=run.settings.values(),
+        features=merge_features(base.features if base else {}, *(part.features for part in parts)),
+        splits={name: tuple(splits[name]) for name in sorted(splits, key=lambda name: (name != "train", name))},
+        sources={status: statuses[status] for status in STATUSES},
+        too_many_failed=statuses["failed"] > run.settings.max_failed * (statuses.total() - statuses["skipped"]),
+        index=(*(base.index if base else ()), *(part.index for part in parts if part.index)),
+        ledger=ledger,
+        generation=run.generation,
+        facts={**facts, **run.noted(), "runs": [*facts.get("runs", ()), run.fingerprint]},
+    )
+    _check_present(run, manifest)
+    write_sources_csv(run.path(SOURCES_NAME), read_ledger(run.path(ledger)), extra_columns)
+    write_report(run, manifest)
+    return manifest
+
+
+def _rows(run: Run, earlier: Earlier, parts: Sequence[Part]) -> Iterator[Row]:
+    """The earlier rows that this run does not replace, then its own."""
+    replaced = {row["source"] for part in parts for row in read_ledger(part.ledger)} if run.appending else set()
+    for row in earlier.rows():
+        if row["source"] in replaced:
+            if row["records"]:
+                raise UsageError(f"{row['source']} is already in the dataset. Leave it out, or use --mode=overwrite.")
+            continue
+        if row["status"] == "failed" and _is_withdrawn(run, row["source"]):
+            detail = f"It failed in an earlier run ({row['reason']}), and has since been removed or excluded."
+            row |= {"status": "skipped", "reason": "withdrawn", "detail": detail}
+        yield row
+    for part in parts:
+        yield from read_ledger(part.ledger)
+
+
+def _is_withdrawn(run: Run, source: str) -> bool:
+    return is_excluded(source, getattr(run.settings, "exclude", ())) or storage.stat(source) is None
+
+
+def _write_accounts(run: Run, ledger: str, rows: Iterable[Row]) -> tuple[Counter[str], list[str]]:
+    """Returns the count of each status, and the columns beyond the usual ones."""
+    statuses, columns = Counter[str](), dict[str, Any]()
+
+    def tally(row: Row) -> Row:
+        statuses[row["status"]] += 1
+        columns.update(row)
+        return row
+
+    write_ledger(run.path(ledger), map(tally, rows))
+    return statuses, [name for name in columns if name not in (*COLUMNS, "stamp")]
+
+
+def _listed(manifest: Manifest) -> set[str]:
+    return {manifest.ledger, *manifest.index, *(shard.path for shards in manifest.splits.values() for shard in shards)}
+
+
+def _present(run: Run) -> set[str]:
+    return {file.path.removeprefix(f"{run.folder}/") for file in storage.walk(run.folder)}
+
+
+def _check_present(run: Run, manifest: Manifest) -> None:
+    if missing := _listed(manifest) - _present(run):
+        remedy = " Restore it, or use --mode=overwrite." if run.appending else ""
+        raise StorageError(f"{run.path(min(missing))} has vanished, so the dataset was not finished.{remedy}")
+
+
+def _sweep(run: Run, manifest: Manifest) -> None:
+    """Deletes our files that the manifest does not list, and the work of runs that have no share in it."""
+    kept_work = (MARKER, *(f"{WORK_FOLDER}/{fingerprint}/" for fingerprint in manifest.facts["runs"]))
+    stale = [
+        run.path(path)
+        for path in _present(run) - _listed(manifest)
+        if _OURS.fullmatch(path) or (path.startswith(f"{WORK_FOLDER}/") and not path.startswith(kept_work))
+    ]
+    storage.delete(stale)
+    if not storage.is_remote(run.folder):
+        for folder in {os.path.dirname(path) for path in stale}:
+            with suppress(OSError):
+                os.removedirs(folder)  # only as far as they are empty

@@ -1,0 +1,103 @@
+"""Settles one part of a dataset from its receipts: a verdict on each source, and the index of the records that stay."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from imaging_io import storage
+from imaging_io.ledger import STATUSES, Row, write_ledger
+from imaging_io.manifest import Feature, Shard, merge_features
+from transforms.batch import Outcome
+from transforms.receipts import Receipt
+from transforms.run import Run
+
+MAX_DAMAGED_SHARE = 0.01
+
+
+class Written(NamedTuple):
+    """What crosses the shuffle after a batch: its unit's name, or its outcomes if there was no unit."""
+
+    order: tuple[Any, ...]
+    unit: str
+    outcomes: Sequence[Outcome]
+
+
+@dataclass(frozen=True)
+class Part:
+    number: int
+    ledger: str  # in the work folder
+    index: str | None  # relative to the dataset's folder
+    shards: Sequence[tuple[str, Shard]]  # each with its split
+    features: Mapping[str, Feature]
+
+
+def finish_part(run: Run, grouped: tuple[int, Iterable[Written]]) -> Iterator[Part]:
+    number, written = grouped[0], sorted(grouped[1], key=lambda item: (item.order, item.unit))
+    # Keyed by unit, since a bundle that ran twice may be heard from twice.
+    receipts = [Receipt.read(run, unit) for unit in dict.fromkeys(item.unit for item in written if item.unit)]
+    rows = _judge_sources(receipts, [outcome for item in written for outcome in item.outcomes])
+    kept = [receipt for receipt in _drop_failed(receipts, rows) if receipt.shards]
+    ledger = run.work_path("parts", f"{number}.jsonl")
+    write_ledger(ledger, (rows[source] for source in sorted(rows)))
+    features = merge_features(*(receipt.features for receipt in kept))
+    index = f"index/index-{run.fingerprint}-{number:05}.parquet" if kept else None
+    if index:
+        table = pa.concat_tables([receipt.index for receipt in kept], promote_options="default")
+        with storage.create(run.path(index)) as stream:
+            pq.write_table(table, stream, compression="zstd")
+    shards = [(receipt.split, shard) for receipt in kept for shard in receipt.shards]
+    yield Part(number, ledger, index, shards, features)
+
+
+def _judge_sources(receipts: Sequence[Receipt], without_units: Sequence[Outcome]) -> dict[str, Row]:
+    outcomes, records = defaultdict(list), Counter[str]()
+    for outcome in (*(outcome for receipt in receipts for outcome in receipt.outcomes), *without_units):
+        outcomes[outcome.source].append(outcome)
+    for receipt in receipts:
+        records.update(receipt.records)
+    return {source: _judge(heard, records[source]) for source, heard in outcomes.items()}
+
+
+def _judge(outcomes: Sequence[Outcome], records: int) -> Row:
+    worst = max(outcomes, key=lambda outcome: STATUSES.index(outcome.status))
+    row: Row = {"source": worst.source, "status": worst.status, "records": records}
+    row |= {"reason": worst.reason, "detail": worst.detail, "stamp": worst.stamp}
+    counts = Counter[str]()
+    for outcome in outcomes:
+        counts.update(outcome.counts)
+        row |= outcome.facts
+    row |= counts
+    if worst.status == "failed":
+        return row
+    if len(outcomes) < worst.units:
+        detail = "A step of the pipeline lost part of this source. Steps must pass every batch on: use MapSamples."
+        return row | {"status": "failed", "reason": "missing_unit", "detail": detail}
+    if counts["damaged"] > MAX_DAMAGED_SHARE * counts["planned"]:
+        detail = (
+            f"{counts['damaged']} of {counts['planned']} samples lie on corrupt or missing tiles, and the limit is "
+            f"{MAX_DAMAGED_SHARE:.0%}. Copy or scan the slide again."
+        )
+        return row | {"status": "failed", "reason": "damaged", "detail": detail}
+    if records or any(outcome.merged and outcome.status == "ok" for outcome in outcomes):
+        return row if worst.status == "ok" else row | {"status": "ok", "reason": "", "detail": ""}
+    if worst.status == "ok":
+        detail = "Every sample was dropped by a filter or by a step of the pipeline. Loosen it to keep some."
+        return row | {"status": "empty", "reason": "all_dropped", "detail": detail}
+    return row
+
+
+def _drop_failed(receipts: Sequence[Receipt], rows: dict[str, Row]) -> list[Receipt]:
+    """A failed source leaves no records. A shard goes whole, so whatever shares one with it fails too."""
+    kept = list(receipts)
+    while spoilt := [r for r in kept if any(rows[source]["status"] == "failed" for source in r.records)]:
+        kept = [receipt for receipt in kept if all(receipt is not other for other in spoilt)]
+        for row in (rows[source] for receipt in spoilt for source in receipt.records):
+            if row["status"] != "failed":
+                detail = "It shares a shard with a failed source. Mend or exclude that, and run with --mode=append."
+                row |= {"status": "failed", "reason": "shares_failed_shard", "detail": detail}
+            row["records"] = 0
+    return kept

@@ -1,0 +1,93 @@
+"""The one way in which our code runs on a worker, whatever the runner."""
+
+import ctypes
+import functools
+import pickle
+import platform
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.options.pipeline_options import PipelineOptions
+
+from imaging_io import storage
+from imaging_io.errors import UsageError
+from imaging_io.manifest import WORK_FOLDER
+from transforms.batch import Batch
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def refusal_path(output: str) -> str:
+    """Where a worker leaves a UsageError's message, which a cluster would bury in its own stack traces."""
+    return storage.join(output, WORK_FOLDER, "refusal.txt")
+
+
+def storage_options(options: PipelineOptions) -> dict[str, Any]:
+    given = options.get_all_options(drop_default=True)
+    return {name: value for name, value in given.items() if isinstance(value, str | int | float)}
+
+
+class Step(beam.PTransform):
+    """FlatMap(fn, *args) for a job that writes to `output`: sets up the worker, and leaves refusals for the launcher.
+
+    Give `yields=Batch` when `fn` does, or Beam pickles pixels just to estimate their size.
+    """
+
+    def __init__(self, output: str, fn: Callable[..., Iterable[Any]], *args: Any, yields: Any = Any) -> None:
+        super().__init__()
+        self._output, self._fn, self._args, self._yields = output, fn, args, yields
+
+    def expand(self, elements: beam.PCollection) -> beam.PCollection:
+        dofn = _StepFn(self._output, self._fn, storage_options(elements.pipeline.options))
+        return elements | "Run" >> beam.ParDo(dofn, *self._args).with_output_types(self._yields)
+
+
+class _StepFn(beam.DoFn):
+    def __init__(self, output: str, fn: Callable[..., Iterable[Any]], options: Mapping[str, Any]) -> None:
+        self._output, self._fn, self._options = output, fn, options
+
+    def setup(self) -> None:
+        storage.configure(self._options)
+        _tune_process()
+
+    def process(self, element: Any, *args: Any) -> Iterator[Any]:
+        try:
+            yield from self._fn(element, *args)
+        except UsageError as error:
+            storage.write_bytes(refusal_path(self._output), str(error).encode(errors="backslashreplace"))
+            raise
+
+
+@functools.cache
+def _tune_process() -> None:
+    import cv2
+    import threadpoolctl
+
+    # The runner supplies the parallelism; libraries' own threads would only compete with it.
+    cv2.setNumThreads(1)
+    threadpoolctl.threadpool_limits(1)
+    if platform.libc_ver()[0] == "glibc":
+        # Reuse one batch's memory for the next. Handing it back costs a page fault for every 4 KB of pixels.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
+
+
+class _BatchCoder(beam.coders.Coder):
+    """Pickles, but estimates a size without doing so: Beam samples sizes even within a fused stage."""
+
+    def encode(self, value: Batch) -> bytes:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+
+    def decode(self, encoded: bytes) -> Batch:
+        return pickle.loads(encoded)
+
+    def estimate_size(self, value: Batch) -> int:
+        return 1000 + sum(getattr(sample.image, "nbytes", 0) for sample in value.samples)
+
+    def to_type_hint(self) -> type:
+        return Batch
+
+
+beam.coders.registry.register_coder(Batch, _BatchCoder)

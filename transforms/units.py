@@ -1,0 +1,125 @@
+"""From planned units to decoded batches: totals, the check of the disk, the reshuffle and resume."""
+
+import json
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import apache_beam as beam
+
+from imaging_io import storage
+from imaging_io.errors import SourceError, UsageError
+from transforms.batch import Batch, Unit
+from transforms.job_settings import DatasetSettings
+from transforms.receipts import has_receipt, receipt_folder
+from transforms.run import Run
+
+PROBLEMS_SHOWN = 20
+# Encoded bytes for each byte of pixels, as measured on H&E. Only for estimates.
+_ENCODED_SHARE = {"jpeg": 0.2, "png": 0.7, "raw": 1.0, "vector": 1.0}
+
+
+@dataclass
+class Plan:
+    """The totals of planning, left in the work folder for the progress bar and for --plan_only."""
+
+    units: int = 0
+    records: int = 0
+    bytes: float = 0
+    sources: dict[str, float] = field(default_factory=dict)  # by status
+    problems: list[list[str]] = field(default_factory=list)  # status, source and detail of the first few
+
+    @staticmethod
+    def path(run: Run) -> str:
+        return run.work_path("plan.json")
+
+    @classmethod
+    def read(cls, run: Run) -> "Plan | None":
+        return cls(**json.loads(storage.read_bytes(cls.path(run)))) if storage.stat(cls.path(run)) else None
+
+
+class DispatchUnits(beam.PTransform):
+    """Spreads units over the workers, once all are planned and a local disk is known to have room for them.
+
+    With --plan_only no unit passes.
+    """
+
+    def __init__(self, settings: DatasetSettings) -> None:
+        super().__init__()
+        self._settings = settings
+
+    def expand(self, units: beam.PCollection[Unit]) -> beam.PCollection[Unit]:
+        run = Run.of(units.pipeline, self._settings)
+        go_ahead = (
+            units
+            | "Measure" >> beam.Map(_plan_of, _ENCODED_SHARE[self._settings.encoding])
+            | "Total" >> beam.CombineGlobally(_total)
+            | "Check" >> run.step(_check_plan)
+        )
+        return units | beam.Reshuffle() | "Gate" >> beam.Filter(lambda _, go: go, beam.pvalue.AsSingleton(go_ahead))
+
+
+class DecodeUnits(beam.PTransform):
+    """Fills each unit's batch by `decode(batch, work)`. A SourceError from it stops all of that unit's sources.
+
+    A unit that an earlier attempt wrote is not decoded again, unless `replay` is off for a pass that only measures.
+    """
+
+    def __init__(self, settings: DatasetSettings, decode: Callable[[Batch, Any], Batch], replay: bool = True) -> None:
+        super().__init__()
+        self._settings, self._decode, self._replay = settings, decode, replay
+
+    def expand(self, units: beam.PCollection[Unit]) -> beam.PCollection[Batch]:
+        run = Run.of(units.pipeline, self._settings)
+        return units | "Decode" >> run.step(_decode_unit, self._decode, self._replay, yields=Batch)
+
+
+def worst_problems(problems: list[list[str]]) -> list[list[str]]:
+    return sorted(problems, key=lambda problem: (problem[0] != "failed", problem))[:PROBLEMS_SHOWN]
+
+
+def _plan_of(unit: Unit, encoded_share: float) -> Plan:
+    sources: dict[str, float] = {}
+    for outcome in unit.batch.outcomes:
+        sources[outcome.status] = sources.get(outcome.status, 0) + 1 / outcome.units
+    problems = [[o.status, o.source, o.detail] for o in unit.batch.outcomes if o.status in ("failed", "empty")]
+    return Plan(int(unit.work is not None), unit.records, unit.pixel_bytes * encoded_share, sources, problems)
+
+
+def _total(plans: Iterable[Plan]) -> Plan:
+    total, sources = Plan(), Counter[str]()
+    for plan in plans:
+        total.units += plan.units
+        total.records += plan.records
+        total.bytes += plan.bytes
+        sources.update(plan.sources)
+        total.problems = worst_problems(total.problems + plan.problems)
+    return replace(total, sources=dict(sources))
+
+
+def _check_plan(run: Run, plan: Plan) -> Iterator[bool]:
+    storage.write_bytes(Plan.path(run), json.dumps(vars(plan)).encode())
+    if plan.units and not run.settings.plan_only and not storage.is_remote(run.folder):
+        written = sum(1 for _ in storage.walk(receipt_folder(run)))
+        needed, free = plan.bytes * (1 - written / plan.units), shutil.disk_usage(run.folder).free
+        # Compressed sizes are a guess, so refuse only what cannot fit at half of it.
+        if needed * (0.5 if run.settings.encoding in ("jpeg", "png") else 1) > free:
+            raise UsageError(
+                f"The dataset needs about {needed / 1e6:,.0f} MB, but the disk of {run.folder} has {free / 1e6:,.0f} MB "
+                "free. Free some space, or use another --output."
+            )
+    yield not run.settings.plan_only
+
+
+def _decode_unit(run: Run, unit: Unit, decode: Callable[[Batch, Any], Batch], replay: bool) -> Iterator[Batch]:
+    batch = unit.batch
+    if unit.work is not None and replay and has_receipt(run, batch.unit):
+        batch = replace(batch, replayed=True)
+    elif unit.work is not None:
+        try:
+            batch = decode(batch, unit.work)
+        except SourceError as error:
+            batch = batch.stopped(error)
+    yield batch
