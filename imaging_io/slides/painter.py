@@ -46,10 +46,10 @@ class Patch:
 
 
 class Painter:
-    """With `mend`, a damaged tile of a small level is drawn from a finer one. An absent one always is."""
+    """A small level's absent tile is drawn from a finer level. For an `overview`, so is a damaged one."""
 
-    def __init__(self, source: TileSource, recolour: Callable[[np.ndarray], np.ndarray] | None, mend: bool) -> None:
-        self._source, self._recolour, self._mend = source, recolour, mend
+    def __init__(self, source: TileSource, recolour: Callable[[np.ndarray], np.ndarray] | None, overview: bool) -> None:
+        self._source, self._recolour, self._overview = source, recolour, overview
         self._background = np.array(source.background, np.uint8)
         self.damage = ""  # what the codec said of the last damaged tile
 
@@ -104,7 +104,7 @@ class Painter:
         width, height = min(plane.tile[0], plane.size[0] - x), min(plane.tile[1], plane.size[1] - y)
         if fetched is not None:
             try:
-                pixels = self._source.decode(plane.level, fetched, plane.reduction)[:height, :width]
+                pixels = self._source.decode(plane.level, fetched, plane.reduction, self._overview)[:height, :width]
                 if pixels.shape[:2] != (height, width) or pixels.dtype != np.uint8:
                     raise ValueError("A tile holds other pixels than the header says")
                 return self._as_rgb(pixels)
@@ -113,7 +113,7 @@ class Painter:
                     raise
                 self.damage = str(error).rstrip(".") or type(error).__name__
         box = (x, y, width, height)
-        redraw = self._mend if fetched is not None else self._scanned(plane, box)
+        redraw = self._overview if fetched is not None else self._scanned(plane, box)
         if redraw and plane.level and width and height and (patch := self._from_finer_level(plane, box)):
             return patch
         blank, everywhere = np.empty((height, width, 3), np.uint8), np.broadcast_to(True, (height, width))

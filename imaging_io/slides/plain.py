@@ -35,7 +35,7 @@ class PlainSource(RangeSource):
         self.levels = [Level(image.size, image.size)]
         direct = image.format == "JPEG" and image.mode != "CMYK"
         decoder = jpeg_decoder(image.size, rgb=False) if direct else _decode
-        self.tables = [TileTable(file.path, np.array([[[0, file.size]]]), [decoder])]
+        self.tables = [TileTable([file.path], np.array([[[0, file.size]]]), [decoder])]
         if dpi := positive_pair(*image.info.get("dpi", (0, 0))):
             self.mpp = 25400 / dpi[0], 25400 / dpi[1]
         self.icc_profile = image.info.get("icc_profile") if image.mode in ("RGB", "RGBA", "P") else None
@@ -47,7 +47,7 @@ def _open(stream: BinaryIO) -> ImageFile.ImageFile:
     return opener(stream)
 
 
-def _decode(data: bytes, reduction: int) -> np.ndarray:
+def _decode(data: bytes, reduction: int, rough: bool) -> np.ndarray:
     _open(io.BytesIO(data)).verify()  # decoding alone skips a PNG's checksums
     image = _open(io.BytesIO(data))
     mode = "RGBA" if image.has_transparency_data else "RGB"

@@ -61,13 +61,13 @@ class Slide:
         """
         listed = np.asarray(boxes, np.int64).reshape(-1, 4).tolist()
         with blame_source("unreadable", COPY_AGAIN):
-            patches = Painter(self._source, self._recolour, mend=False).paint(plane, listed)
+            patches = Painter(self._source, self._recolour, overview=False).paint(plane, listed)
         return [patch.pixels if patch.damaged is None else None for patch in patches]
 
     def overview(self, downsample: float) -> Overview:
         """The slide within a factor of 1.5 of this downsample. Damage to a small level is mended from a finer one."""
         plane = self._cheapest_plane(downsample)
-        painter = Painter(self._source, self._recolour, mend=True)
+        painter = Painter(self._source, self._recolour, overview=True)
         whole = Patch(np.empty((plane.size[1], plane.size[0], 3), np.uint8))
         with blame_source("unreadable", COPY_AGAIN):
             for x, y, w, h in _blocks(plane):

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,8 @@ from imaging_io.slides.planes import Level
 COPY_AGAIN = "Copy or export the slide again."
 
 # From a tile's bytes and a reduction of 1, 2, 4 or 8 to uint8 pixels with 1, 3 or 4 (RGBA) channels.
-Decoder = Callable[[bytes, int], np.ndarray]
+# The flag allows a rough reduction, good enough for an overview, where that is faster.
+Decoder = Callable[[bytes, int, bool], np.ndarray]
 
 
 class TileSource(ABC):
@@ -33,7 +35,7 @@ class TileSource(ABC):
         """What `decode` needs for each of these tiles; None for one that the file leaves out."""
 
     @abstractmethod
-    def decode(self, level: int, fetched: Any, reduction: int) -> np.ndarray:
+    def decode(self, level: int, fetched: Any, reduction: int, rough: bool) -> np.ndarray:
         """A tile's pixels, as a Decoder gives them. Raises if the tile is damaged."""
 
     def stored(self, level: int) -> np.ndarray:
@@ -45,9 +47,10 @@ class TileSource(ABC):
 class TileTable:
     """Where one level's tiles lie. A tile has several parts if each channel is stored apart."""
 
-    path: str
+    paths: Sequence[str]
     ranges: np.ndarray  # (tiles, parts, 2) of offset and length; a length of 0 is an absent tile
     decoders: Sequence[Decoder]  # one for each part
+    file_numbers: np.ndarray | None = None  # which of the paths holds each tile, if there are several
 
 
 class RangeSource(TileSource):
@@ -59,20 +62,23 @@ class RangeSource(TileSource):
         table = self.tables[level]
         # No codec needs this much, so a corrupt length cannot fill the memory.
         most = 16 * math.prod(self.levels[level].tile) + 2**24
-        ranges = table.ranges[tiles].tolist()
-        wanted = [(at, n) for parts in ranges for at, n in parts if 0 < n <= most]
-        data = iter(storage.read_ranges(table.path, wanted) if wanted else ())
+        files = np.zeros(len(tiles), int) if table.file_numbers is None else table.file_numbers[tiles]
+        listed = list(zip(files.tolist(), table.ranges[tiles].tolist(), strict=True))
+        wanted = defaultdict(list)
+        for file, parts in listed:
+            wanted[file] += [(at, n) for at, n in parts if 0 < n <= most]
+        data = {file: iter(storage.read_ranges(table.paths[file], ranges)) for file, ranges in wanted.items() if ranges}
         return [
-            [(next(data) if 0 < n <= most else b"", n) for _, n in parts] if any(n for _, n in parts) else None
-            for parts in ranges
+            [(next(data[file]) if 0 < n <= most else b"", n) for _, n in parts] if any(n for _, n in parts) else None
+            for file, parts in listed
         ]
 
-    def decode(self, level: int, fetched: Any, reduction: int) -> np.ndarray:
+    def decode(self, level: int, fetched: Any, reduction: int, rough: bool) -> np.ndarray:
         parts = []
         for (data, length), decoder in zip(fetched, self.tables[level].decoders, strict=True):
             if len(data) != length:
-                raise ValueError("The file ends before its tiles do")
-            parts.append(decoder(data, reduction))
+                raise ValueError("A tile lies past the end of the file")
+            parts.append(decoder(data, reduction, rough))
         return parts[0] if len(parts) == 1 else np.dstack([part[..., 0] for part in parts])
 
     def stored(self, level: int) -> np.ndarray:

@@ -15,7 +15,7 @@ from imaging_io.slides.tile_codecs import jpeg2000_decoder, jpeg_decoder, raw_de
 from imaging_io.storage import FileInfo
 
 _JPEG_2000 = (33003, 33004, 33005, 34712)
-_APERIO_YCBCR = 33003
+_APERIO_YCBCR, _APERIO_RGB = 33003, 33005
 _RAW_STRIP_ROWS = 64
 
 # What matters in tifffile's complaints about a broken file ends up in that file's SourceError.
@@ -59,14 +59,14 @@ def _read_level(path: str, pages: list[TiffPage], base: Size) -> tuple[Level, Ti
         level = Level(size, (width, min(height, _RAW_STRIP_ROWS)), true_downsample(base, size))
         edges = np.append(np.arange(0, height, _RAW_STRIP_ROWS), height) * width * page.samplesperpixel
         ranges = np.stack([page.dataoffsets[0] + edges[:-1], np.diff(edges)], axis=1)[:, None]
-        return level, TileTable(path, ranges, [raw_decoder(width, page.samplesperpixel)])
+        return level, TileTable([path], ranges, [raw_decoder(width, page.samplesperpixel)])
     tile = (page.tilewidth, page.tilelength) if page.is_tiled else (width, min(page.rowsperstrip, height))
     level = Level(size, (int(tile[0]), int(tile[1])), true_downsample(base, size))
     parts = page.samplesperpixel if separate else 1
     ranges = np.concatenate([_ranges(each, parts, math.prod(level.grid)) for each in pages], axis=1)
     used = 1 if _colours(page) == 1 and len(pages) == 1 else 3
     decoders = [_decoder(each, level.tile, separate) for each in pages for _ in range(parts)]
-    return level, TileTable(path, ranges[:, :used], decoders[:used])
+    return level, TileTable([path], ranges[:, :used], decoders[:used])
 
 
 def _colours(page: TiffPage) -> int:
@@ -113,7 +113,8 @@ def _decoder(page: TiffPage, tile: Size, separate: bool) -> Decoder:
     if ordinary and page.compression == COMPRESSION.JPEG and (separate or page.samplesperpixel in (1, 3)):
         return jpeg_decoder(tile, page.photometric == PHOTOMETRIC.RGB and not separate, page.jpegtables)
     if ordinary and page.compression in _JPEG_2000:
-        return jpeg2000_decoder(tile, page.compression == _APERIO_YCBCR or page.photometric == PHOTOMETRIC.YCBCR)
+        tagged = page.photometric == PHOTOMETRIC.YCBCR and page.compression != _APERIO_RGB
+        return jpeg2000_decoder(tile, ycbcr=tagged or page.compression == _APERIO_YCBCR)
     return _tifffile_decoder(page)
 
 
@@ -126,7 +127,7 @@ def _tifffile_decoder(page: TiffPage) -> Decoder:
     ycbcr = page.photometric == PHOTOMETRIC.YCBCR and page.compression not in TIFF.IMAGE_COMPRESSIONS
     channels = 4 if page.samplesperpixel == 4 and page.extrasamples in ((1,), (2,)) else _colours(page)
 
-    def decode(data: bytes, reduction: int) -> np.ndarray:
+    def decode(data: bytes, reduction: int, rough: bool) -> np.ndarray:
         try:
             segment = unpack(data, numbers[0], jpegtables=tables, jpegheader=header)[0]
         except ValueError:

@@ -1,6 +1,8 @@
 """Tile decoders. Each raises on a cut or corrupt stream, rather than return part of an image."""
 
 import io
+import re
+import struct
 
 import cv2
 import numpy as np
@@ -9,7 +11,10 @@ import simplejpeg
 from imaging_io.slides.planes import Size
 from imaging_io.slides.source import Decoder
 
-_START_OF_IMAGE = b"\xff\xd8"
+_START_OF_IMAGE, _END_OF_IMAGE = b"\xff\xd8", b"\xff\xd9"
+_START_OF_CODESTREAM, _START_OF_TILE, _START_OF_DATA = b"\xff\x4f\xff\x51", b"\xff\x90\x00\x0a", b"\xff\x93"
+# Any marker but SOP and EPH, unless it is in fact the packet counter that follows an SOP.
+_STRAY_MARKER = re.compile(rb"\xff(?<!\x91\x00\x04\xff)(?<!\x91\x00\x04.\xff)[\x90\x93-\xfe]", re.DOTALL)
 # Adobe's APP14 marker with transform 0, which tells libjpeg that the components are R, G and B.
 _RGB_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
 _CHROMA = np.array([[0, 1.402], [-0.344136, -0.714136], [1.772, 0]])
@@ -48,7 +53,7 @@ def jpeg_decoder(tile: Size, rgb: bool, tables: bytes | None = None) -> Decoder:
     as_stored = _START_OF_IMAGE + shared
     as_rgb = _START_OF_IMAGE + _RGB_MARKER + shared  # libjpeg lets a JFIF marker, or a later Adobe one, overrule this
 
-    def decode(data: bytes, reduction: int) -> np.ndarray:
+    def decode(data: bytes, reduction: int, rough: bool) -> np.ndarray:
         if not data.startswith(_START_OF_IMAGE):
             raise ValueError("A tile is not a JPEG stream")
         body = memoryview(data)[2:]
@@ -65,19 +70,55 @@ def jpeg_decoder(tile: Size, rgb: bool, tables: bytes | None = None) -> Decoder:
 
 
 def jpeg2000_decoder(tile: Size, ycbcr: bool) -> Decoder:
-    """`ycbcr` says that the components are Y, Cb and Cr, with no transform in the stream to undo that."""
-    import imagecodecs
-    from PIL import Jpeg2KImagePlugin
+    """`ycbcr` says that the container calls the components Y, Cb and Cr.
 
-    def decode(data: bytes, reduction: int) -> np.ndarray:
-        _check_size(*Jpeg2KImagePlugin.Jpeg2KImageFile(io.BytesIO(data)).size, tile)
-        pixels = np.atleast_3d(imagecodecs.jpeg2k_decode(data))
-        if ycbcr:
+    Only a rough reduction uses the stream's lower resolutions. They are aliased and lie half a pixel off, which
+    leaves them about 30 dB from the mean of the full pixels.
+    """
+    import imagecodecs
+
+    def decode(data: bytes, reduction: int, rough: bool) -> np.ndarray:
+        start = data.index(_START_OF_CODESTREAM)
+        right, bottom, left, top = struct.unpack_from(">4I", data, start + 8)  # the SIZ segment, T.800 A.5.1
+        _check_size(right - left, bottom - top, tile)
+        _check_codestream(data, start)
+        pixels = _low_resolution(data, reduction) if rough and reduction > 1 else None
+        if pixels is None:
+            pixels = np.atleast_3d(imagecodecs.jpeg2k_decode(data))
+        else:
+            reduction = 1
+        # The libraries convert by themselves when the chroma is subsampled, or a JP2 box names the colour space.
+        if ycbcr and start == 0 and data[46:48] == b"\1\1":
             pixels = ycbcr_to_rgb(pixels)
         return shrink(pixels, reduction)
 
     return decode
 
 
+def _check_codestream(data: bytes, start: int) -> None:
+    """JPEG 2000 has no checksum, and decodes almost anything. These are the signs of damage that it does show."""
+    body = data.index(_START_OF_DATA, data.index(_START_OF_TILE, start))
+    end = data.rindex(_END_OF_IMAGE)
+    if len(data) - end > 32 or data.find(bytes(512), body, end) >= 0:
+        raise ValueError("A JPEG 2000 tile is cut, or partly blanked")
+    # Coded data never holds a marker (T.800 A.1), but for SOP and EPH. The header of a next tile part may.
+    marker = _STRAY_MARKER.search(data, body + 2, end)
+    if marker and not data.startswith(_START_OF_TILE, marker.start()):
+        raise ValueError("A JPEG 2000 tile is corrupt")
+
+
+def _low_resolution(data: bytes, reduction: int) -> np.ndarray | None:
+    """None where Pillow cannot, as when the stream has too few resolutions."""
+    from PIL import Jpeg2KImagePlugin
+
+    try:
+        image = Jpeg2KImagePlugin.Jpeg2KImageFile(io.BytesIO(data))
+        image.reduce = reduction.bit_length() - 1
+        image.load()
+    except (OSError, ValueError, SyntaxError):
+        return None
+    return np.atleast_3d(np.asarray(image))
+
+
 def raw_decoder(width: int, channels: int) -> Decoder:
-    return lambda data, reduction: shrink(np.frombuffer(data, np.uint8).reshape(-1, width, channels), reduction)
+    return lambda data, reduction, _: shrink(np.frombuffer(data, np.uint8).reshape(-1, width, channels), reduction)

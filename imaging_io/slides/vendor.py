@@ -57,7 +57,7 @@ class OpenSlideSource(TileSource):
     def fetch(self, level: int, tiles: list[int]) -> list[Any]:
         return list(tiles)
 
-    def decode(self, level: int, fetched: Any, reduction: int) -> np.ndarray:
+    def decode(self, level: int, fetched: Any, reduction: int, rough: bool) -> np.ndarray:
         width, height = self.levels[level].tile
         row, column = divmod(fetched, self.levels[level].grid[0])
         # OpenSlide divides a level-0 position by its own downsample, so this is what lands on the stored pixel.
