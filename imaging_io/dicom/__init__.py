@@ -1,0 +1,1 @@
+"""DICOM images: headers, pixel decoding and the geometry of a series."""

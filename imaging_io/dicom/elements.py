@@ -1,0 +1,190 @@
+"""A file's data elements, left as the bytes that pydicom's parser yields.
+
+Building a pydicom Dataset and converting its values costs several times as much as the parsing itself.
+"""
+
+import functools
+import io
+import math
+import struct
+import zlib
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any, BinaryIO, Self
+
+from pydicom import uid
+from pydicom.charset import convert_encodings
+from pydicom.datadict import DicomDictionary
+from pydicom.dataelem import RawDataElement, convert_raw_data_element
+from pydicom.filereader import data_element_generator
+from pydicom.multival import MultiValue
+
+from imaging_io.errors import SourceError
+
+TAGS = {entry[4]: tag for tag, entry in DicomDictionary.items()}
+UNDEFINED_LENGTH = 0xFFFFFFFF
+_PIXEL_DATA = TAGS["PixelData"]
+_FIRST_PIXEL_TAG = TAGS["FloatPixelData"]
+_META_TAGS = [TAGS[name] for name in ("MediaStorageSOPClassUID", "MediaStorageSOPInstanceUID", "TransferSyntaxUID")]
+_MAX_INFLATED_BYTES = 2**31
+
+
+class Elements:
+    """Elements by keyword. An empty element counts as absent."""
+
+    def __init__(self, elements: Iterable[Any], little_endian: bool) -> None:
+        self._found = {int(element.tag): element for element in elements}
+        self.little_endian = little_endian
+
+    def overlaid(self, other: Iterable[Self]) -> "Elements":
+        """These elements and the others', which win."""
+        return Elements((e for layer in (self, *other) for e in layer._found.values()), self.little_endian)
+
+    def raw(self, keyword: str) -> bytes:
+        element = self._found.get(TAGS[keyword])
+        return b"" if element is None else element.value or b""
+
+    def code(self, keyword: str) -> str:
+        """A UID or a code string, which are ASCII in every character set."""
+        return self.raw(keyword).decode("latin-1").strip("\0 ")
+
+    def word(self, keyword: str) -> int | None:
+        """The 16 bits of a US or SS element, as unsigned."""
+        value = self.raw(keyword)
+        return int.from_bytes(value[:2], "little" if self.little_endian else "big") if value else None
+
+    def numbers(self, keyword: str, count: int) -> tuple[float, ...] | None:
+        """The `count` values of a DS or IS element."""
+        found = parse_numbers(self.raw(keyword))
+        if found is None or len(found) not in (0, count):
+            raise SourceError(
+                "bad_number",
+                f"{keyword} is {self.code(keyword)[:80]!r}, where {count} number(s) belong. Mend the header.",
+            )
+        return found or None
+
+    def first_number(self, keyword: str) -> float | None:
+        """For DS and IS elements that an image can do without: what cannot be read counts as absent."""
+        found = parse_numbers(self.raw(keyword))
+        return found[0] if found else None
+
+    def text(self, keyword: str) -> str:
+        """Any element's value, with a backslash between several."""
+        element = self._found.get(TAGS[keyword])
+        if element is None:
+            return ""
+        if DicomDictionary[TAGS[keyword]][0] in ("UI", "CS", "DS", "IS"):
+            return self.code(keyword)
+        return _decoded_text(element._replace(value_tell=0), self.code("SpecificCharacterSet"))
+
+    def items(self, keyword: str) -> list["Elements"]:
+        element = self._found.get(TAGS[keyword])
+        if element is None:
+            return []
+        if isinstance(element, RawDataElement):
+            element = convert_raw_data_element(element)
+        return [Elements(item.values(), self.little_endian) for item in element.value]
+
+
+@functools.lru_cache(maxsize=1024)  # most values repeat throughout a series
+def parse_numbers(value: bytes) -> tuple[float, ...] | None:
+    """The values of a decimal string, or None for other text. Some writers follow their locale and use a comma."""
+    if not (value := value.strip(b"\0 \\")):
+        return ()
+    try:
+        numbers = tuple(map(float, value.replace(b",", b".").split(b"\\")))
+    except ValueError:
+        return None
+    return numbers if math.isfinite(sum(numbers)) else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _decoded_text(element: RawDataElement, character_set: str) -> str:
+    value = convert_raw_data_element(element, encoding=convert_encodings(character_set.split("\\"))).value
+    values = value if isinstance(value, MultiValue | list) else [value]
+    return "\\".join("" if item is None else str(item).strip("\0 ") for item in values)
+
+
+class Inflated(io.BytesIO):
+    """The data set of a deflated file, inflated only as far as it is read."""
+
+    def __init__(self, deflated: BinaryIO) -> None:
+        super().__init__()
+        self._deflated, self._inflater, self._size = deflated, zlib.decompressobj(-zlib.MAX_WBITS), 0
+
+    def read(self, size: int | None = -1) -> bytes:
+        start = self.tell()
+        end = _MAX_INFLATED_BYTES if size is None or size < 0 else start + size
+        if end > _MAX_INFLATED_BYTES:
+            raise ValueError("The deflated data set claims more than 2 GiB")
+        while self._size < end and not self._inflater.eof and (chunk := self._deflated.read(8192)):
+            self.seek(self._size)
+            self._size += self.write(self._inflater.decompress(chunk))
+        self.seek(start)
+        return super().read(size)
+
+
+@dataclass
+class DataSet:
+    has_preamble: bool
+    meta: Elements
+    elements: Elements
+    syntax: str
+    stream: BinaryIO  # at the first byte of the pixel data
+    pixel_length: int | None  # None where there is no integer pixel data
+
+
+def read_meta(stream: BinaryIO) -> Elements:
+    """The file meta group, which may be missing (PS3.10 7.1). Leaves the stream at the data set."""
+    start = stream.read(132)
+    if start[128:] != b"DICM":
+        stream.seek(4 if start.startswith(b"DICM") else 0)
+        # With no preamble, only the first tag's group, 0002 or 0008, tells DICOM from other files.
+        if not start.startswith((b"DICM", b"\x02\x00", b"\x08\x00", b"\x00\x08")) or len(start) < 132:
+            raise SourceError("not_dicom", "Not a DICOM file.", "skipped")
+    implicit = _is_implicit(stream)
+    found = data_element_generator(stream, implicit, True, lambda tag, *_: tag >> 16 != 2, specific_tags=_META_TAGS)
+    return Elements(found, True)
+
+
+def read_data_set(stream: BinaryIO, size: int, tags: Collection[int]) -> DataSet:
+    """The elements with these tags that come before the pixel data, from a file of `size` bytes."""
+    has_preamble = _peek(stream, 132)[128:] == b"DICM"
+    meta = read_meta(stream)
+    syntax = meta.code("TransferSyntaxUID") or _guess_syntax(stream)
+    if syntax == uid.DeflatedExplicitVRLittleEndian:
+        stream, size = Inflated(stream), _MAX_INFLATED_BYTES
+    little_endian = syntax != uid.ExplicitVRBigEndian
+    # Writers do mislabel this, so it goes by the bytes, as in pydicom's own reader.
+    implicit = _is_implicit(stream)
+    stop: list[tuple[int, int]] = []
+
+    def at_end(tag: int, vr: str | None, length: int) -> bool:
+        # Shifted, since comparing a pydicom Tag is slow.
+        if tag >> 0 < _FIRST_PIXEL_TAG and (length <= size or length == UNDEFINED_LENGTH):
+            return False
+        stop.append((int(tag), length))
+        return True
+
+    found = data_element_generator(stream, implicit, little_endian, at_end, specific_tags=tags)  # type: ignore[arg-type]
+    elements = Elements(found, little_endian)
+    if not stop or stop[0][0] != _PIXEL_DATA:
+        return DataSet(has_preamble, meta, elements, syntax, stream, None)
+    stream.seek(8 if implicit or _is_implicit(stream) else 12, io.SEEK_CUR)
+    return DataSet(has_preamble, meta, elements, syntax, stream, stop[0][1])
+
+
+def _peek(stream: BinaryIO, size: int) -> bytes:
+    found = stream.read(size)
+    stream.seek(-len(found), io.SEEK_CUR)
+    return found
+
+
+def _is_implicit(stream: BinaryIO) -> bool:
+    vr = _peek(stream, 6)[4:]
+    return not (vr.isalpha() and vr.isupper())
+
+
+def _guess_syntax(stream: BinaryIO) -> str:
+    """With no meta group, the first element shows the byte order, which is all that native pixel data needs."""
+    return str(uid.ExplicitVRBigEndian if _peek(stream, 2) == struct.pack(">H", 8) else uid.ImplicitVRLittleEndian)

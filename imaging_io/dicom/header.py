@@ -1,0 +1,203 @@
+"""One pass over a file's header: is it an image to take, which series is it in, and where are its frames."""
+
+import functools
+import hashlib
+import posixpath
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pydicom.config import IGNORE
+from pydicom.uid import UID
+
+from imaging_io import storage
+from imaging_io.dicom.calibration import calibration, pixel_format
+from imaging_io.dicom.elements import TAGS, DataSet, Elements, read_data_set
+from imaging_io.dicom.frames import Frame, Instance, Plane
+from imaging_io.dicom.pixels import locate_frames
+from imaging_io.errors import SourceError, is_environment_fault
+from imaging_io.storage import FileInfo
+
+MAX_FRAMES = 20_000
+_KEYWORDS = """
+    ImageType SOPClassUID SOPInstanceUID SeriesDate SeriesTime Modality SeriesDescription PatientID EchoNumbers
+    ImagerPixelSpacing StudyInstanceUID SeriesInstanceUID SeriesNumber AcquisitionNumber InstanceNumber
+    ImagePositionPatient ImageOrientationPatient FrameOfReferenceUID TemporalPositionIdentifier SamplesPerPixel
+    PhotometricInterpretation NumberOfFrames Rows Columns PixelSpacing BitsAllocated BitsStored HighBit
+    PixelRepresentation PixelPaddingValue PixelPaddingRangeLimit BurnedInAnnotation WindowCenter WindowWidth
+    RescaleIntercept RescaleSlope RescaleType ModalityLUTSequence SharedFunctionalGroupsSequence
+    PerFrameFunctionalGroupsSequence
+"""
+# The functional groups of an enhanced image that stand in for a classic image's elements (PS3.3 C.7.6.16.2).
+_GROUPS = (
+    "PixelMeasuresSequence",
+    "FrameContentSequence",
+    "PlanePositionSequence",
+    "PlaneOrientationSequence",
+    "PixelValueTransformationSequence",
+    "FrameVOILUTSequence",
+)
+_STORAGE_CLASSES = "1.2.840.10008.5.1.4.1.1."
+_SECONDARY_CAPTURE = re.compile(re.escape(_STORAGE_CLASSES) + r"7(\.\d)?")
+_NOT_ANATOMY = re.compile(r"SCREEN ?SAVE|DOSE[ _]?(INFO|REPORT)|PROT\b")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which images to take, and what to keep of their headers."""
+
+    modalities: tuple[str, ...] = ("CT",)
+    filters: tuple[tuple[str, str], ...] = ()  # a keyword, and a pattern to find in its value
+    keywords: tuple[str, ...] = ()  # for Instance.values
+    assumed_rescale: tuple[float, ...] = ()
+
+    @functools.cached_property
+    def tags(self) -> frozenset[int]:
+        names = (*_KEYWORDS.split(), *self.keywords, *(keyword for keyword, _ in self.filters))
+        return frozenset(TAGS[name] for name in names)
+
+
+class Header(NamedTuple):
+    study_uid: str
+    series_uid: str
+    frames: list[Frame]
+
+
+def read_header(file: FileInfo, selection: Selection) -> Header:
+    """Raises SourceError for a file that is not a wanted image (skipped) or is a broken one (failed)."""
+    try:
+        with storage.open_read(file.path) as stream:
+            if file.size < 132 and (file.size == 0 or file.path.lower().endswith(".dcm")):
+                raise _empty_file(file)
+            return _header(file, read_data_set(stream, file.size, selection.tags), selection)
+    except SourceError:
+        raise
+    except Exception as error:
+        if is_environment_fault(error):
+            raise
+        # A parser's message may quote the header's bytes, and so a patient's details.
+        cause = getattr(error, "strerror", None) or type(error).__name__
+        raise SourceError(
+            "bad_header", f"The header cannot be read ({cause}). Copy or export the file again."
+        ) from None
+
+
+def _empty_file(file: FileInfo) -> SourceError:
+    name = posixpath.basename(file.path).lower()
+    # A failed download, unless it is named like something else: DICOM often has no extension, or a UID for a name.
+    if re.fullmatch(r"[^._].*\.(dcm|dicom|ima|\d+)|[^._][^.]*", name):
+        return SourceError("truncated", f"The file has only {file.size} bytes. Copy it again.")
+    return SourceError("not_dicom", "Not a DICOM file.", "skipped")
+
+
+def _header(file: FileInfo, data: DataSet, selection: Selection) -> Header:
+    elements = data.elements
+    _require_pixels(data)
+    layers = _frame_elements(elements)
+    _screen(data, layers[0], selection)
+    format = pixel_format(elements, data.syntax)
+    sop_uid = elements.code("SOPInstanceUID") or data.meta.code("MediaStorageSOPInstanceUID")
+    values = tuple(sop_uid if name == "SOPInstanceUID" else layers[0].text(name) for name in selection.keywords)
+    instance = Instance(file, sop_uid, len(layers), format, values)
+    is_ct = elements.code("Modality").upper() == "CT"
+    # A classic multi-frame image gives the position of its first frame only.
+    has_positions = len(layers) == 1 or layers[0] is not layers[1]
+    frames = [
+        Frame(
+            instance,
+            number,
+            *span,
+            calibration(layer, format, is_ct, selection.assumed_rescale),
+            _plane(layer.numbers("ImageOrientationPatient", 6), _spacing(layer)),
+            layer.numbers("ImagePositionPatient", 3) if has_positions else None,
+            _phase(layer),
+            elements.first_number("InstanceNumber") or 0,
+        )
+        for number, (layer, span) in enumerate(zip(layers, locate_frames(data, instance), strict=True))
+    ]
+    series_uid = elements.code("SeriesInstanceUID") or _stand_in_series_uid(file, elements)
+    return Header(elements.code("StudyInstanceUID"), series_uid, frames)
+
+
+def _sop_class(data: DataSet) -> str:
+    return data.elements.code("SOPClassUID") or data.meta.code("MediaStorageSOPClassUID")
+
+
+def _require_pixels(data: DataSet) -> None:
+    if data.pixel_length is not None:
+        return
+    sop_class = _sop_class(data)
+    name = UID(sop_class, validation_mode=IGNORE).name
+    if not data.has_preamble and not sop_class.startswith("1."):
+        raise SourceError("not_dicom", "Not a DICOM file.", "skipped")
+    if "Image Storage" in name or _STORAGE_CLASSES.startswith(sop_class) or not re.fullmatch(r"[\d.]+", sop_class):
+        raise SourceError("truncated", "The file is cut or damaged before its pixel data. Copy or export it again.")
+    raise SourceError("not_an_image", f"Holds no image: {name}.", "skipped")
+
+
+def _screen(data: DataSet, elements: Elements, selection: Selection) -> None:
+    """Skips the images that would pollute a training set, or that were not asked for."""
+    modality, image_type = elements.code("Modality").upper(), elements.code("ImageType").upper()
+    if modality not in selection.modalities:
+        remedy = f" Pass --modality={modality[:16]} to take it." if modality.isalnum() else ""
+        raise SourceError("other_modality", f"Its modality is {modality[:16] or 'missing'}.{remedy}", "skipped")
+    if "LOCALIZER" in image_type:
+        raise SourceError("localizer", "A localizer (scout view).", "skipped")
+    # Radiographs are often exported as secondary captures; on a CT or MR scanner, those are screens.
+    is_capture = modality in ("CT", "MR", "PT") and _SECONDARY_CAPTURE.fullmatch(_sop_class(data))
+    if is_capture or _NOT_ANATOMY.search(image_type):
+        raise SourceError("secondary_capture", "A secondary capture, such as a dose screen.", "skipped")
+    if elements.code("BurnedInAnnotation").upper() == "YES":
+        raise SourceError("burned_in_annotation", "Its pixels show text that may identify the patient.", "skipped")
+    photometric = elements.code("PhotometricInterpretation")
+    if (elements.word("SamplesPerPixel") or 1) != 1 or photometric == "PALETTE COLOR":
+        raise SourceError("colour_image", "A colour image; only greyscale is read.", "skipped")
+    for keyword, pattern in selection.filters:
+        if not re.search(pattern, elements.text(keyword)):
+            raise SourceError("filtered_out", f"Its {keyword} does not match --series_filter.", "skipped")
+
+
+def _frame_elements(elements: Elements) -> list[Elements]:
+    """For each frame, the elements that apply to it."""
+    count = int((elements.numbers("NumberOfFrames", 1) or (1,))[0]) or 1
+    if not 0 < count <= MAX_FRAMES:
+        raise SourceError("too_large", f"The header claims {count} frames; the limit is {MAX_FRAMES}. Check it.")
+    for shared in elements.items("SharedFunctionalGroupsSequence"):
+        elements = elements.overlaid(_groups(shared))
+    per_frame = elements.items("PerFrameFunctionalGroupsSequence")
+    if per_frame and len(per_frame) != count:
+        raise SourceError("bad_header", f"It describes {len(per_frame)} of {count} frames. Export the file again.")
+    return [elements.overlaid(_groups(own)) for own in per_frame] or [elements] * count
+
+
+def _groups(item: Elements) -> list[Elements]:
+    return [group for keyword in _GROUPS for group in item.items(keyword)]
+
+
+def _spacing(elements: Elements) -> tuple[float, ...] | None:
+    return elements.numbers("PixelSpacing", 2) or elements.numbers("ImagerPixelSpacing", 2)
+
+
+@functools.lru_cache(maxsize=256)
+def _plane(orientation: tuple[float, ...] | None, spacing: tuple[float, ...] | None) -> Plane:
+    """Values that describe no grid, such as the zeros that some anonymisers leave, count as absent."""
+    if orientation:
+        a, b = orientation[:3], orientation[3:]
+        products = (sum(x * y for x, y in zip(u, v, strict=True)) for u, v in ((a, a), (b, b), (a, b)))
+        if any(abs(found - expected) > 0.02 for found, expected in zip(products, (1, 1, 0), strict=True)):
+            orientation = None
+    return Plane(orientation, spacing if spacing and min(spacing) > 1e-6 and max(spacing) < 1e3 else None)
+
+
+def _phase(elements: Elements) -> tuple[float, ...]:
+    time = elements.first_number("TemporalPositionIdentifier") or int(elements.text("TemporalPositionIndex") or 0)
+    stack, echo, acquisition = map(elements.first_number, ("StackID", "EchoNumbers", "AcquisitionNumber"))
+    return time, stack or 0, echo or 0, acquisition or elements.word("FrameAcquisitionNumber") or 0
+
+
+def _stand_in_series_uid(file: FileInfo, elements: Elements) -> str:
+    """For a file whose series UID was blanked: a UID (PS3.5 B.2) from what else tells one series from another."""
+    names = ("StudyInstanceUID", "SeriesNumber", "SeriesDate", "SeriesTime", "SeriesDescription", "Modality")
+    place = elements.raw("FrameOfReferenceUID") or posixpath.dirname(file.path).encode(errors="surrogateescape")
+    digest = hashlib.blake2b(b"|".join([place, *map(elements.raw, names)]), digest_size=16).digest()
+    return f"2.25.{int.from_bytes(digest)}"

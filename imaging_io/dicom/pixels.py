@@ -1,0 +1,117 @@
+"""Where each frame's pixel data lies, and its stored values: one ranged read, then the codec."""
+
+import io
+import itertools
+import struct
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from pydicom import encaps, uid
+
+from imaging_io import storage
+from imaging_io.dicom.codecs import END_OF_IMAGE, NATIVE_SYNTAXES, decompress, truncated
+from imaging_io.dicom.elements import UNDEFINED_LENGTH, DataSet, Inflated, read_meta
+from imaging_io.dicom.frames import Frame, Instance, PixelFormat
+from imaging_io.errors import SourceError, blame_source
+
+_ITEM = b"\xfe\xff\x00\xe0"
+_READ_BYTES = 16 * 2**20  # of a multi-frame file at a time
+_REMEDY = "Copy or export the file again."
+
+
+def locate_frames(data: DataSet, instance: Instance) -> list[tuple[int, int]]:
+    """The offset and length of each frame. A single frame's pixel data is not touched."""
+    start, size = data.stream.tell(), instance.format.frame_bytes
+    if (data.syntax in NATIVE_SYNTAXES) == (data.pixel_length == UNDEFINED_LENGTH):
+        raise SourceError("bad_header", f"Its pixel data is not in the transfer syntax that it names. {_REMEDY}")
+    if data.syntax in NATIVE_SYNTAXES:
+        spare = (data.pixel_length or 0) - size * instance.frames
+        if spare < 0:
+            raise truncated()
+        # A whole row too many means that Rows, Columns or BitsAllocated is wrong, and the image would be scrambled.
+        if spare >= max(size // instance.format.rows, 2):
+            raise SourceError("bad_header", f"It holds {spare} more bytes of pixels than its header says. {_REMEDY}")
+        return [(start + number * size, size) for number in range(instance.frames)]
+    starts = [start] if instance.frames == 1 else _frame_starts(data, instance.frames)
+    return [(at, end - at) for at, end in itertools.pairwise([*starts, instance.file.size])]
+
+
+def _frame_starts(data: DataSet, count: int) -> list[int]:
+    """PS3.5 A.4: a frame is one fragment, or several, which the offset table or an end marker tells apart."""
+    stream = data.stream
+    table = encaps.parse_basic_offsets(stream)
+    first = stream.tell()
+    if len(table) == count:
+        return [first + offset for offset in table]
+    _, starts = encaps.parse_fragments(stream)
+    if len(starts) > count:
+        ends = [at for at in starts[1:] if stream.seek(at - 4) and END_OF_IMAGE in stream.read(4)]
+        starts = [first, *ends]
+    if len(starts) != count:
+        raise truncated()
+    return starts
+
+
+def read_encoded(frames: Sequence[Frame]) -> Iterator[bytes]:
+    """The pixel data of some frames of one file, as stored."""
+    path, format = frames[0].path, frames[0].instance.format
+    if format.syntax == uid.DeflatedExplicitVRLittleEndian:
+        stream = io.BytesIO(storage.read_bytes(path))
+        read_meta(stream)
+        inflated = Inflated(stream)
+        for frame in frames:
+            inflated.seek(frame.offset)
+            yield inflated.read(frame.length)
+        return
+    step = max(1, _READ_BYTES // format.frame_bytes)
+    for at in range(0, len(frames), step):
+        yield from storage.read_ranges(path, [(frame.offset, frame.length) for frame in frames[at : at + step]])
+
+
+def read_stored(frames: Sequence[Frame], outs: Sequence[np.ndarray]) -> None:
+    """Fills `outs` with the stored values of some frames of one file. Raises SourceError for a bad file."""
+    format = frames[0].instance.format
+    with blame_source("bad_pixels", _REMEDY):
+        for data, out in zip(read_encoded(frames), outs, strict=True):
+            _keep_stored_bits(_decode(data, format), format, out)
+
+
+def _decode(data: bytes, format: PixelFormat) -> np.ndarray:
+    if format.syntax not in NATIVE_SYNTAXES:
+        return decompress(_join_fragments(data), format)
+    if len(data) < format.frame_bytes:
+        raise truncated()
+    dtype = format.dtype.newbyteorder(">") if format.syntax == uid.ExplicitVRBigEndian else format.dtype
+    return np.frombuffer(data, dtype).reshape(format.rows, format.columns)
+
+
+def _join_fragments(data: bytes) -> bytes:
+    fragments, at, view = [], 0, memoryview(data)
+    while data.startswith(_ITEM, at) and at + 8 <= len(data):
+        (length,) = struct.unpack_from("<L", data, at + 4)
+        at += 8 + length
+        if at > len(data):
+            raise truncated()
+        fragments.append(view[at - length : at])
+    # A single frame's range begins with the offset table, which is empty or starts with 0, as no stream does.
+    if fragments and not any(fragments[0][:4]):
+        del fragments[0]
+    if not fragments:
+        raise truncated()
+    return b"".join(fragments)
+
+
+def _keep_stored_bits(decoded: np.ndarray, format: PixelFormat, out: np.ndarray) -> None:
+    """Drops what lies in the unused bits and extends the sign, by the header, whatever the stream declares."""
+    if decoded.itemsize > format.dtype.itemsize:
+        raise ValueError(f"The stream holds {decoded.itemsize * 8}-bit values, the header {format.bits_allocated}-bit")
+    same = decoded.dtype.isnative and decoded.itemsize == format.dtype.itemsize
+    values = decoded.view(format.dtype) if same else decoded.astype(format.dtype)
+    unused = format.bits_allocated - format.bits_stored
+    if not unused:
+        out[...] = values
+    elif not format.signed and not format.low_bit:
+        np.bitwise_and(values, (1 << format.bits_stored) - 1, out=out)
+    else:
+        low_bit = format.low_bit if format.syntax in NATIVE_SYNTAXES or format.syntax == uid.RLELossless else 0
+        np.right_shift(values << (unused - low_bit), unused, out=out)

@@ -1,0 +1,120 @@
+"""A stack of parallel slices, at any gaps and sheared by any gantry tilt, to a regular, right-angled grid.
+
+The grid keeps the slices' own axes, so each slice is only moved within its plane and scaled, and each output plane
+is a weighted sum of a few of them. Triples are (normal, down a column, along a row), in mm.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from transforms.kernels.resize import Layout, Pair, plan_layout, resize
+
+_NEGLIGIBLE_SHIFT = 0.1  # pixels; positions are rounded when they are written
+
+
+class Grid(NamedTuple):
+    heights: np.ndarray  # of each input slice
+    shifts: np.ndarray  # of each input slice on a canvas that holds them all, in pixels
+    canvas: tuple[int, int]
+    layout: Layout  # from the canvas to an output plane
+    depth: int
+    spacing: tuple[float, float, float]
+    origin: tuple[float, float, float]  # of the first voxel, from the first input slice's first pixel
+
+    @property
+    def planes(self) -> np.ndarray:
+        return np.arange(self.depth) * self.spacing[0]
+
+    @property
+    def nearest(self) -> list[int]:
+        """For each output plane, the input slice nearest to it."""
+        return np.searchsorted((self.heights[1:] + self.heights[:-1]) / 2, self.planes).tolist()
+
+    @property
+    def keeps_voxels(self) -> bool:
+        """Whether the input lies on this grid already."""
+        in_plane = not self.shifts.any() and self.layout == Layout((1, 1), self.canvas, self.canvas)
+        return in_plane and self.depth == len(self.heights) and np.allclose(self.planes, self.heights)
+
+    def affine(self, axes: np.ndarray, position: np.ndarray) -> np.ndarray:
+        """From (plane, row, column, 1) to patient coordinates, given the axes as columns and the first position."""
+        matrix = np.eye(4)
+        matrix[:3, :3], matrix[:3, 3] = axes * self.spacing, position + axes @ self.origin
+        return matrix
+
+
+def plan_grid(
+    offsets: np.ndarray,
+    shape: tuple[int, int],
+    native: Pair,
+    *,
+    is_even: bool,
+    size: tuple[int, int] | None = None,
+    spacing: tuple[float, ...] | None = None,
+    stretch: bool = False,
+) -> Grid:
+    """The grid that covers slices at these offsets from the first. Its default step is their median gap."""
+    heights = np.linspace(0, offsets[-1, 0], len(offsets)) if is_even else offsets[:, 0]
+    shifts = offsets[:, 1:] / native
+    shifts[:, np.abs(shifts).max(axis=0) < _NEGLIGIBLE_SHIFT] = 0
+    corner = shifts.min(axis=0)
+    rows, columns = (side + round(float(reach)) for side, reach in zip(shape, np.ptp(shifts, axis=0), strict=True))
+    layout = plan_layout((rows, columns), native, size, (spacing[1], spacing[2]) if spacing else None, stretch)
+    gaps = np.sort(np.diff(heights))
+    step = spacing[0] if spacing else float(gaps[(len(gaps) - 1) // 2])
+    depth = math.floor(heights[-1] / step + 0.01) + 1
+    y, x = ((corner + layout.origin) * native).tolist()
+    return Grid(heights, shifts - corner, (rows, columns), layout, depth, (step, *layout.spacing(native)), (0, y, x))
+
+
+def resample(slices: np.ndarray, grid: Grid, interpolation: str, fill: float, dtype: str = "float32") -> np.ndarray:
+    """(slices, rows, columns) to (depth, height, width). An integer type is rounded. Holds few slices at a time."""
+
+    @functools.lru_cache(maxsize=8)
+    def placed(index: int) -> np.ndarray:
+        image = _shift(slices[index], grid.shifts[index], grid.canvas, interpolation, fill)
+        return resize(image, grid.layout, interpolation, fill)
+
+    out = np.empty((grid.depth, *grid.layout.size), dtype)
+    for plane, weights in zip(out, _weights(grid, interpolation), strict=True):
+        used = np.flatnonzero(np.abs(weights) > 1e-4)
+        shares = (weights[used] / weights[used].sum()).astype(np.float32)
+        total = shares[0] * placed(used[0])
+        for index, share in zip(used[1:], shares[1:], strict=True):
+            total += share * placed(index)
+        if out.dtype.kind == "i":
+            np.clip(np.rint(total, out=total), np.iinfo(dtype).min, np.iinfo(dtype).max, out=total)
+        plane[...] = total
+    return out
+
+
+def _shift(
+    image: np.ndarray, shift: np.ndarray, canvas: tuple[int, int], interpolation: str, fill: float
+) -> np.ndarray:
+    if image.shape == canvas and not shift.any():
+        return image
+    from scipy import ndimage
+
+    order = 3 if interpolation == "cubic" else 1
+    return ndimage.affine_transform(
+        image, np.ones(2), -shift, canvas, np.float32, order=order, mode="grid-constant", cval=fill
+    )
+
+
+def _weights(grid: Grid, interpolation: str) -> np.ndarray:
+    """The share of each input slice in each output plane, by its true position."""
+    from scipy import interpolate
+
+    heights, unit = grid.heights, np.eye(len(grid.heights), dtype=np.float32)
+    if interpolation == "cubic":
+        curve = interpolate.CubicHermiteSpline(heights, unit, np.gradient(unit, heights, axis=0))
+    else:
+        curve = interpolate.make_interp_spline(heights, unit, k=1)
+    # Where a plane is thicker than the gaps, `area` takes the mean over its thickness, so no slice is passed over.
+    gap = float(np.quantile(np.diff(heights), 0.25))
+    count = math.ceil(grid.spacing[0] / gap - 0.05) if interpolation == "area" else 1
+    across = ((np.arange(max(count, 1)) + 0.5) / max(count, 1) - 0.5) * grid.spacing[0]
+    return sum(curve(np.clip(grid.planes + offset, 0, heights[-1])) for offset in across) / len(across)
