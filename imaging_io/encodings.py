@@ -1,6 +1,5 @@
 """Pixels to the bytes of a record's `image`, and back. An image has the shape ([depth,] height, width, channels)."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -49,8 +48,8 @@ def stored_shape(shape: tuple[Any, ...], layout: str | None) -> tuple[Any, ...]:
     return (shape[-1], *shape[:-1]) if layout == "chw" else shape
 
 
-def image_shape(record: Mapping[str, Any], axes: int) -> tuple[Any, ...]:
-    """The shape of a record's image, from its other features. `axes` is 4 for a volume, else 3."""
+def image_shape(record: Any, axes: int) -> tuple[Any, ...]:
+    """The shape of a record's image, from its other features, or such columns of a table. `axes` is 4 for a volume, else 3."""
     return tuple(record[name] for name in ("depth", "height", "width", "channels")[-axes:])
 
 

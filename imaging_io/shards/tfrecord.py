@@ -8,6 +8,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
+from imaging_io.errors import UsageError
 from imaging_io.shards.base import Features, Location, Record, ShardFormat, Sink, crc32c, features_bound
 
 # Field numbers in tensorflow/core/example/{example,feature}.proto.
@@ -17,7 +18,6 @@ _LISTS = {"bytes": 1, "float": 2, "int64": 3}
 
 
 def _varint(number: int) -> bytes:
-    number &= 2**64 - 1  # a negative int64 goes as its two's complement
     groups = bytearray()
     while number > 0x7F:
         groups.append(number & 0x7F | 0x80)
@@ -39,9 +39,15 @@ def _entry(name: str, kind: str, values: bytes, rest: int = 0) -> bytes:
 def _list_entry(name: str, kind: str, values: Sequence[Any]) -> bytes:
     if kind == "bytes":
         return _entry(name, kind, b"".join(_field(_VALUES, value.encode()) for value in values))
-    if kind == "float":
-        return _entry(name, kind, _field(_VALUES, struct.pack(f"={len(values)}f", *values)))
-    return _entry(name, kind, _field(_VALUES, b"".join(_varint(int(value)) for value in values)))
+    try:
+        packed = struct.pack(f"<{len(values)}{'f' if kind == 'float' else 'q'}", *values)
+    except (OverflowError, struct.error):
+        raise UsageError(
+            f"The feature {name!r} has a value that a TFRecord's {kind} cannot hold. Store it as text."
+        ) from None
+    if kind == "int64":  # a negative number goes as its two's complement
+        packed = b"".join(map(_varint, struct.unpack(f"<{len(values)}Q", packed)))
+    return _entry(name, kind, _field(_VALUES, packed))
 
 
 def _masked(crc: int) -> bytes:

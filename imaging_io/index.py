@@ -1,0 +1,77 @@
+"""Reading a dataset's index, and the images that its rows point to."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from imaging_io import storage
+from imaging_io.errors import UsageError
+from imaging_io.manifest import INDEX_COLUMNS, Manifest
+from imaging_io.shards import arrow_schema, read_images
+
+# Images are fetched a run at a time. Locally a run fits the CPU's cache; on an object store it hides the latency.
+_LOCAL_RUN_BYTES, _REMOTE_RUN_BYTES = 2 * 2**20, 32 * 2**20
+_REMOTE_THREADS = 16
+
+
+def index_schema(manifest: Manifest) -> pa.Schema:
+    return arrow_schema({name: f for name, f in manifest.features.items() if name != "image"} | INDEX_COLUMNS)
+
+
+def read_index_file(folder: str, manifest: Manifest, name: str) -> pa.Table:
+    """One file of the index, with all of the dataset's columns, whichever of them its own records had."""
+    path, schema = storage.join(folder, name), index_schema(manifest)
+    try:
+        table = pq.ParquetFile(pa.BufferReader(storage.read_bytes(path))).read(use_threads=False)
+    except (FileNotFoundError, pa.ArrowInvalid):
+        raise UsageError(
+            f"The index file {path} is missing or damaged. Copy the dataset again, or rebuild it."
+        ) from None
+    present = set(table.column_names)
+    columns = [table[f.name].cast(f.type) if f.name in present else pa.nulls(len(table), f.type) for f in schema]
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def read_index(folder: str, manifest: Manifest) -> pa.Table:
+    """A row per record, in the order of dataset.json's shards."""
+    # Text gets 64-bit offsets, since a column of a few million paths can pass 2 GB.
+    schema = pa.schema(f.with_type(pa.large_string()) if f.type == pa.string() else f for f in index_schema(manifest))
+    with ThreadPoolExecutor(_REMOTE_THREADS if storage.is_remote(folder) else 1) as pool:
+        tables = list(pool.map(lambda name: read_index_file(folder, manifest, name).cast(schema), manifest.index))
+    table = pa.concat_tables([schema.empty_table(), *tables])
+    paths = pa.array([shard.path for shards in manifest.splits.values() for shard in shards], pa.large_string())
+    order = pa.table({"shard": pc.index_in(table["shard"], paths), "position": table["position"]})
+    if len(table) != manifest.records() or order["shard"].null_count:
+        raise UsageError(
+            f"The index of {folder} does not match its dataset.json. Copy the dataset again, or rebuild it."
+        )
+    return table.take(pc.sort_indices(order, [("shard", "ascending"), ("position", "ascending")])).combine_chunks()
+
+
+def fetch_images(folder: str, rows: pa.Table) -> Iterator[list[bytes]]:
+    """The encoded images of these index rows, in their order, a few megabytes at a time."""
+    places = list(zip(*(rows[name].to_pylist() for name in ("shard", "offset", "length")), strict=True))
+    limit = _REMOTE_RUN_BYTES if storage.is_remote(folder) else _LOCAL_RUN_BYTES
+    start = size = 0
+    for end, (_, _, length) in enumerate(places, 1):
+        size += length
+        if size >= limit or end == len(places):
+            yield _fetch(folder, places[start:end])
+            start, size = end, 0
+
+
+def _fetch(folder: str, places: Sequence[tuple[str, int, int]]) -> list[bytes]:
+    wanted = defaultdict(list)
+    for shard, offset, length in places:
+        wanted[shard].append((offset, length))
+
+    def read(shard: str) -> Iterator[bytes]:
+        return iter(read_images(storage.join(folder, shard), wanted[shard]))
+
+    with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
+        images = dict(zip(wanted, (pool.map if storage.is_remote(folder) else map)(read, wanted), strict=True))
+    return [next(images[shard]) for shard, _, _ in places]

@@ -1,0 +1,1 @@
+"""A dataset as a framework's own input. Each module imports its framework alone."""
