@@ -1,30 +1,88 @@
-"""Finds tissue on a slide's overview."""
+"""Finds tissue on a slide's overview: whatever is coloured against the slide's own glass, less artefacts."""
 
 import math
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 
+from transforms.kernels import masks
+from transforms.kernels.artefacts import find_artefacts
+from transforms.kernels.glass import Colour, find_glass, is_dark
+
 OVERVIEW_MPP = 8.0
-MAX_OVERVIEW_PIXELS = 16_000_000
+MIN_OVERVIEW_PIXELS = 100_000
+MAX_OVERVIEW_PIXELS = 8_000_000
+
+_SMALLEST_FRAME = 1500.0  # microns: in a smaller frame all lengths shrink too, or one gap would span it
+_FAT_CELL_RADIUS = 64.0  # microns, as are the next two
+_SPECK_RADIUS = 16.0
+_GAP_RADIUS = 24.0
+_DENSE = 40  # grey levels of green lost
+_LEAST_PERCENT_WALL = 10  # of a fat cell's surroundings
+_FAINTEST_TINT = 5  # grey levels by which green must fall below the mean of red and blue
+_FAINTEST_SHADE = 14  # grey levels by which anything else must fall below the glass
 
 
 class TissueMap(NamedTuple):
     mask: np.ndarray
-    glass: tuple[int, int, int]
-    artefacts: dict[str, np.ndarray]  # what each check removed from the mask
+    glass: Colour
+    artefacts: dict[str, np.ndarray]  # ink, edge and dust: what each check removed from the mask
 
 
 def overview_downsample(size: tuple[int, int], mpp: float, sample_footprint: float) -> float:
     """The downsample of level 0 that the mask wants. `sample_footprint` is a sample's side in level-0 pixels."""
-    wanted = min(OVERVIEW_MPP / mpp, sample_footprint / 8)
-    return max(1.0, wanted, math.sqrt(size[0] * size[1] / MAX_OVERVIEW_PIXELS))
+    area = size[0] * size[1]
+    wanted = min(OVERVIEW_MPP / mpp, sample_footprint / 8, math.sqrt(area / MIN_OVERVIEW_PIXELS))
+    return max(1.0, wanted, math.sqrt(area / MAX_OVERVIEW_PIXELS))
 
 
 def find_tissue(overview: np.ndarray, mpp: float, absent: np.ndarray | None = None) -> TissueMap:
     """Tissue on an RGB overview of `mpp` microns a pixel. `absent` marks what was never scanned."""
-    red, green, blue = (max(220, int(level)) for level in np.percentile(overview[::8, ::8], 90, axis=(0, 1)))
-    mask = overview[..., 1] < 0.9 * green
+    mpp = max(mpp, _SMALLEST_FRAME / max(overview.shape[:2]))
+    glass = find_glass(overview, absent)
+    if absent is not None and absent.any():
+        overview = overview.copy()
+        overview[absent] = glass
+    if is_dark(glass):
+        stained = marked = _glowing(overview, glass)
+        artefacts = {name: np.zeros_like(stained) for name in ("ink", "edge", "dust")}
+    else:
+        artefacts, other_stain = find_artefacts(overview, mpp, glass)
+        tinted, shaded = _tinted_and_shaded(overview, mpp, glass)
+        marked = tinted | shaded
+        stained = marked if other_stain else tinted
+    pen_or_edge = artefacts["ink"] | artefacts["edge"]
+    clean = stained & ~pen_or_edge & ~artefacts["dust"]
+    mask = _solid(clean, clean & (overview[..., 1] < glass[1] - _DENSE), mpp) & ~artefacts["ink"]
     if absent is not None:
         mask &= ~absent
-    return TissueMap(mask, (red, green, blue), {})
+    removed = marked & ~mask
+    artefacts["dust"] = (artefacts["dust"] | clean) & ~pen_or_edge
+    return TissueMap(mask, glass, {name: found & removed for name, found in artefacts.items()})
+
+
+def _solid(stained: np.ndarray, dense: np.ndarray, mpp: float) -> np.ndarray:
+    """Fills small gaps and fat cells, and drops specks. A lumen has thick walls, unlike fat, and stays open."""
+    speck, gap, cell = (max(1, round(microns / mpp)) for microns in (_SPECK_RADIUS, _GAP_RADIUS, _FAT_CELL_RADIUS))
+    walls = stained & ~masks.grow(masks.wide_parts(dense, speck), 2 * speck)
+    # Lone specks must not be joined up as if they were the walls of fat cells.
+    walls &= cv2.blur(walls.view(np.uint8) * np.uint8(100), (2 * cell + 1,) * 2) >= _LEAST_PERCENT_WALL
+    solid = masks.close_gaps(masks.wide_parts(stained, 1) | masks.close_gaps(walls, cell), gap)
+    return masks.wide_parts(solid, speck)
+
+
+def _tinted_and_shaded(overview: np.ndarray, mpp: float, glass: Colour) -> tuple[np.ndarray, np.ndarray]:
+    """Where the slide is pinker or more purple than its glass, however faintly, and where it is darker."""
+    if (side := 2 * int(OVERVIEW_MPP / mpp / 2) + 1) > 1:
+        overview = cv2.blur(overview, (side, side))  # a finer overview is noisier than faded tissue is tinted
+    red, green, blue = 255 / np.array(glass)
+    weights = [[red / 2, -green, blue / 2, 0], [-red / 3, -green / 3, -blue / 3, 255], [0, -green, 0, 255]]
+    tint, shade, green_loss = cv2.split(cv2.transform(overview, np.array(weights)))
+    return (tint >= _FAINTEST_TINT) & (green_loss > _FAINTEST_TINT), shade >= _FAINTEST_SHADE
+
+
+def _glowing(overview: np.ndarray, background: Colour) -> np.ndarray:
+    """Fluorescence: brighter than the background, by a share of the signal's own range."""
+    signal = cv2.transform(cv2.subtract(overview, (*background, 0)), np.ones((1, 3)))
+    return signal > max(4, 0.1 * np.percentile(signal[::4, ::4], 95))

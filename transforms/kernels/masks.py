@@ -1,0 +1,46 @@
+"""Morphology on boolean masks. Squares, not discs: OpenCV does them in two quick passes."""
+
+import cv2
+import numpy as np
+
+
+def _square(radius: int) -> np.ndarray:
+    return np.ones((2 * radius + 1, 2 * radius + 1), np.uint8)
+
+
+def grow(mask: np.ndarray, radius: int) -> np.ndarray:
+    return cv2.dilate(mask.view(np.uint8), _square(radius)).view(bool)
+
+
+def shrink(mask: np.ndarray, radius: int) -> np.ndarray:
+    return cv2.erode(mask.view(np.uint8), _square(radius)).view(bool)
+
+
+def wide_parts(mask: np.ndarray, radius: int) -> np.ndarray:
+    """The mask less its specks and thin lines."""
+    return grow(shrink(mask, radius), radius)
+
+
+def close_gaps(mask: np.ndarray, radius: int) -> np.ndarray:
+    """Fills gaps within the mask, but not those between it and the frame."""
+    return shrink(grow(np.pad(mask, radius), radius), radius)[radius:-radius, radius:-radius].copy()
+
+
+def pieces(mask: np.ndarray) -> tuple[int, np.ndarray]:
+    """How many connected pieces there are, the background included, and each pixel's piece (background: 0)."""
+    return cv2.connectedComponents(mask.view(np.uint8))
+
+
+def touching(mask: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    """The connected pieces of the mask that hold a seed."""
+    seeds = seeds & mask
+    if not seeds.any():
+        return seeds
+    count, labels = pieces(mask)
+    seeded = np.zeros(count, bool)
+    seeded[labels[seeds]] = True
+    return seeded.take(labels)
+
+
+def resized(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    return cv2.resize(mask.view(np.uint8), (shape[1], shape[0]), interpolation=cv2.INTER_NEAREST_EXACT).view(bool)
