@@ -1,0 +1,252 @@
+import os
+import subprocess
+import sys
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from apache_beam.io.filesystem import FileMetadata
+from apache_beam.io.filesystems import FileSystems
+from apache_beam.io.localfilesystem import LocalFileSystem
+from apache_beam.options.pipeline_options import PipelineOptions
+
+from imaging_io import storage
+from imaging_io.errors import SourceError, StorageError, UsageError, blame_source
+from imaging_io.storage import remote
+from tests.object_stores import object_store
+
+DATA = os.urandom(1 << 20)
+
+
+@pytest.fixture(scope="module", params=["s3", "gs"])
+def server(request):
+    with object_store(request.param) as running:
+        yield running
+
+
+@pytest.fixture
+def proxy(server, monkeypatch, tmp_path):
+    monkeypatch.setattr(remote, "RETRY_SECONDS", (0,) * 4)
+    monkeypatch.setenv("MICROTOME_CACHE", str(tmp_path))
+    yield server.proxy
+    server.proxy.faults.clear()
+
+
+@pytest.fixture
+def folder(server, proxy):
+    return f"{server.root}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def path(folder, proxy):
+    storage.write_bytes(f"{folder}/a.svs", DATA)
+    proxy.log.clear()
+    return f"{folder}/a.svs"
+
+
+def check_file_functions(folder):
+    files = {f"{folder}/{name}": name.encode() * 3 for name in ("a [1] é+%20#?.gz", "deep/er/b")}
+    files[f"{folder}/empty"] = b""
+    storage.write_bytes(f"{folder}-sibling/c", b"not below the folder")
+    for path, data in files.items():
+        storage.write_bytes(path, b"replaced")
+        storage.write_bytes(path, data)
+        assert storage.read_bytes(path) == data
+        assert storage.read_ranges(path, [(2, 3), (0, 10**6), (10**7, 4)]) == [data[2:5], data, b""]
+        with storage.open_read(path) as stream:
+            assert stream.read(4) == data[:4]
+            assert stream.seek(0, os.SEEK_END) == len(data)
+    assert sorted(storage.walk(folder)) == sorted(map(storage.stat, files))
+    assert {file.path: file.size for file in storage.walk(folder)} == {p: len(data) for p, data in files.items()}
+    assert storage.stat(f"{folder}/deep") is storage.stat(f"{folder}/absent") is None
+    assert list(storage.walk(f"{folder}/absent")) == []
+    for read in (storage.read_bytes, storage.open_read):
+        with pytest.raises(FileNotFoundError):
+            read(f"{folder}/absent")
+    storage.delete([*files, f"{folder}/absent"])
+    assert list(storage.walk(folder)) == []
+
+
+def test_files_behave_as_on_a_disk(folder):
+    check_file_functions(folder)
+
+
+def test_beam_reads_what_we_write(server, path):
+    system = type(FileSystems.get_filesystem(path))(PipelineOptions([], **server.options))
+    if path.startswith("gs"):  # spares Beam its search for credentials
+        from apache_beam.io.gcp.gcsio import GcsIO, create_storage_client
+
+        system = GcsIO(create_storage_client(None, use_credentials=False), {})
+    with system.open(path) as stream:
+        assert stream.read() == DATA
+
+
+def test_an_object_past_one_upload_request(folder):
+    storage.write_bytes(f"{folder}/big", DATA * 9)
+    assert storage.read_bytes(f"{folder}/big") == DATA * 9
+
+
+def test_a_listing_is_followed_over_its_pages(folder, proxy, monkeypatch):
+    if folder.startswith("gs"):
+        pytest.skip("the emulator lists everything on one page")
+    monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "2")
+    for name in ("a", "b", "c", "console-folder/", "d"):
+        storage.write_bytes(f"{folder}/{name}", b"")
+    assert [file.path[-1] for file in storage.walk(folder)] == list("abcd")
+    assert proxy.traffic(f"prefix={folder[-32:]}")[0] == 3
+
+
+def test_near_ranges_share_a_request(path, proxy):
+    ranges = [(900_000, 50), *((at, 9_000) for at in range(200_000, 0, -10_000)), (5, 0), (20_100, 10)]
+    assert storage.read_ranges(path, ranges) == [DATA[at : at + length] for at, length in ranges]
+    assert proxy.traffic() == (2, 199_050)
+
+
+def test_a_header_costs_one_small_request(path, proxy):
+    with storage.open_read(path) as stream:
+        for offset in (128, 20_000, 4):
+            stream.seek(offset)
+            assert stream.read(100) == DATA[offset : offset + 100]
+    assert proxy.traffic() == (1, 32768)
+
+
+@pytest.mark.parametrize("fault", [503, 500, 429, "drop", "cut"])
+def test_a_passing_fault_is_retried(path, folder, proxy, fault):
+    def after_faults(function, *arguments):
+        proxy.faults.extend([fault] * 3)
+        return function(*arguments)
+
+    assert after_faults(storage.read_bytes, path) == DATA
+    assert not proxy.faults
+    assert after_faults(storage.read_ranges, path, [(10, 1000)]) == [DATA[10:1010]]
+    assert [file.path for file in after_faults(list, storage.walk(folder))] == [path]
+    assert after_faults(storage.stat, path).size == len(DATA)
+    after_faults(storage.write_bytes, path, DATA[::-1])
+    assert storage.read_bytes(path) == DATA[::-1]
+
+
+@pytest.mark.parametrize("fault", [503, 403, "drop", "cut"])
+def test_a_lasting_fault_is_never_blamed_on_the_file(path, proxy, fault):
+    proxy.faults.extend([fault] * 100)
+    for read in (storage.read_bytes, storage.open_read, lambda path: storage.read_ranges(path, [(0, 99)])):
+        with pytest.raises(StorageError, match=f"Cannot read {path}"), blame_source("unreadable", ""):
+            read(path)
+    assert len(proxy.faults) == 100 - 3 * (1 if fault == 403 else 5)
+
+
+def test_a_missing_object_is_blamed_on_the_file(folder):
+    with pytest.raises(SourceError), blame_source("unreadable", ""):
+        storage.read_bytes(f"{folder}/absent")
+
+
+def test_a_missing_bucket_is_the_users_mistake(folder):
+    elsewhere = folder.replace("scans", "misspelt")
+    with pytest.raises(UsageError, match=r"bucket of .*misspelt"):
+        list(storage.walk(elsewhere))
+    with pytest.raises(UsageError, match=r"bucket of .*misspelt"):
+        storage.write_bytes(f"{elsewhere}/a", b"a")
+
+
+def test_an_interrupted_write_publishes_nothing(path, folder):
+    for target in (path, f"{folder}/new"):
+        with pytest.raises(KeyboardInterrupt), storage.create(target) as stream:
+            stream.write(DATA * 20)
+            raise KeyboardInterrupt
+    assert [(file.path, file.size) for file in storage.walk(folder)] == [(path, len(DATA))]
+
+
+def test_a_process_keeps_one_client_and_a_fork_makes_its_own(server, path):
+    store = remote._store(path)
+    storage.configure(dict(server.options))
+    assert remote._store(path) is store
+    if (child := os.fork()) == 0:
+        os._exit(1 if remote._stores else 0)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_download_brings_its_companions_and_happens_once(path, folder, proxy):
+    for name in ("a/Data0.dat", "a/deep/Index.dat", "a.ini", "another.svs"):
+        storage.write_bytes(f"{folder}/{name}", name.encode())
+
+    def copied(_):
+        with storage.local_copy(path, [f"{folder}/{name}" for name in ("a", "a.ini", "absent")]) as copy:
+            beside = Path(copy).parent
+            return {str(file.relative_to(beside)): file.read_bytes() for file in beside.rglob("*") if file.is_file()}
+
+    expected = {"a.svs": DATA} | {name: name.encode() for name in ("a/Data0.dat", "a/deep/Index.dat", "a.ini")}
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(copied, range(3))) == [expected] * 3
+    assert len(DATA) <= proxy.traffic("a.svs")[1] < 1.1 * len(DATA)
+    storage.write_bytes(f"{folder}/a.ini", b"changed")
+    assert copied(0)["a.ini"] == b"changed"
+
+
+def test_a_cut_download_is_never_served(path, proxy):
+    proxy.faults.extend([None, *["cut"] * 5])
+    with pytest.raises(StorageError), storage.local_copy(path):
+        pass
+    with storage.local_copy(path) as copy:
+        assert Path(copy).read_bytes() == DATA
+
+
+def test_the_cache_evicts_the_longest_unused_but_none_in_use(folder, monkeypatch, tmp_path):
+    monkeypatch.setenv("MICROTOME_CACHE_GB", str(3500 / 1e9))
+    for name in "abcde":
+        storage.write_bytes(f"{folder}/{name}.ndpi", bytes(1000))
+    with storage.local_copy(f"{folder}/a.ndpi"):
+        for name in "bcdce":
+            with storage.local_copy(f"{folder}/{name}.ndpi"):
+                pass
+    assert sorted(file.stem for file in tmp_path.rglob("*.ndpi")) == ["a", "c", "e"]
+
+
+class ShelfFileSystem(LocalFileSystem):
+    """The local disk under a scheme of its own, as a plug-in of Beam's would be."""
+
+    @classmethod
+    def scheme(cls):
+        return "shelf"
+
+    def _list(self, folder):
+        for file in super()._list(_on_disk(folder)):
+            yield FileMetadata(f"shelf://{file.path}", file.size_in_bytes, file.last_updated_in_seconds)
+
+    def delete(self, paths):
+        for path in _on_disk(paths):
+            os.remove(path)
+
+    def _url_dirname(self, path):
+        return os.path.dirname(path)
+
+    def __getattribute__(self, name):
+        method = super().__getattribute__(name)
+        if name not in ("create", "open", "rename", "exists", "size", "metadata"):
+            return method
+        return lambda *paths, **named: method(*map(_on_disk, paths), **named)
+
+
+def _on_disk(path):
+    return [_on_disk(one) for one in path] if isinstance(path, list) else path.removeprefix("shelf://")
+
+
+def test_any_beam_filesystem_serves(tmp_path):
+    check_file_functions(f"shelf://{tmp_path}/files")
+
+
+def test_an_unknown_scheme_names_the_known_ones():
+    with pytest.raises(UsageError, match=r"reads gcs:// paths.*gs://.*s3://"):
+        storage.stat("gcs://scans/a.svs")
+
+
+@pytest.mark.parametrize(("scheme", "module", "extra"), [("s3", "boto3", "aws"), ("gs", "google.cloud.storage", "gcp")])
+def test_a_missing_extra_is_named(monkeypatch, scheme, module, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.setattr(remote, "_stores", {})
+    with pytest.raises(UsageError, match=rf"pip install 'apache-beam\[{extra}\]'"):
+        storage.stat(f"{scheme}://scans/a.svs")
+
+
+def test_configuring_imports_no_beam():
+    code = "import sys, imaging_io.storage as s; s.configure({'a': 1}); sys.exit('apache_beam' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(storage.__file__).parents[2])
