@@ -36,8 +36,8 @@ def open_dataset(path: str | os.PathLike[str], *, accept_failed: bool = False) -
     manifest = finished_manifest(folder)
     if manifest.too_many_failed and not accept_failed:
         raise UsageError(
-            f"{folder} lacks {manifest.sources['failed']} failed source(s), more than its run allowed; sources.csv says "
-            "why. Mend them and run again with --mode=append, or pass accept_failed=True to use the rest."
+            f"{folder} lacks {manifest.sources['failed']} failed source(s), more than its run allowed. "
+            "Mend what sources.csv names and run again with --mode=append, or pass accept_failed=True to use the rest."
         )
     return Dataset(folder, manifest)
 

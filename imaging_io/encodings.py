@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import imagecodecs
 import numpy as np
 import simplejpeg
 from numpy.typing import DTypeLike
@@ -49,7 +50,7 @@ def stored_shape(shape: tuple[Any, ...], layout: str | None) -> tuple[Any, ...]:
 
 
 def image_shape(record: Any, axes: int) -> tuple[Any, ...]:
-    """The shape of a record's image, from its other features, or such columns of a table. `axes` is 4 for a volume, else 3."""
+    """The sides of a record's image, or those columns of a table. `axes` is 4 for a volume, else 3."""
     return tuple(record[name] for name in ("depth", "height", "width", "channels")[-axes:])
 
 
@@ -57,7 +58,9 @@ def encode_image(image: np.ndarray, encoding: str, layout: str = "hwc") -> Encod
     """The stored form of an image, which may be any view. Raw bytes share the image's memory where they can."""
     check_encoding(encoding, image.dtype, image.shape)
     if encoding == "jpeg":
-        return _encode_jpeg(image)
+        pixels = _interleaved(image, image.dtype).ravel().reshape(image.shape)  # the codec checks every stride
+        # Not simplejpeg, which at this quality takes a rougher transform whatever it is asked, and loses 0.5 dB.
+        return imagecodecs.jpeg8_encode(pixels, JPEG_QUALITY, subsampling="444")
     if encoding == "png":
         return encode_png(image)
     dtype = stored_dtype(image.dtype, encoding)
@@ -72,19 +75,9 @@ def decode_image(
     if encoding == "jpeg":
         return simplejpeg.decode_jpeg(data, "GRAY" if shape[-1] == 1 else "RGB").reshape(shape)
     if encoding == "png":
-        import imagecodecs
-
         return imagecodecs.png_decode(data).reshape(shape)
     array = np.frombuffer(data, stored_dtype(dtype, encoding)).reshape(stored_shape(shape, layout))
     return (np.moveaxis(array, 0, -1) if layout == "chw" else array).astype(dtype, copy=False)
-
-
-def _encode_jpeg(image: np.ndarray) -> bytes:
-    _, width, channels = image.shape
-    if image.strides[1:] != (channels, 1) or image.strides[0] < width * channels:  # the codec takes a row stride
-        image = _interleaved(image, image.dtype)
-    colours, subsampling = ("GRAY", "Gray") if channels == 1 else ("RGB", "444")
-    return simplejpeg.encode_jpeg(image, JPEG_QUALITY, colours, subsampling, fastdct=False)
 
 
 def _interleaved(image: np.ndarray, dtype: np.dtype) -> np.ndarray:
