@@ -33,6 +33,15 @@ def check_inputs(inputs: Sequence[str]) -> list[str]:
     return entries
 
 
+def as_file(file: FileInfo | str) -> FileInfo:
+    """Lets a pipeline of a user's own start from plain paths."""
+    if isinstance(file, FileInfo):
+        return file
+    if found := storage.stat(storage.absolute(os.fspath(file))):
+        return found
+    raise UsageError(f"{file} is not a file. To expand folders and globs, use ListInputs.")
+
+
 def is_excluded(path: str, patterns: Sequence[str]) -> bool:
     """Whether a pattern matches the whole path, its end, or a folder on the way."""
     return any(

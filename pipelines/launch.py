@@ -68,6 +68,7 @@ def new_pipeline(settings: JobSettings, options: "PipelineOptions") -> "beam.Pip
         return beam.Pipeline(
             LocalRunner(settings.workers or options.get_all_options(True).get("direct_num_workers")), options
         )
+    runners.check_paths(options, settings.paths())
     runners.prepare(options)
     return beam.Pipeline(options=options)
 

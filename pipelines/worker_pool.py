@@ -13,12 +13,34 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from apache_beam.portability.api import beam_fn_api_pb2
 from apache_beam.runners.portability.fn_api_runner import worker_handlers
+from google.protobuf import descriptor_pool, message_factory
 
 from imaging_io.errors import JobError
+
+
+def _pickle_message(message: Any) -> tuple[Any, tuple[str, bytes]]:
+    return _parse_message, (message.DESCRIPTOR.full_name, message.SerializeToString())
+
+
+def _parse_message(name: str, data: bytes) -> Any:
+    return message_factory.GetMessageClass(descriptor_pool.Default().FindMessageTypeByName(name)).FromString(data)
+
+
+# Beam's messages name a module that cannot be imported, so they do not pickle by themselves.
+for _message_class in (
+    beam_fn_api_pb2.ProcessBundleDescriptor,
+    beam_fn_api_pb2.InstructionRequest,
+    beam_fn_api_pb2.InstructionResponse,
+    beam_fn_api_pb2.Elements.Data,
+    beam_fn_api_pb2.Elements.Timers,
+    beam_fn_api_pb2.StateKey,
+):
+    ForkingPickler.register(_message_class, _pickle_message)
 
 
 class WorkerPool:

@@ -13,7 +13,7 @@ from imaging_io.errors import UsageError
 from imaging_io.ledger import Row, read_ledger
 from imaging_io.manifest import Feature, Manifest, merge_features
 from transforms.run import Run, digest
-from transforms.splits import Placement
+from transforms.splits import Placement, with_aliases
 
 
 def stamp(*identity: Any) -> str:
@@ -32,18 +32,15 @@ class Earlier:
         if self.manifest:
             yield from read_ledger(storage.join(self._folder, self.manifest.ledger))
 
-    def distinct(self, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
-        """The combinations of these index columns, once for each index file that has them."""
-        if self.manifest:
-            yield from (
-                row for table in index_counts(self._folder, self.manifest, columns) for row in table.to_pylist()
-            )
-
     def placements(self) -> dict[str, Placement]:
         """Where each group already lies. It must stay there."""
-        return {
-            row["group"]: Placement(row["split"], row.get("fold")) for row in self.distinct(["group", "split", "fold"])
-        }
+        if not self.manifest:
+            return {}
+        tables = index_counts(self._folder, self.manifest, ["group", "split", "fold"])
+        rows = (row for table in tables for row in table.to_pylist())
+        return with_aliases(
+            {row["group"]: Placement(row["split"], row.get("fold")) for row in rows}, self.manifest.facts
+        )
 
     def is_done(self, source: str, current_stamp: str) -> bool:
         """Whether the source is settled and must not be read again. Failed and skipped ones get another try."""

@@ -1,9 +1,9 @@
-"""Finishes a dataset inside the graph, since a launcher may not wait: sources.csv, the report, the commit, the sweep."""
+"""Finishes a dataset inside the graph, since a launcher may not wait: the accounts, the commit and the sweep."""
 
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -63,7 +63,6 @@ def _assemble(run: Run, parts: Sequence[Part], accounts: Accounts | None) -> Man
     """Writes all that the manifest will list, and returns it."""
     earlier = Earlier(run)
     base = earlier.manifest
-    facts = base.facts if base else {}
     ledger = f"index/_sources-{run.fingerprint}.jsonl"
     rows = _rows(run, earlier, parts)
     statuses, extra_columns = _write_accounts(run, ledger, accounts(run, rows) if accounts else rows)
@@ -83,7 +82,7 @@ def _assemble(run: Run, parts: Sequence[Part], accounts: Accounts | None) -> Man
         index=(*(base.index if base else ()), *(part.index for part in parts if part.index)),
         ledger=ledger,
         generation=run.generation,
-        facts={**facts, **run.noted(), "runs": [*facts.get("runs", ()), run.fingerprint]},
+        facts=_facts(run, base.facts if base else {}),
     )
     _check_present(run, manifest)
     write_sources_csv(run.path(SOURCES_NAME), read_ledger(run.path(ledger)), extra_columns)
@@ -122,6 +121,13 @@ def _write_accounts(run: Run, ledger: str, rows: Iterable[Row]) -> tuple[Counter
 
     write_ledger(run.path(ledger), map(tally, rows))
     return statuses, [name for name in columns if name not in (*COLUMNS, "stamp")]
+
+
+def _facts(run: Run, earlier: Mapping[str, Any]) -> dict[str, Any]:
+    """This run's facts replace the earlier ones, except that mappings add up."""
+    noted = run.noted()
+    grown = {name: earlier.get(name, {}) | value for name, value in noted.items() if isinstance(value, dict)}
+    return {**earlier, **noted, **grown, "runs": [*earlier.get("runs", ()), run.fingerprint]}
 
 
 def _listed(manifest: Manifest) -> set[str]:

@@ -17,8 +17,9 @@ class JobSettings(Settings):
         help="files, folders (recursive), globs or a .txt list, local or on gs:// or s3://",
         scope="run",
         split=_split_paths,
+        path=True,
     )
-    output: str = setting(help="the folder to write", scope="run")
+    output: str = setting(help="the folder to write", scope="run", path=True)
     workers: int | None = setting(
         None, help="local workers (default: the cores that this process may use)", scope="run", minimum=1, maximum=1024
     )

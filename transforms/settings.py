@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass
 from typing import Any, Literal
 
+from imaging_io import storage
 from imaging_io.errors import UsageError
 
 # records: shapes the records, so a change never mixes with old shards and `append` refuses it.
@@ -31,13 +32,16 @@ def setting(
     above: float | None = None,
     maximum: float | None = None,
     split: Callable[[str], list[str]] | None = None,
+    path: bool | tuple[str, ...] = False,
 ) -> Any:
     """A field of a Settings class. Its annotation gives the type: str, int, float, bool, a Literal, or a tuple.
 
-    A tuple is given as comma-separated text, unless `split` cuts it otherwise.
+    A tuple is given as comma-separated text, unless `split` cuts it otherwise. A `path` names a file or folder,
+    unless it is one of the words given there.
     """
     bounds = {"minimum": minimum, "above": above, "maximum": maximum}
-    return dataclasses.field(default=default, metadata={"help": help, "scope": scope, "split": split, **bounds})
+    metadata = {"help": help, "scope": scope, "split": split, "path": path, **bounds}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ class Declaration:
     help: str
     scope: Scope
     split: Callable[[str], list[str]] | None
+    path: bool | tuple[str, ...]
     minimum: float | None
     above: float | None
     maximum: float | None
@@ -75,6 +80,9 @@ class Declaration:
             value = [value]
         return tuple(self._convert_one(item) for item in value if item != "")
 
+    def is_path(self, text: str | None) -> bool:
+        return bool(text and self.path) and (self.path is True or text not in (self.path or ()))
+
     def _convert_one(self, value: Any) -> Any:
         text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
         if self.type is bool or self.choices:
@@ -82,8 +90,8 @@ class Declaration:
             if text.lower() not in choices:
                 raise self._refusal(value, f"one of {', '.join(choices)}")
             return text.lower() if self.choices else text.lower() == "true"
-        if self.type is str:
-            return text
+        if self.type is str:  # a path is made absolute, since a worker may run in another folder
+            return storage.absolute(text) if self.is_path(text) and not self.is_list else text
         try:
             number = self.type(text)
         except ValueError:
@@ -149,6 +157,11 @@ class Settings(metaclass=_ResolvesDefaults):
 
     def check(self) -> None:
         """Raises UsageError for values that do not go together. Overrides call super()."""
+
+    def paths(self) -> list[str]:
+        """Every file or folder that the settings name."""
+        values = ((found, getattr(self, name)) for name, found in declarations(type(self)).items() if found.path)
+        return [one for found, value in values for one in (value if found.is_list else [value]) if found.is_path(one)]
 
     def values(self, *scopes: Scope) -> dict[str, Any]:
         """The settings of these scopes (all, if none is named), as JSON would return them."""

@@ -107,8 +107,8 @@ def _check_plan(run: Run, plan: Plan) -> Iterator[bool]:
         # Compressed sizes are a guess, so refuse only what cannot fit at half of it.
         if needed * (0.5 if run.settings.encoding in ("jpeg", "png") else 1) > free:
             raise UsageError(
-                f"The dataset needs about {needed / 1e6:,.0f} MB, but the disk of {run.folder} has {free / 1e6:,.0f} MB "
-                "free. Free some space, or use another --output."
+                f"The dataset needs about {needed / 1e6:,.0f} MB, but the disk of {run.folder} has "
+                f"{free / 1e6:,.0f} MB free. Free some space, or use another --output."
             )
     yield not run.settings.plan_only
 

@@ -1,0 +1,65 @@
+"""Times whole commands, with all of their child processes."""
+
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+_ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1"
+)
+
+
+class Cost(NamedTuple):
+    wall: float  # seconds
+    cpu: float  # seconds, user and system
+    peak_mb: float  # resident memory of the largest single process
+    output: str
+
+    def less(self, start_up: "Cost") -> "Cost":
+        return self._replace(wall=self.wall - start_up.wall, cpu=self.cpu - start_up.cpu)
+
+
+def measure(command: Sequence[object], repeats: int = 1, before: Callable[[], object] = lambda: None) -> Cost:
+    """The median cost of a command that must succeed. Every tool's libraries are held to one thread a process."""
+    runs = []
+    for _ in range(repeats):
+        before()
+        os.sync()  # so that no run pays for writing out the last one's files
+        runs.append(_run([str(word) for word in command]))
+    return Cost(*(statistics.median(run[field] for run in runs) for field in range(3)), runs[-1].output)
+
+
+def microtome(job: str, **flags: object) -> list[str]:
+    return [sys.executable, "-m", f"pipelines.{job}", *(f"--{name}={value}" for name, value in flags.items())]
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """As Markdown, ready for docs/benchmarks.md."""
+    for row in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row), "|")
+    print(flush=True)
+
+
+def _run(command: list[str]) -> Cost:
+    with tempfile.TemporaryFile("w+") as log:
+        started = time.perf_counter()
+        process = subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT, env=os.environ | _ONE_THREAD)
+        _, status, usage = os.wait4(process.pid, 0)
+        wall, process.returncode = time.perf_counter() - started, os.waitstatus_to_exitcode(status)
+        log.seek(0)
+        output = log.read()
+    if process.returncode:
+        raise SystemExit(f"{' '.join(command)} ended with status {process.returncode}:\n{output[-3000:]}")
+    return Cost(wall, usage.ru_utime + usage.ru_stime, _megabytes(usage), output)
+
+
+def _megabytes(usage: resource.struct_rusage) -> float:
+    return usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)

@@ -1,0 +1,28 @@
+"""Turns whole-slide images and a table of labels into a dataset of stain-normalised tissue samples."""
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from pipelines.dataset_job import dataset_command
+from transforms.slide_settings import SlideSettings
+
+if TYPE_CHECKING:
+    import apache_beam as beam
+
+
+def build(pipeline: "beam.Pipeline", settings: SlideSettings) -> None:
+    # Imported here, so that --help does not wait for Beam.
+    from transforms import ListInputs, ReadLabels, ReadSlide, StainNormalize, TileAndFilter, WriteDataset
+
+    labels = pipeline | ReadLabels(settings)
+    slides = pipeline | ListInputs(settings)
+    slides | ReadSlide(settings, labels) | TileAndFilter(settings) | StainNormalize(settings) | WriteDataset(settings)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return dataset_command("wsi", __doc__, SlideSettings, build, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,113 @@
+"""Sorts a listing into slides, and settles their labels and splits before any slide is opened."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import apache_beam as beam
+
+from imaging_io.errors import SourceError, UsageError
+from imaging_io.listing import as_file
+from imaging_io.manifest import Feature
+from imaging_io.slides import SlideFiles, find_slides
+from imaging_io.storage import FileInfo
+from transforms.batch import Batch, Outcome
+from transforms.earlier import Earlier, stamp
+from transforms.labels import Labels, ReadLabels
+from transforms.records import COMMON_FEATURES
+from transforms.regions import region_features
+from transforms.run import Run
+from transforms.slide_cohort import SettledSlide, SlideName, settle_slides
+from transforms.slide_settings import SlideSettings
+
+SLIDES_PER_PART = 16
+_OTHER_FILES_PER_PART = 10_000
+_SLIDE_FEATURES = {
+    "slide_id": Feature("bytes"),
+    "x": Feature("int64"),
+    "y": Feature("int64"),
+    "mpp": Feature("float"),
+    "tissue": Feature("float"),
+    "sharpness": Feature("float"),
+}
+
+
+@dataclass(frozen=True)
+class SlideSource:
+    """A slide with its labels and split. With no files, its batch says why there is nothing to read."""
+
+    batch: Batch
+    files: tuple[FileInfo, ...] = ()
+    features: Mapping[str, Any] = field(default_factory=dict)  # what all of its records have in common
+    table_mpp: float | None = None
+
+
+class ReadSlide(beam.PTransform):
+    """From files (FileInfo or paths) to a SlideSource for each. `labels` is ReadLabels(settings) unless given."""
+
+    def __init__(self, settings: SlideSettings, labels: beam.PCollection[Labels] | None = None) -> None:
+        super().__init__()
+        self._settings, self._labels = settings, labels
+
+    def expand(self, files: beam.PCollection) -> beam.PCollection[SlideSource]:
+        run = Run.of(files.pipeline, self._settings)
+        labels = self._labels or files.pipeline | ReadLabels(self._settings)
+        settle = run.step(_settle, beam.pvalue.AsList(files), beam.pvalue.AsSingleton(labels))
+        return files.pipeline | beam.Impulse() | "Settle" >> settle | beam.Reshuffle()
+
+
+def _settle(run: Run, _: bytes, files: Sequence[FileInfo | str], labels: Labels) -> Iterator[SlideSource]:
+    settings, earlier = run.settings, Earlier(run)
+    slides, others = find_slides(sorted(set(map(as_file, files))))
+    _check_listing(slides, others, earlier)
+    own_features = _own_features(settings)
+    names = [SlideName(slide.slide_id, slide.files[0].path, slide.patient) for slide in slides]
+    cohort = settle_slides(names, labels.table(), settings, [*COMMON_FEATURES, *own_features], earlier.placements())
+    features = own_features | cohort.features
+    earlier.check_features(features)
+    sources = [_source(slide, settled, features) for slide, settled in zip(slides, cohort.slides, strict=True)]
+    pending = [s for s in sources if not earlier.is_done(s.batch.outcomes[0].source, s.batch.outcomes[0].stamp)]
+    taken = pending[: settings.limit]
+    notes = [f"--limit took {len(taken):,} of {len(pending):,} slides."] if len(taken) < len(pending) else []
+    run.note("cohort", cohort.facts | {"notes": cohort.facts["notes"] + notes})
+    for number, source in enumerate(taken):
+        yield replace(source, batch=replace(source.batch, part=number // SLIDES_PER_PART, order=(number,)))
+    first_part = -(-len(taken) // SLIDES_PER_PART)
+    for part, start in enumerate(range(0, len(others), _OTHER_FILES_PER_PART), first_part):
+        chunk = others[start : start + _OTHER_FILES_PER_PART]
+        yield SlideSource(Batch(tuple(Outcome(file.path).stopped(error) for file, error in chunk), part))
+
+
+def _own_features(settings: SlideSettings) -> dict[str, Feature]:
+    return _SLIDE_FEATURES | ({"slide_num": Feature("int64")} if settings.preset else {}) | region_features(settings)
+
+
+def _check_listing(
+    slides: Sequence[SlideFiles], others: Sequence[tuple[FileInfo, SourceError]], earlier: Earlier
+) -> None:
+    if not slides and all(error.status == "skipped" for _, error in others):
+        example = f" For example, {others[0][0].path}: {others[0][1]}" if others else ""
+        raise UsageError(f"--input holds no slide.{example}")
+    paths = {row["slide_id"]: row["source"] for row in earlier.rows() if row["records"]}
+    for slide in slides:
+        if (first := paths.setdefault(slide.slide_id, slide.files[0].path)) != slide.files[0].path:
+            raise UsageError(
+                f"{first} and {slide.files[0].path} both have the slide id {slide.slide_id!r}. "
+                "Rename one, or leave it out with --exclude."
+            )
+
+
+def _source(slide: SlideFiles, settled: SettledSlide, features: Mapping[str, Feature]) -> SlideSource:
+    slide_id = slide.slide_id.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
+    identity = stamp(slide.files, settled.labels, settled.mpp)
+    outcome = Outcome(settled.path, stamp=identity, facts={"slide_id": slide_id, "split": settled.split})
+    companion = SourceError("companion", f"It is part of the slide {settled.path}.", "skipped")
+    outcomes = (outcome, *(Outcome(file.path).stopped(companion) for file in slide.files[1:]))
+    batch = Batch(outcomes, split=settled.split, group=settled.group, features=features)
+    if settled.error:
+        return SlideSource(batch.stopped(settled.error))
+    common = {"slide_id": slide_id, **settled.labels}
+    if "slide_num" in features and (number := re.search(r"(?<!\d)[0-9]{1,18}$", slide_id)):
+        common.setdefault("slide_num", int(number[0]))
+    return SlideSource(batch, tuple(slide.files), common, settled.mpp)

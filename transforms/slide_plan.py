@@ -1,0 +1,103 @@
+"""The samples that a slide is to give: a value that is narrowed down, cut into units, and at last decoded."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+
+from imaging_io.errors import SourceError
+from imaging_io.slides import Slide
+from imaging_io.storage import FileInfo
+from transforms.batch import BATCH_BYTES, Batch
+from transforms.slide_scale import Scale
+
+# Why a slide has no samples, by the check that dropped its last ones.
+_NOTHING_LEFT = {
+    "outside_regions": SourceError(
+        "no_region", "No tissue lies where --roi asks. Check that the annotations belong to this slide.", "empty"
+    ),
+    "thinned": SourceError("thinned", "--keep_fraction or --balance kept none of its samples.", "skipped"),
+}
+
+
+@dataclass(frozen=True)
+class SlidePlan:
+    """Implements transforms.thin.Plan. A slide that stopped before it was measured has no scale and no cells."""
+
+    batch: Batch  # its first outcome is the slide's, and its context the stain fit
+    files: tuple[FileInfo, ...] = ()  # the slide's
+    inputs: tuple[FileInfo, ...] = ()  # other files that shaped the plan, such as annotations
+    scale: Scale | None = None
+    features: Mapping[str, Any] = field(default_factory=dict)  # the same in every record
+    cells: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
+    cell_features: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def key(self) -> str:
+        return self.features.get("slide_id", self.batch.outcomes[0].source)
+
+    @property
+    def split(self) -> str:
+        return self.batch.split
+
+    def positions(self) -> list[list[int]]:
+        """Each sample's top-left corner in level-0 pixels."""
+        return np.rint(self.scale.grid.level0_boxes(self.cells)[:, :2]).astype(int).tolist() if self.scale else []
+
+    def record_ids(self) -> list[str]:
+        ids = [f"{self.key}_x{x}_y{y}" for x, y in self.positions()]
+        if self.scale and (grid := self.scale.grid).overlap and grid.samples_per_tile > 1:
+            # Overlapping tiles may each hold a sample at the same place.
+            return [f"{name}_t{tile}" for name, tile in zip(ids, self.cells // grid.samples_per_tile, strict=True)]
+        return ids
+
+    def record_labels(self) -> list[dict[str, Any]]:
+        columns = {name: values.tolist() for name, values in self.cell_features.items()}
+        return [
+            {**self.features, **dict(zip(columns, row, strict=True))} for row in zip(*columns.values(), strict=True)
+        ]
+
+    def keep(self, mask: np.ndarray, check: str = "thinned") -> Self:
+        """Just these samples (a mask, or positions in `cells`), with the others counted against the check."""
+        kept = self.select(mask)
+        kept = kept.counted({f"dropped_{check}": len(self.cells) - len(kept.cells)})
+        if len(self.cells) and not len(kept.cells) and check in _NOTHING_LEFT:
+            return replace(kept, batch=kept.batch.stopped(_NOTHING_LEFT[check]))
+        return kept
+
+    def select(self, chosen: np.ndarray) -> Self:
+        features = {name: values[chosen] for name, values in self.cell_features.items()}
+        return replace(self, cells=self.cells[chosen], cell_features=features)
+
+    def counted(self, counts: Mapping[str, int]) -> Self:
+        total = Counter(self.batch.outcomes[0].counts)
+        total.update(counts)
+        return self.with_outcome(counts=dict(total))
+
+    def with_outcome(self, **changes: Any) -> Self:
+        first, *companions = self.batch.outcomes
+        return replace(self, batch=replace(self.batch, outcomes=(replace(first, **changes), *companions)))
+
+    def pieces(self) -> Sequence[np.ndarray]:
+        """Positions in `cells`, a batch at a time."""
+        if not self.scale:
+            return []
+        tile_bytes = 3 * max(math.prod(self.scale.grid.tile_box_size), self.scale.grid.tile_size**2)
+        return self.scale.grid.cut(self.cells, max(1, BATCH_BYTES // tile_bytes))
+
+
+def read_tiles(slide: Slide, scale: Scale, tiles: np.ndarray) -> list[np.ndarray | None]:
+    """Each tile at the output's resolution, or None where it is damaged."""
+    read = slide.read(scale.plane, scale.grid.tile_boxes(tiles))
+    return [None if pixels is None else scale.grid.to_output(pixels) for pixels in read]
+
+
+def read_samples(slide: Slide, scale: Scale, cells: np.ndarray) -> list[np.ndarray | None]:
+    """Single samples, without reading the rest of their tiles."""
+    grid = replace(scale.grid, tile_size=scale.grid.sample_size, overlap=0)
+    corners = np.rint(scale.grid.level0_boxes(cells)[:, :2] / grid.downsample)
+    read = slide.read(scale.plane, np.hstack([corners, np.broadcast_to(grid.tile_box_size, corners.shape)]))
+    return [None if pixels is None else grid.to_output(pixels) for pixels in read]

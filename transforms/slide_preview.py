@@ -1,0 +1,61 @@
+"""A slide's card in the report."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+
+from imaging_io.slides import Overview, Slide
+from transforms.previews import Preview, picture, shrink
+from transforms.slide_plan import SlidePlan
+from transforms.slide_settings import SlideSettings
+
+_THUMBNAIL_SIDE = 400
+_SHOWN_SAMPLES = 4
+_GRID_COLOUR = (0, 130, 90)
+_MIN_CELL_PIXELS = 6  # smaller cells would hide the tissue, so only their outline is drawn
+
+
+def slide_preview(
+    plan: SlidePlan, slide: Slide, overview: Overview, samples: Sequence[np.ndarray], settings: SlideSettings
+) -> Preview:
+    assert plan.scale
+    shown = samples[:: max(1, len(samples) // _SHOWN_SAMPLES)][:_SHOWN_SAMPLES]
+    strips = {"As scanned": [picture(sample) for sample in shown]} if shown else {}
+    if plan.batch.context and settings.stain != "none":
+        strips["Normalised"] = [picture(plan.batch.context.apply(sample)) for sample in shown]
+    facts = {
+        "split": plan.split,
+        "scan": "{:,} x {:,} px, {:.4g} µm/px".format(*slide.size, plan.scale.slide_mpp[0]),
+        "resolution from": plan.scale.origin,
+    }
+    for name, count in plan.batch.outcomes[0].counts.items():
+        if name.startswith("dropped_") and count:
+            facts[name.replace("_", ": ", 1).replace("_", " ")] = f"{count:,}"
+    if settings.tissue_filter == "edges":
+        facts["grid"] = "tiles that the edge filter judges"
+    return Preview(plan.key, picture(_thumbnail(plan, overview), _THUMBNAIL_SIDE), strips, facts)
+
+
+def _thumbnail(plan: SlidePlan, overview: Overview) -> np.ndarray:
+    assert plan.scale
+    thumbnail = shrink(overview.pixels, _THUMBNAIL_SIDE)
+    to_thumbnail = np.divide(thumbnail.shape[1::-1], overview.pixels.shape[1::-1]) / overview.downsample
+    boxes = plan.scale.grid.level0_boxes(plan.cells) * np.tile(to_thumbnail, 2)
+    corners = np.rint(np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])).astype(int)
+    if len(boxes) and boxes[0, 2] >= _MIN_CELL_PIXELS:
+        for left, top, right, bottom in corners.tolist():
+            cv2.rectangle(thumbnail, (left, top), (right, bottom), _GRID_COLOUR)
+    else:
+        contours, _ = cv2.findContours(_covered(corners, thumbnail.shape), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
+        cv2.drawContours(thumbnail, contours, -1, _GRID_COLOUR)
+    return thumbnail
+
+
+def _covered(corners: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """A mask of the boxes, summed from marks at their corners, since there may be a million."""
+    left, top, right, bottom = corners.clip(0, [shape[1] - 1, shape[0] - 1] * 2).T
+    marks = np.zeros((shape[0] + 1, shape[1] + 1), np.float32)
+    for y, x, sign in ((top, left, 1), (top, right + 1, -1), (bottom + 1, left, -1), (bottom + 1, right + 1, 1)):
+        np.add.at(marks, (y, x), np.float32(sign))
+    return (cv2.integral(marks)[1:, 1:] > 0).view(np.uint8)

@@ -1,0 +1,56 @@
+"""Cuts slides into samples of tissue."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import apache_beam as beam
+
+from imaging_io import storage
+from transforms.batch import Batch, Unit
+from transforms.read_slide import SlideSource
+from transforms.run import Run
+from transforms.slide_decode import decode_samples
+from transforms.slide_plan import SlidePlan
+from transforms.slide_planner import plan_slide
+from transforms.slide_settings import SlideSettings
+from transforms.stain import check_stain_target
+from transforms.thin import Thin
+from transforms.units import DecodeUnits, DispatchUnits
+
+
+class TileAndFilter(beam.PTransform):
+    """Plans each slide, spreads its units over the workers, and decodes just the tissue. Emits a Batch for each unit."""
+
+    def __init__(self, settings: SlideSettings) -> None:
+        super().__init__()
+        self._settings = settings
+
+    def expand(self, slides: beam.PCollection[SlideSource]) -> beam.PCollection[Batch]:
+        settings, run = self._settings, Run.of(slides.pipeline, self._settings)
+        check_stain_target(settings)
+        return (
+            slides
+            | "Plan" >> run.step(plan_slide)
+            | Thin(settings)
+            | "Cut" >> run.step(_cut_units, storage.stat(settings.stain_target))
+            | DispatchUnits(settings)
+            | DecodeUnits(settings, functools.partial(decode_samples, settings))
+        )
+
+
+def _cut_units(run: Run, plan: SlidePlan, target_image: storage.FileInfo | None) -> Iterator[Unit]:
+    pieces = plan.pieces()
+    if not pieces:
+        yield Unit(replace(plan.batch, context=None))
+    whole = plan.with_outcome(units=len(pieces))
+    sample_bytes = run.settings.sample_size**2 * (1 if run.settings.grayscale else 3)
+    for number, positions in enumerate(pieces):
+        piece = whole.select(positions)
+        batch = piece.batch
+        if number:  # the first unit alone reports what planning counted, and the companion files
+            batch = replace(batch, outcomes=(replace(batch.outcomes[0], counts={}, facts={}),))
+        identity = (plan.files, plan.inputs, target_image, plan.features, plan.split, batch.group)
+        name = run.unit_name(*identity, [vars(outcome) for outcome in batch.outcomes], piece.cells.tolist())
+        batch = replace(batch, unit=name, order=(*batch.order, number))
+        yield Unit(batch, replace(piece, batch=batch), len(positions), len(positions) * sample_bytes)
