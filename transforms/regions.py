@@ -1,13 +1,14 @@
 """Chooses a slide's samples by the user's annotations or masks. Needs no Beam, and loads Shapely only on use."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from imaging_io import storage
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.manifest import Feature
+from imaging_io.sidecars import find_sidecar, list_sidecars
 from imaging_io.storage import FileInfo
-from transforms.settings import Settings, setting
+from transforms.settings import Settings, setting, suggestion
 
 if TYPE_CHECKING:
     import numpy as np
@@ -15,12 +16,14 @@ if TYPE_CHECKING:
 NO_REGION = "none"
 # How far a mask's aspect may be from its slide's, beyond rounding.
 _ASPECT_TOLERANCE = 0.02
+# The search for a misspelt class gives up after this many files, to stay cheap.
+_FILES_SEARCHED = 300
 
 
 @dataclass(frozen=True, kw_only=True)
 class RegionSettings(Settings):
     annotations: str | None = setting(
-        None, help="folder of QuPath GeoJSON, ASAP XML or Aperio XML files, named after the slides"
+        None, help="folder of QuPath GeoJSON, ASAP XML or Aperio XML files, named after the slides", path=True
     )
     roi: Literal["inside", "outside", "label"] = setting(
         "inside", help="keep the samples inside or outside the annotations, or keep all and store each one's region"
@@ -41,7 +44,9 @@ class RegionSettings(Settings):
         "bounds", help="GeoJSON counts from the corner of the scanned area, as QuPath does, or of the whole slide"
     )
     masks: str | None = setting(
-        None, help="folder of tissue masks, named after the slides, to use in place of the tissue filter's mask"
+        None,
+        help="folder of tissue masks, named after the slides, to use in place of the tissue filter's mask",
+        path=True,
     )
 
     def check(self) -> None:
@@ -62,6 +67,33 @@ def region_features(settings: RegionSettings) -> dict[str, Feature]:
     if settings.annotations and settings.roi == "label":
         return {"region": Feature("bytes", label=True), "region_overlap": Feature("float")}
     return {}
+
+
+def check_regions(settings: RegionSettings) -> None:
+    """The launcher's cheap check: raises UsageError for a folder without files, or a class that no file has."""
+    if settings.masks:
+        from imaging_io.masks import MASK_EXTENSIONS
+
+        list_sidecars(settings.masks, MASK_EXTENSIONS)
+    if not settings.annotations:
+        return
+    from imaging_io.annotations import ANNOTATION_EXTENSIONS, read_annotations
+
+    files = list_sidecars(settings.annotations, ANNOTATION_EXTENSIONS)
+    missing, known = {name.casefold(): name for name in settings.roi_classes}, set[str]()
+    for file in files[:_FILES_SEARCHED]:
+        if not missing:
+            return
+        with suppress(SourceError):  # its slide will fail, and say why
+            for name in read_annotations(file):
+                known.add(name)
+                missing.pop(name.casefold(), None)
+    if missing and len(files) <= _FILES_SEARCHED:
+        name = next(iter(missing.values()))
+        raise UsageError(
+            f"--roi_classes names {name}, but the files in {settings.annotations} have only these classes: "
+            f"{', '.join(sorted(known)[:20]) or 'none'}.{suggestion(name, known)}"
+        )
 
 
 def select_regions(
@@ -96,9 +128,9 @@ def _annotated_areas(
 ) -> tuple[dict[str, Any], list[FileInfo]]:
     import shapely
 
-    from imaging_io.annotations import ANNOTATION_EXTENSIONS, find_file, read_annotations
+    from imaging_io.annotations import ANNOTATION_EXTENSIONS, read_annotations
 
-    file = find_file(storage.absolute(folder), slide_id, ANNOTATION_EXTENSIONS)
+    file = find_sidecar(folder, slide_id, ANNOTATION_EXTENSIONS)
     if file is None:
         if settings.unannotated == "keep":
             return {}, []
@@ -124,9 +156,9 @@ def user_mask(settings: RegionSettings, slide_id: str, size: tuple[int, int]) ->
     """The user's tissue mask, which covers all of level 0 at a scale of its own. None without --masks."""
     if not settings.masks:
         return None
-    from imaging_io.annotations import MASK_EXTENSIONS, find_file, read_mask
+    from imaging_io.masks import MASK_EXTENSIONS, read_mask
 
-    file = find_file(storage.absolute(settings.masks), slide_id, MASK_EXTENSIONS)
+    file = find_sidecar(settings.masks, slide_id, MASK_EXTENSIONS)
     if file is None:
         raise SourceError("no_mask", f"There is no {slide_id}.png in {settings.masks}. Add it, or --exclude the slide.")
     mask = read_mask(file)

@@ -150,7 +150,11 @@ def _table(parts: list[_Instance], level: Level) -> TileTable:
     tiles = math.prod(level.grid)
     full = "PerFrameFunctionalGroupsSequence" not in parts[0].header
     full = full or parts[0].header.get("DimensionOrganizationType") == "TILED_FULL"
-    ranges = np.full((tiles, 1, 2), _LOST if full or _lacks_a_part(parts) else (0, 0), np.int64)
+    if full and sum(len(part.frames) for part in parts) < tiles:
+        raise ValueError(f"The series lacks frames of its {level.size[0]} x {level.size[1]} level, or a file of them")
+    if _lacks_a_part(parts):
+        raise ValueError("A file of a level that is split over several is missing")
+    ranges = np.full((tiles, 1, 2), _LOST if full else (0, 0), np.int64)
     file_numbers = np.zeros(tiles, np.int32)
     for number, (_, header, frames) in enumerate(parts):
         if full:  # further focal planes follow the first

@@ -19,8 +19,6 @@ _NAME = re.compile(rf"(.+?)(?:\.ome)?({'|'.join(map(re.escape, _EXTENSIONS))})",
 _DICOM_NAME = re.compile(r".*\.(dcm|dicom|\d+)|[^.]+", re.IGNORECASE | re.DOTALL)
 # Slides that we cannot read. They fail, since skipping one would let a job succeed without it.
 _CLOSED_FORMATS = (".isyntax", ".i2syntax", ".vsi", ".kfb", ".sdpc", ".tmap", ".mdsx")
-# What Hamamatsu's scanners add to a VMS or VMU file's name for the files that go with it.
-_HAMAMATSU_PART = re.compile(r"(.+?)(\(\d+,\s*\d+\)|_(macro|map\d*|x\d+.*|z-?\d+.*))*\.(jpg|opt|ngr)", re.IGNORECASE)
 
 
 class SlideFiles(NamedTuple):
@@ -42,8 +40,7 @@ def find_slides(files: Sequence[FileInfo]) -> tuple[list[SlideFiles], list[tuple
     slides, others, dicom = [], [], []
     for file in sorted(files):
         folder, name = posixpath.split(file.path)
-        part = _HAMAMATSU_PART.fullmatch(file.path) if hamamatsu else None
-        if folder in stems[".mrxs"] or (part and part[1] in hamamatsu):
+        if folder in stems[".mrxs"] or (hamamatsu and _is_hamamatsu_part(file.path, hamamatsu)):
             others.append((file, SourceError("companion", "The file is read as part of its slide.", "skipped")))
         elif name.startswith("._"):
             others.append((file, SourceError("not_a_slide", "The file holds macOS metadata.", "skipped")))
@@ -63,6 +60,13 @@ def find_slides(files: Sequence[FileInfo]) -> tuple[list[SlideFiles], list[tuple
         slides += [SlideFiles(*found) for found in series]
         others += rest
     return sorted(slides, key=lambda slide: slide.files), others
+
+
+def _is_hamamatsu_part(path: str, stems: set[str]) -> bool:
+    """The scanner names a VMS or VMU file's images after it: a.jpg, a(1,0).jpg, a_macro.jpg, a.opt."""
+    stem, extension = posixpath.splitext(path)
+    cuts = [found.start() for found in re.finditer(r"[(_](?=[^/]*$)|$", stem)]
+    return extension.lower() in (".jpg", ".opt", ".ngr") and any(stem[:cut] in stems for cut in cuts)
 
 
 def companions(path: str) -> list[str]:

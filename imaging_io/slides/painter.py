@@ -61,7 +61,7 @@ class Painter:
         for (x, y, w, h), patch in zip(boxes, patches, strict=True):
             left, top, right, bottom = max(x, 0), max(y, 0), min(x + w, width), min(y + h, height)
             if (right - left, bottom - top) != (w, h):
-                patch.pixels[:] = self._background
+                patch.pixels[:] = self._blank(w, 1)
             columns = _cuts(left, right, x, tile_width)
             for row, rows_in_box, rows_in_tile in _cuts(top, bottom, y, tile_height):
                 for column, in_box, in_tile in columns:
@@ -116,9 +116,7 @@ class Painter:
         redraw = self._overview if fetched is not None else self._scanned(plane, box)
         if redraw and plane.level and width and height and (patch := self._from_finer_level(plane, box)):
             return patch
-        blank, everywhere = np.empty((height, width, 3), np.uint8), np.broadcast_to(True, (height, width))
-        blank[:1] = self._background
-        blank[1:] = blank[:1]  # row by row is many times faster than pixel by pixel
+        blank, everywhere = self._blank(width, height), np.broadcast_to(True, (height, width))
         return Patch(blank, absent=everywhere) if fetched is None else Patch(blank, damaged=everywhere)
 
     def _as_rgb(self, pixels: np.ndarray) -> Patch:
@@ -134,9 +132,16 @@ class Painter:
             pixels = self._recolour(pixels)
         if alpha is None or alpha.min() == 255:
             return Patch(pixels)
-        opacity = alpha.astype(np.float32) / 255
-        behind = np.tile(self._background, (*alpha.shape, 1))
-        return Patch(cv2.blendLinear(pixels, behind, opacity, 1 - opacity), absent=alpha < 128)
+        shown = cv2.copyTo(pixels, alpha, self._blank(*alpha.shape[::-1]))
+        if (rim := cv2.inRange(alpha, 1, 254) > 0).any():
+            opacity = alpha[rim, None] / np.float32(255)
+            shown[rim] = np.rint(pixels[rim] * opacity + self._background * (1 - opacity))
+        return Patch(shown, absent=alpha < 128)
+
+    def _blank(self, width: int, height: int) -> np.ndarray:
+        blank = np.empty((height, width, 3), np.uint8)
+        blank[:] = np.tile(self._background, (width, 1))  # row by row is many times faster than pixel by pixel
+        return blank
 
     def _scanned(self, plane: Plane, box: tuple[int, int, int, int]) -> bool:
         """Whether level 0 holds a tile there. Aperio's scanners now and then lose a tile of one level alone."""

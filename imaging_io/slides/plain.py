@@ -14,6 +14,7 @@ from imaging_io.slides.source import RangeSource, TileTable, positive_pair
 from imaging_io.slides.tile_codecs import jpeg_decoder, shrink
 from imaging_io.storage import FileInfo
 
+_BAND_ROWS = 64
 # By first byte. Image.open would apply Pillow's pixel limit, which is a global, in place of ours.
 _OPENERS: dict[bytes, Callable[[Any], ImageFile.ImageFile]] = {
     b"\xff": JpegImagePlugin.JpegImageFile,
@@ -51,4 +52,8 @@ def _decode(data: bytes, reduction: int, rough: bool) -> np.ndarray:
     _open(io.BytesIO(data)).verify()  # decoding alone skips a PNG's checksums
     image = _open(io.BytesIO(data))
     mode = "RGBA" if image.has_transparency_data else "RGB"
-    return shrink(np.asarray(image if image.mode == mode else image.convert(mode)), reduction)
+    pixels = np.empty((image.height, image.width, len(mode)), np.uint8)
+    for top in range(0, image.height, _BAND_ROWS):  # converting all at once would hold two more copies
+        band = image.crop((0, top, image.width, min(top + _BAND_ROWS, image.height)))
+        pixels[top : top + _BAND_ROWS] = band.convert(mode)
+    return shrink(pixels, reduction)

@@ -17,6 +17,7 @@ from imaging_io.storage import FileInfo
 _JPEG_2000 = (33003, 33004, 33005, 34712)
 _APERIO_YCBCR, _APERIO_RGB = 33003, 33005
 _RAW_STRIP_ROWS = 64
+_READABLE_COLOURS = (PHOTOMETRIC.RGB, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.PALETTE)
 
 # What matters in tifffile's complaints about a broken file ends up in that file's SourceError.
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
@@ -27,7 +28,11 @@ def open_tiff(file: FileInfo) -> "TiffSource | None":
     with storage.open_read(file.path) as stream, TiffFile(stream, name="slide", size=file.size) as tiff:
         if not tiff.pages:
             raise SourceError("unreadable", f"The TIFF's directory is missing, as in a cut file. {COPY_AGAIN}")
-        return None if needs_openslide(tiff) else TiffSource(file.path, read_layout(tiff))
+        return (
+            None
+            if needs_openslide(tiff) or _needs_libtiff(tiff.pages.first)
+            else TiffSource(file.path, read_layout(tiff))
+        )
 
 
 class TiffSource(RangeSource):
@@ -69,20 +74,31 @@ def _read_level(path: str, pages: list[TiffPage], base: Size) -> tuple[Level, Ti
     return level, TileTable([path], ranges[:, :used], decoders[:used])
 
 
+def _has_rare_colours(page: TiffPage) -> bool:
+    """Whether the page is in a colour space that tifffile does not turn into RGB."""
+    if page.photometric == PHOTOMETRIC.YCBCR:
+        return page.planarconfig == 2 or (page.is_subsampled and page.compression not in TIFF.IMAGE_COMPRESSIONS)
+    return page.photometric not in _READABLE_COLOURS
+
+
+def _needs_libtiff(page: TiffPage) -> bool:
+    """OpenSlide has libtiff, which converts the rare colour spaces, but it takes only tiles."""
+    return page.is_tiled and page.photometric in (5, 6, 8) and _has_rare_colours(page)  # CMYK, YCbCr, CIELAB
+
+
 def _colours(page: TiffPage) -> int:
     return 3 if page.samplesperpixel >= 3 else 1
 
 
 def _check_pixels(page: TiffPage) -> None:
     name = getattr(page.photometric, "name", page.photometric)
-    if page.dtype != np.uint8 or page.bitspersample != 8:
+    deep_rgb = page.bitspersample == 16 and page.photometric == PHOTOMETRIC.RGB
+    if page.sampleformat != 1 or not (page.bitspersample == 8 or deep_rgb):
         problem = f"has {page.bitspersample}-bit samples of type {page.dtype}"
     elif page.compression not in TIFF.DECOMPRESSORS:
         problem = f"uses compression {int(page.compression)}, for which there is no decoder"
-    elif name not in ("RGB", "YCBCR", "MINISBLACK", "MINISWHITE", "PALETTE") or page.samplesperpixel > 4:
+    elif _has_rare_colours(page) or page.samplesperpixel > 4:
         problem = f"has {page.samplesperpixel} channels in the colour space {name}"
-    elif name == "YCBCR" and page.planarconfig == 2:
-        problem = "stores Y, Cb and Cr apart"
     elif page.imagedepth > 1:
         problem = "is a volume"
     else:
@@ -92,7 +108,11 @@ def _check_pixels(page: TiffPage) -> None:
 
 def _is_one_raw_run(page: TiffPage) -> bool:
     """Whether the strips are plain rows, end to end. They can then be cut anywhere, however large they are."""
-    plain = page.photometric == PHOTOMETRIC.RGB and page.samplesperpixel == 3 and page.planarconfig == 1
+    plain = page.photometric == PHOTOMETRIC.RGB and (page.samplesperpixel, page.bitspersample, page.planarconfig) == (
+        3,
+        8,
+        1,
+    )
     return bool(plain and not page.is_tiled and page.is_final and sum(page.databytecounts) >= page.nbytes)
 
 
@@ -109,7 +129,7 @@ def _ranges(page: TiffPage, parts: int, tiles: int) -> np.ndarray:
 
 
 def _decoder(page: TiffPage, tile: Size, separate: bool) -> Decoder:
-    ordinary = page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR, PHOTOMETRIC.MINISBLACK)
+    ordinary = page.bitspersample == 8 and page.photometric not in (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.PALETTE)
     if ordinary and page.compression == COMPRESSION.JPEG and (separate or page.samplesperpixel in (1, 3)):
         return jpeg_decoder(tile, page.photometric == PHOTOMETRIC.RGB and not separate, page.jpegtables)
     if ordinary and page.compression in _JPEG_2000:
@@ -133,7 +153,9 @@ def _tifffile_decoder(page: TiffPage) -> Decoder:
         except ValueError:
             segment = unpack(data, numbers[-1], jpegtables=tables, jpegheader=header)[0]
         pixels = segment[0, :, :, :channels]
-        if palette is not None:
+        if pixels.dtype == np.uint16:
+            pixels = (pixels >> 8).astype(np.uint8)
+        elif palette is not None:
             pixels = palette[pixels[..., 0]]
         elif inverted:
             pixels = 255 - pixels

@@ -1,5 +1,6 @@
 """Which pages of a TIFF make the pyramid, and what its header says of the scan."""
 
+import math
 import re
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -7,11 +8,11 @@ from xml.etree import ElementTree
 from tifffile import TiffFile, TiffPage, TiffPages
 
 from imaging_io.errors import SourceError
-from imaging_io.slides.planes import Size, is_reduction
+from imaging_io.slides.planes import Size, is_reduction, whole_downsample
 from imaging_io.slides.source import positive_number, positive_pair
 
 _MAX_PAGES = 1024
-# An image no larger than this, beside a larger one, is a label or a preview even if it has no name.
+# An image no larger than this, beside a much larger one, is a label or a preview even if it has no name.
 _MAX_PREVIEW_SIDE = 4096
 _PHOTOGRAPH = re.compile(r"\b(label|macro|overview|thumbnail)\b", re.IGNORECASE)
 _MICRONS_PER_RESOLUTION_UNIT = {2: 25400.0, 3: 10000.0, 4: 1000.0, 5: 1.0}
@@ -50,15 +51,18 @@ def read_layout(tiff: TiffFile) -> Layout:
     if first.description.startswith("Aperio"):
         fields = {k.strip(): v for k, _, v in (item.partition("=") for item in first.description.split("|")[1:])}
         mpp = positive_pair(fields.get("MPP"), fields.get("MPP")) or _tagged_mpp(first)
-        return Layout(_pyramid([first], pages), mpp, positive_number(fields.get("AppMag")))
+        return Layout(
+            _pyramid([first], [page for page in pages if page.is_tiled]), mpp, positive_number(fields.get("AppMag"))
+        )
     base = max(pages, key=lambda page: page.imagewidth * page.imagelength)
     if sum(page.shape == base.shape for page in pages) > 1:
         raise SourceError(
             "unsupported",
             "The TIFF is a stack of images, such as channels or focal planes. Export one 8-bit RGB image.",
         )
-    levels = _pyramid([base], pages)
-    _refuse_other_scans(levels, [page for page in pages if not _is_photograph(page) and not page.is_reduced])
+    _refuse_other_scans(base, [page for page in pages if not _is_photograph(page) and not page.is_reduced])
+    # Labels are flagged as reduced too, but lie in strips.
+    levels = _pyramid([base], [page for page in pages if page.is_reduced and page.is_tiled == base.is_tiled])
     return Layout(levels, _tagged_mpp(base), None)
 
 
@@ -85,7 +89,7 @@ def _pyramid(base: list[TiffPage], others: list[TiffPage]) -> list[list[TiffPage
     if first.subifds:
         smaller = [list(level) for level in zip(*(_pages(page.pages) for page in base), strict=False)]
     else:
-        smaller = [[page] for page in others if len(base) == 1 and (page.is_tiled or page.is_reduced)]
+        smaller = [[page] for page in others]
     levels = [base]
     for level in sorted(smaller, key=lambda level: -level[0].imagewidth):
         page = level[0]
@@ -96,12 +100,14 @@ def _pyramid(base: list[TiffPage], others: list[TiffPage]) -> list[list[TiffPage
     return levels
 
 
-def _refuse_other_scans(levels: list[list[TiffPage]], images: list[TiffPage]) -> None:
+def _refuse_other_scans(base: TiffPage, images: list[TiffPage]) -> None:
     """Reading one scan of several would lose the others without a word."""
-    base = levels[0][0]
     for page in images:
-        large = max(page_size(page)) > _MAX_PREVIEW_SIDE or page_size(page) == page_size(base)
-        if large and page is not base and not is_reduction(page_size(base), page_size(page)):
+        preview = max(page_size(page)) <= _MAX_PREVIEW_SIDE and 4 * math.prod(page_size(page)) <= math.prod(
+            page_size(base)
+        )
+        level = page.imagewidth < base.imagewidth and whole_downsample(page_size(base), page_size(page))
+        if page is not base and not preview and not level:
             raise SourceError("unsupported", "The file holds several scans. Export each one to a file of its own.")
 
 
@@ -139,9 +145,8 @@ def _ome_layout(pages: list[TiffPage]) -> Layout:
         raise SourceError(
             "unsupported", f"The image has {len(base)} channels that are not red, green and blue. Export it as RGB."
         )
-    others = [pages[scan[2][0]] for scan in scans if scan[2][0] < len(pages)]
-    levels = _pyramid(base, others)
-    _refuse_other_scans(levels, others)
+    _refuse_other_scans(base[0], [pages[scan[2][0]] for scan in scans if scan[2][0] < len(pages)])
+    levels = _pyramid(base, [])
     return Layout(levels, _ome_mpp(pixels) or _tagged_mpp(base[0]), _ome_power(root, image))
 
 

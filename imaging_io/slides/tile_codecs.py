@@ -62,7 +62,7 @@ def jpeg_decoder(tile: Size, rgb: bool, tables: bytes | None = None) -> Decoder:
         _check_size(width, height, tile)
         if rgb and subsampling != "444":
             stream = as_stored + body
-        if min(width, height) < 8 * reduction:  # too small for its size to single out one of libjpeg's scales
+        if max(width, height) < 8:  # too small for its size to single out one of libjpeg's scales
             return shrink(simplejpeg.decode_jpeg(stream), reduction)
         return simplejpeg.decode_jpeg(stream, min_height=-(-height // reduction), min_width=-(-width // reduction))
 

@@ -3,6 +3,7 @@
 import errno
 import os
 from collections import deque
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -55,7 +56,16 @@ class OpenSlideSource(TileSource):
         return handle
 
     def fetch(self, level: int, tiles: list[int]) -> list[Any]:
-        return list(tiles)
+        scanned = self.stored(level).ravel()
+        return [tile if scanned[tile] else None for tile in tiles]
+
+    def stored(self, level: int) -> np.ndarray:
+        """The tiles that reach the bounds. Most of an MRXS slide lies outside them, and need not be rendered."""
+        found, (x, y, width, height) = self.levels[level], self.bounds or (0, 0, *self.levels[0].size)
+        across, down = (side * scale for side, scale in zip(found.tile, found.downsample, strict=True))
+        scanned = np.zeros(found.grid[::-1], bool)
+        scanned[int(y / down) : ceil((y + height) / down), int(x / across) : ceil((x + width) / across)] = True
+        return scanned
 
     def decode(self, level: int, fetched: Any, reduction: int, rough: bool) -> np.ndarray:
         width, height = self.levels[level].tile

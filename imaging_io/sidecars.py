@@ -1,0 +1,59 @@
+"""Finds the file that is named after a slide, such as its annotations or its mask."""
+
+import posixpath
+import re
+import time
+import unicodedata
+from collections import defaultdict
+
+from imaging_io import storage
+from imaging_io.errors import SourceError, UsageError
+from imaging_io.storage import FileInfo
+
+# What exporters put between a slide's id and their own extension: the slide's extension, or a word for the content.
+_SUFFIX = re.compile(
+    r"(\.ome)?(\.(svs|tiff?|ndpi|mrxs|scn|bif|vms|vmu|czi|qptiff|png|jpe?g))?"
+    r"([._ -](annotations?|(tissue[._ -])?mask))?$"
+)
+# A listing serves for a time that grows with its cost. A cohort then spends little on listing, and a process that
+# lives long still sees new files.
+_SECONDS_PER_FILE = 0.005
+_listings: dict[tuple[str, tuple[str, ...]], tuple[float, dict[str, list[FileInfo]]]] = {}
+
+
+def list_sidecars(folder: str, extensions: tuple[str, ...]) -> list[FileInfo]:
+    """The files at or below `folder` with one of these extensions. To find none is a UsageError."""
+    path = storage.absolute(folder)
+    files = [single] if (single := storage.stat(path)) else storage.walk(path)
+    found = [file for file in files if file.path.lower().endswith(extensions) and "/._" not in file.path]
+    if not found:
+        raise UsageError(
+            f"There is no {', '.join(extensions[:-1])} or {extensions[-1]} file in {folder}. Check the path."
+        )
+    return sorted(found)
+
+
+def find_sidecar(folder: str, slide_id: str, extensions: tuple[str, ...]) -> FileInfo | None:
+    """The slide's file. Letter case matters only where it tells two files apart."""
+    files = _by_slide(folder, extensions).get(_folded(slide_id), [])
+    files = [file for file in files if posixpath.basename(file.path).startswith(slide_id)] or files
+    if len(files) > 1:
+        raise SourceError("ambiguous_file", f"Both {files[0].path} and {files[1].path} name this slide. Remove one.")
+    return storage.stat(files[0].path) if files else None
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()  # macOS stores an accent apart from its letter
+
+
+def _by_slide(folder: str, extensions: tuple[str, ...]) -> dict[str, list[FileInfo]]:
+    key = storage.absolute(folder), extensions
+    expires, index = _listings.get(key, (0.0, {}))
+    if time.monotonic() >= expires:
+        files, index = list_sidecars(folder, extensions), defaultdict(list)
+        for file in files:
+            stem = _folded(posixpath.splitext(posixpath.basename(file.path))[0])
+            for name in {stem, _SUFFIX.sub("", stem, count=1)}:
+                index[name].append(file)
+        _listings[key] = time.monotonic() + _SECONDS_PER_FILE * (len(files) - 1), index
+    return index
