@@ -25,7 +25,9 @@ _PERSONAL = re.compile(
     r"|(patient)?('?s)?(dob|birthdate|birthday|dateofbirth|address|phone|email|ssn|initials)"
 )
 _UID = re.compile(r"(sop|series|study)(instance)?uid")
-_IDENTIFYING = re.compile(rf".*({_ID}|name|slide|file|path|image|wsi|scan|sample|study|series|accession)")
+_SOURCE = re.compile(rf".*(slide|file|image|wsi|scan|sample|study|series|accession)({_ID}|name|path)?|name|path")
+_ENDS_IN_ID = re.compile(r"(.*[\W_])?(?i:u?u?id|key|barcode|identifier)|.*[a-z]U?(ID|Id)")
+_DRESSED_NUMBER = r"^[-+]?(\d+([.,]\d+)?\s?%|\d{1,3}([,.'\s\x{a0}\x{202f}]\d{3})+([.,]\d+)?)$"
 _SITE = re.compile(r".*(site|cent(er|re)|lab|hospital|institution|scanner|batch|cohort).*")
 
 
@@ -42,7 +44,7 @@ def names_uid(column: str) -> bool:
 
 
 def names_an_id(column: str) -> bool:
-    return names_patient(column) or bool(_IDENTIFYING.fullmatch(loose(column)))
+    return names_patient(column) or bool(_SOURCE.fullmatch(loose(column)) or _ENDS_IN_ID.fullmatch(column))
 
 
 def names_site(column: str) -> bool:
@@ -71,7 +73,8 @@ class Column:
     def recoded(self, values: pa.Array) -> Self:
         """With each distinct value replaced. Those that become equal, as 1 and 1.0 do, merge."""
         merged = self.of(values)
-        return type(self)(merged.values, merged.codes[self.codes])
+        unchanged = len(merged.values) == len(values)  # then the codes are shared, and cost nothing
+        return type(self)(merged.values, self.codes if unchanged else merged.codes[self.codes])
 
     def without(self, spellings: frozenset[str]) -> Self:
         return self.recoded(pc.if_else(cells.among(self.values, spellings), None, self.values))
@@ -118,6 +121,3 @@ def typed(column: Column, name: str, layout: TableLayout, rows: np.ndarray) -> C
     if cells.matches(text, r"^[-+]?\d+$")[is_number].all():
         return numeric.recoded(pc.utf8_ltrim(text, "+").cast(pa.int64()))
     return numeric.recoded(pa.array(numbers, mask=~is_number))
-
-
-_DRESSED_NUMBER = r"^[-+]?(\d+([.,]\d+)?\s?%|\d{1,3}([,.'\s\x{a0}\x{202f}]\d{3})+([.,]\d+)?)$"

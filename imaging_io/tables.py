@@ -56,6 +56,7 @@ class TableLayout:
     delimiter: str
     columns: tuple[str, ...]
     unnamed: frozenset[str]  # columns with no header cell, which are called column_1, column_2...
+    padding: int  # how many columns at the right are empty, in the first rows at least
     has_header: bool
     first_row: int  # of the data
     offset: int  # of that row, in bytes
@@ -96,7 +97,9 @@ def inspect_table(path: str, expected: Collection[str] = (), header: bool | None
         if count > 1:
             raise UsageError(f"{path} has {count} columns named {name}. Rename or delete all but one.")
     offset = mark + len("".join(lines[: starts[first]]).encode())
-    return TableLayout(path, delimiter, columns, frozenset(columns) - {*names}, header, first + 1, offset)
+    used = max(number for row in rows[top:] for number, cell in enumerate(row, 1) if cell)
+    padding = max(len(columns) - used, 0)
+    return TableLayout(path, delimiter, columns, frozenset(columns) - {*names}, padding, header, first + 1, offset)
 
 
 def read_blocks(layout: TableLayout, columns: Sequence[str] | None = None) -> Iterator[TextBlock]:

@@ -14,7 +14,7 @@ UNLABELLED = "unlabelled"
 
 @dataclass(frozen=True, kw_only=True)
 class LabelSettings(Settings):
-    labels_csv: str | None = setting(None, help="the label table: CSV or TSV, in UTF-8", scope="remedy")
+    labels_csv: str | None = setting(None, help="the label table: CSV or TSV, in UTF-8", scope="remedy", path=True)
     label_key: str | None = setting(
         None,
         help="the column that names the slide, the patient or a DICOM keyword's value; row_number pairs row n with "

@@ -8,7 +8,7 @@ import apache_beam as beam
 
 from imaging_io import storage
 from imaging_io.errors import UsageError
-from imaging_io.labels import LabelSpec, LabelTable
+from imaging_io.labels import LabelSpec, LabelTable, resolve_names
 from transforms.label_settings import LabelSettings
 
 # A side input may be fetched anew for every bundle, so a table from a larger file is read by each process instead.
@@ -62,6 +62,7 @@ def read_labels(spec: LabelSpec | None) -> Labels:
         return Labels()
     version = storage.stat(spec.path)
     if version and version.size > _CARRIED_BYTES:
+        resolve_names(spec)  # the header, at least, is checked at once
         return Labels(spec, version)
     return Labels(spec, version, pickle.dumps(LabelTable.read(spec)))
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
@@ -41,6 +42,7 @@ def group_key(kind: str, identifier: str) -> str:
     """An opaque key that is the same in every run, and for ids that differ only in letter case, spaces, - or _."""
     folded = unicodedata.normalize("NFKC", identifier).casefold()
     plain = "".join(folded.split()).replace("_", "-")
+    plain = re.sub(r"^0*(\d+)(\.0+)?$", r"\1", plain)  # spreadsheets make 7 or 7.0 of 007
     return hashlib.blake2b(f"{kind}\0{plain}".encode(errors="surrogatepass"), digest_size=8).hexdigest()
 
 
