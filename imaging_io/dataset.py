@@ -163,12 +163,7 @@ class Dataset:
         feature = self.features["image"]
         shapes = zip(*(side.to_pylist() for side in image_shape(rows, len(feature.shape))), strict=True)
         for data, shape in zip(itertools.chain.from_iterable(fetch_images(self.folder, rows)), shapes, strict=True):
-            try:
-                image = decode_image(data, feature.encoding, feature.layout, feature.type, shape)
-            except (ValueError, RuntimeError) as error:
-                raise UsageError(
-                    f"An image in {self.folder} is damaged ({error}). verify() names its shard."
-                ) from error
+            image = decode_image(data, feature.encoding, feature.layout, feature.type, shape)
             image = image if image.flags.writeable else image.copy("K")
             yield image.transpose(-1, *range(image.ndim - 1)) if layout == "chw" else image
 

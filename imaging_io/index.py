@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from imaging_io import storage
 from imaging_io.errors import UsageError
 from imaging_io.manifest import INDEX_COLUMNS, Manifest
-from imaging_io.shards import arrow_schema, read_images
+from imaging_io.shards import LOCATION_COLUMNS, arrow_schema, read_images
 
 # Images are fetched a run at a time. Locally a run fits the CPU's cache; on an object store it hides the latency.
 _LOCAL_RUN_BYTES, _REMOTE_RUN_BYTES = 2 * 2**20, 32 * 2**20
@@ -54,24 +54,24 @@ def read_index(folder: str, manifest: Manifest) -> pa.Table:
 
 def fetch_images(folder: str, rows: pa.Table) -> Iterator[list[bytes]]:
     """The encoded images of these index rows, in their order, a few megabytes at a time."""
-    places = list(zip(*(rows[name].to_pylist() for name in ("shard", "offset", "length")), strict=True))
+    places = list(zip(*(rows[name].to_pylist() for name in ("shard", *LOCATION_COLUMNS)), strict=True))
     limit = _REMOTE_RUN_BYTES if storage.is_remote(folder) else _LOCAL_RUN_BYTES
     start = size = 0
-    for end, (_, _, length) in enumerate(places, 1):
+    for end, (_, _, length, _) in enumerate(places, 1):
         size += length
         if size >= limit or end == len(places):
             yield _fetch(folder, places[start:end])
             start, size = end, 0
 
 
-def _fetch(folder: str, places: Sequence[tuple[str, int, int]]) -> list[bytes]:
+def _fetch(folder: str, places: Sequence[tuple[str, int, int, int]]) -> list[bytes]:
     wanted = defaultdict(list)
-    for shard, offset, length in places:
-        wanted[shard].append((offset, length))
+    for shard, offset, length, crc in places:
+        wanted[shard].append((offset, length, crc))
 
     def read(shard: str) -> Iterator[bytes]:
         return iter(read_images(storage.join(folder, shard), wanted[shard]))
 
     with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
         images = dict(zip(wanted, (pool.map if storage.is_remote(folder) else map)(read, wanted), strict=True))
-    return [next(images[shard]) for shard, _, _ in places]
+    return [next(images[shard]) for shard, *_ in places]

@@ -120,8 +120,8 @@ class Manifest:
         )
 
 
-# Where a record comes from and where it lies: `position` counts the records of its shard from 0, and `offset` and
-# `length` are the bytes that the shard format needs to fetch it alone (0 where it goes by position).
+# Where a record comes from and where it lies: `position` counts the records of its shard from 0, and `offset`,
+# `length` and `crc32c` are those of its encoded image in the shard's file.
 INDEX_COLUMNS = {
     "split": Feature("bytes"),
     "source": Feature("bytes"),
@@ -129,4 +129,5 @@ INDEX_COLUMNS = {
     "position": Feature("int64"),
     "offset": Feature("int64"),
     "length": Feature("int64"),
+    "crc32c": Feature("int64"),
 }

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from imaging_io.encodings import encode_image, image_shape
 from imaging_io.ledger import write_ledger
 from imaging_io.manifest import INDEX_COLUMNS, Feature, Manifest, Shard
-from imaging_io.shards import SHARD_FORMATS, arrow_schema, write_shard
+from imaging_io.shards import LOCATION_COLUMNS, SHARD_FORMATS, arrow_schema, write_shard
 
 SLIDE_FEATURES = {
     "id": Feature("bytes"),
@@ -59,8 +59,10 @@ def write_dataset(
         path = f"{split}/{number}{SHARD_FORMATS[format].suffix}"
         written = write_shard(format, str(folder / path), rows, stored)
         splits.setdefault(split, []).append(Shard(path, len(rows), written.bytes, written.checksum))
-        for position, (row, (offset, length)) in enumerate(zip(rows, written.locations, strict=True)):
-            row.update(split=split, source=source, shard=path, position=position, offset=offset, length=length)
+        for position, (row, location) in enumerate(zip(rows, written.locations, strict=True)):
+            row.update(
+                zip(LOCATION_COLUMNS, location, strict=True), split=split, source=source, shard=path, position=position
+            )
         index.insert(0, f"index/{number}.parquet")
         pq.write_table(pa.Table.from_pylist(rows, arrow_schema(features | INDEX_COLUMNS)), folder / index[0])
         ledger.append({"source": source, "status": "ok", "records": len(rows), "reason": "", "detail": "", "stamp": ""})

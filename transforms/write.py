@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from imaging_io.errors import UsageError
 from imaging_io.manifest import INDEX_COLUMNS, Feature, Shard
-from imaging_io.shards import SHARD_FORMATS, arrow_schema, write_shard
+from imaging_io.shards import LOCATION_COLUMNS, SHARD_FORMATS, arrow_schema, write_shard
 from transforms.batch import Batch
 from transforms.finish import FinishDataset
 from transforms.job_settings import DatasetSettings
@@ -88,7 +88,7 @@ def _write_unit(run: Run, batch: Batch) -> Receipt:
         "split": [batch.split] * len(records),
         "source": [source.encode(errors="backslashreplace") for source in sources],
     }
-    columns |= zip(("shard", "position", "offset", "length"), zip(*places, strict=True), strict=True)
+    columns |= zip(("shard", "position", *LOCATION_COLUMNS), zip(*places, strict=True), strict=True)
     schema = arrow_schema({name: (features | INDEX_COLUMNS)[name] for name in columns})
     return Receipt(batch.outcomes, Counter(sources), batch.split, shards, features, pa.table(columns, schema))
 

@@ -9,16 +9,30 @@ from typing import NamedTuple
 
 from imaging_io import storage
 from imaging_io.errors import UsageError
-from imaging_io.shards.base import Features, Location, Record, Sink, crc32c, format_checksum
+from imaging_io.shards.base import Features, Record, Sink, crc32c, format_checksum
 from imaging_io.shards.parquet import PARQUET, arrow_schema
 from imaging_io.shards.tfrecord import TFRECORD
 from imaging_io.shards.webdataset import WEBDATASET
 
-__all__ = ["SHARD_FORMATS", "Record", "WrittenShard", "arrow_schema", "measure_shard", "read_images", "write_shard"]
+__all__ = [
+    "LOCATION_COLUMNS",
+    "SHARD_FORMATS",
+    "Record",
+    "WrittenShard",
+    "arrow_schema",
+    "measure_shard",
+    "read_images",
+    "write_shard",
+]
 
 SHARD_FORMATS = {"tfrecord": TFRECORD, "parquet": PARQUET, "webdataset": WEBDATASET}
 # A protobuf message and a Parquet page both end at 2 GiB.
 MAX_IMAGE_BYTES = 2000 * 2**20
+
+
+# The columns of the index that find and check a record's encoded image.
+LOCATION_COLUMNS = ("offset", "length", "crc32c")
+Location = tuple[int, int, int]
 
 
 class WrittenShard(NamedTuple):
@@ -37,18 +51,19 @@ def write_shard(format_name: str, path: str, records: Sequence[Record], features
             )
     with storage.create(path) as stream:
         sink = Sink(stream)
-        locations = SHARD_FORMATS[format_name].write(sink, records, features)
+        spans = SHARD_FORMATS[format_name].write(sink, records, features)
+    locations = [(*span, crc32c(record["image"])) for span, record in zip(spans, records, strict=True)]
     return WrittenShard(sink.size, format_checksum(sink.crc), locations)
 
 
 def read_images(path: str, locations: Sequence[Location]) -> list[bytes]:
-    """The encoded images at these places in a shard of any format."""
+    """The encoded images at these places in a shard of any format, each checked against its checksum."""
     try:
-        images = storage.read_ranges(path, locations)
+        images = storage.read_ranges(path, [(offset, length) for offset, length, _ in locations])
     except FileNotFoundError:
         raise UsageError(f"The shard {path} is missing. Copy the dataset again, or rebuild it.") from None
-    if any(len(image) != length for image, (_, length) in zip(images, locations, strict=True)):
-        raise UsageError(f"The shard {path} is cut short. Copy the dataset again, or rebuild it.")
+    if any((len(image), crc32c(image)) != at[1:] for image, at in zip(images, locations, strict=True)):
+        raise UsageError(f"The shard {path} is damaged or cut short. Copy the dataset again, or rebuild it.")
     return images
 
 

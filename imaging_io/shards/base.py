@@ -13,7 +13,7 @@ from imaging_io.manifest import Feature
 # `image` is already encoded.
 Record = Mapping[str, Any]
 Features = Mapping[str, Feature]
-Location = tuple[int, int]  # the offset and length of a record's encoded image within its shard
+Span = tuple[int, int]  # the offset and length of a record's encoded image within its shard
 
 
 def crc32c(data: Encoded, crc: int = 0) -> int:
@@ -38,7 +38,7 @@ class Sink:
         self.size += len(data)
         self.crc = crc32c(data, self.crc)
 
-    def write_image(self, image: Encoded) -> Location:
+    def write_image(self, image: Encoded) -> Span:
         self.write(image)
         return self.size - len(image), len(image)
 
@@ -47,7 +47,7 @@ class ShardFormat(NamedTuple):
     """A shard is never larger than `overhead(features)` plus the `size_bound` of each of its records."""
 
     suffix: str
-    write: Callable[[Sink, Sequence[Record], Features], list[Location]]
+    write: Callable[[Sink, Sequence[Record], Features], list[Span]]
     size_bound: Callable[[Record], int]
     overhead: Callable[[Features], int]
 

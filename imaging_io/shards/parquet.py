@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from imaging_io.encodings import PICTURE_ENCODINGS, stored_dtype
 from imaging_io.manifest import Feature
-from imaging_io.shards.base import Features, Location, Record, ShardFormat, Sink, features_bound
+from imaging_io.shards.base import Features, Record, ShardFormat, Sink, Span, features_bound
 
 _ROW_GROUP_BYTES = 4 * 2**20
 _ROW_GROUP_RECORDS = 4096  # well under the 20,000 rows at which pyarrow starts another page
@@ -62,7 +62,7 @@ def _row_groups(records: Sequence[Record]) -> Iterator[Sequence[Record]]:
             start, size = end, 0
 
 
-def _locations(records: Sequence[Record], column: pq.ColumnChunkMetaData) -> list[Location]:
+def _spans(records: Sequence[Record], column: pq.ColumnChunkMetaData) -> list[Span]:
     """A row group's images are the values of one uncompressed PLAIN page, so they end where the column ends."""
     gap = 4 if column.physical_type == "BYTE_ARRAY" else 0  # each byte array follows its length
     lengths = np.array([len(record["image"]) for record in records])
@@ -71,7 +71,7 @@ def _locations(records: Sequence[Record], column: pq.ColumnChunkMetaData) -> lis
     return list(zip((ends - lengths).tolist(), lengths.tolist(), strict=True))
 
 
-def _write(sink: Sink, records: Sequence[Record], features: Features) -> list[Location]:
+def _write(sink: Sink, records: Sequence[Record], features: Features) -> list[Span]:
     schema = arrow_schema({"image": features["image"], **features})
     image, *others = schema
     columns = [pa.array([record.get(field.name) for record in records], field.type) for field in others]
@@ -90,7 +90,7 @@ def _write(sink: Sink, records: Sequence[Record], features: Features) -> list[Lo
         for group in groups:
             writer.write_table(table.slice(start, len(group)))
             start += len(group)
-    return [at for n, group in enumerate(groups) for at in _locations(group, footers[0].row_group(n).column(0))]
+    return [at for n, group in enumerate(groups) for at in _spans(group, footers[0].row_group(n).column(0))]
 
 
 def _size_bound(record: Record) -> int:

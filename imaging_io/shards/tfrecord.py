@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from imaging_io.errors import UsageError
-from imaging_io.shards.base import Features, Location, Record, ShardFormat, Sink, crc32c, features_bound
+from imaging_io.shards.base import Features, Record, ShardFormat, Sink, Span, crc32c, features_bound
 
 # Field numbers in tensorflow/core/example/{example,feature}.proto.
 _FEATURES = _ENTRY = _KEY = _VALUES = 1
@@ -54,11 +54,11 @@ def _masked(crc: int) -> bytes:
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
-def _write(sink: Sink, records: Sequence[Record], features: Features) -> list[Location]:
+def _write(sink: Sink, records: Sequence[Record], features: Features) -> list[Span]:
     kinds = {name: feature.type for name, feature in features.items() if name != "image"}
     # Most values repeat from one record to the next.
     single_entry = functools.cache(lambda name, value: _list_entry(name, kinds[name], (value,)))
-    locations = []
+    spans = []
     for record in records:
         image = record["image"]
         entries = [
@@ -70,9 +70,9 @@ def _write(sink: Sink, records: Sequence[Record], features: Features) -> list[Lo
         start = _field(_FEATURES, b"".join(entries), len(image))
         length = struct.pack("<Q", len(start) + len(image))
         sink.write(length + _masked(crc32c(length)) + start)
-        locations.append(sink.write_image(image))
+        spans.append(sink.write_image(image))
         sink.write(_masked(crc32c(image, crc32c(start))))
-    return locations
+    return spans
 
 
 def _size_bound(record: Record) -> int:

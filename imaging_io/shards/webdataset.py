@@ -12,7 +12,7 @@ import numpy as np
 
 from imaging_io.encodings import image_shape, stored_dtype, stored_shape
 from imaging_io.manifest import Feature
-from imaging_io.shards.base import Features, Location, Record, ShardFormat, Sink
+from imaging_io.shards.base import Features, Record, ShardFormat, Sink, Span
 
 _BLOCK = tarfile.BLOCKSIZE
 _EXTENSIONS = {"jpeg": "jpg", "png": "png", "raw": "npy"}
@@ -49,10 +49,10 @@ def _json(record: Record) -> bytes:
     return json.dumps({name: value for name, value in record.items() if name != "image"}).encode()
 
 
-def _write(sink: Sink, records: Sequence[Record], features: Features) -> list[Location]:
+def _write(sink: Sink, records: Sequence[Record], features: Features) -> list[Span]:
     image = features["image"]
     extension = _EXTENSIONS[str(image.encoding)]
-    locations = []
+    spans = []
     for record in records:
         key, text = _key(record["id"]), _json(record)
         start = _npy_header(image, image_shape(record, len(image.shape))) if extension == "npy" else b""
@@ -63,10 +63,10 @@ def _write(sink: Sink, records: Sequence[Record], features: Features) -> list[Lo
             + _member_header(f"{key}.{extension}", len(start) + len(record["image"]))
             + start
         )
-        locations.append(sink.write_image(record["image"]))
+        spans.append(sink.write_image(record["image"]))
         sink.write(bytes(-sink.size % _BLOCK))
     sink.write(bytes(2 * _BLOCK))
-    return locations
+    return spans
 
 
 def _size_bound(record: Record) -> int:

@@ -96,8 +96,9 @@ def test_verify_names_each_damaged_shard(folder):
     dataset = open_dataset(folder)
     with pytest.raises(UsageError, match=r"3 damaged.*train/1.*train/2.*test/5.tfrecord is missing"):
         dataset.verify()
-    with pytest.raises(UsageError, match="cut short"):
-        list(dataset.slide("s.2"))
+    for slide in "12":
+        with pytest.raises(UsageError, match=f"{slide}.tfrecord is damaged"):
+            list(dataset.slide(f"s.{slide}"))
     with pytest.raises(UsageError, match="is missing"):
         dataset[-1]
 
