@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,6 +19,23 @@ from transforms.splits import Placement, with_aliases
 def stamp(*identity: Any) -> str:
     """For Outcome.stamp: changes with a source's files (FileInfo) or labels."""
     return digest(*identity)
+
+
+class Settled(NamedTuple):
+    """What an earlier run made of a source."""
+
+    in_dataset: bool
+    records: int
+    stamp: str
+
+    def is_done(self, source: str, current_stamp: str) -> bool:
+        """Whether the source must not be read again."""
+        if self.in_dataset and self.stamp != current_stamp:
+            raise UsageError(
+                f"{source} is in the dataset, but the file or its labels have changed since. --mode=append only adds: "
+                "leave it out with --exclude, or use --mode=overwrite."
+            )
+        return self.stamp == current_stamp
 
 
 class Earlier:
@@ -42,17 +59,12 @@ class Earlier:
             {row["group"]: Placement(row["split"], row.get("fold")) for row in rows}, self.manifest.facts
         )
 
+    def settled(self, source: str) -> Settled | None:
+        """None for a new source, and for a failed or skipped one, which gets another try."""
+        return self._settled.get(source)
+
     def is_done(self, source: str, current_stamp: str) -> bool:
-        """Whether the source is settled and must not be read again. Failed and skipped ones get another try."""
-        if source not in self._settled:
-            return False
-        has_records, earlier_stamp = self._settled[source]
-        if has_records and earlier_stamp != current_stamp:
-            raise UsageError(
-                f"{source} is in the dataset, but the file or its labels have changed since. --mode=append only adds: "
-                "leave it out with --exclude, or use --mode=overwrite."
-            )
-        return earlier_stamp == current_stamp
+        return source in self._settled and self._settled[source].is_done(source, current_stamp)
 
     def check_features(self, labels: Mapping[str, Feature]) -> None:
         """Refuses label columns that differ from the dataset's, before any pixel is decoded."""
@@ -66,9 +78,9 @@ class Earlier:
             merge_features(self.manifest.features, labels)
 
     @cached_property
-    def _settled(self) -> dict[str, tuple[bool, str]]:
+    def _settled(self) -> dict[str, Settled]:
         return {
-            row["source"]: (row["status"] == "ok", row["stamp"])
+            row["source"]: Settled(row["status"] == "ok", row["records"], row["stamp"])
             for row in self.rows()
             if row["status"] in ("ok", "empty") or row["reason"] == "thinned"
         }
