@@ -16,7 +16,7 @@ from imaging_io import storage
 from imaging_io.encodings import decode_image, image_shape
 from imaging_io.errors import UsageError
 from imaging_io.index import fetch_images, read_index
-from imaging_io.manifest import MANIFEST_NAME, WORK_FOLDER, Feature, Manifest
+from imaging_io.manifest import Feature, Manifest, finished_manifest
 from imaging_io.shards import measure_shard
 
 if TYPE_CHECKING:
@@ -40,16 +40,6 @@ def open_dataset(path: str | os.PathLike[str], *, accept_failed: bool = False) -
             "Mend what sources.csv names and run again with --mode=append, or pass accept_failed=True to use the rest."
         )
     return Dataset(folder, manifest)
-
-
-def finished_manifest(folder: str) -> Manifest:
-    if manifest := Manifest.read(folder):
-        return manifest
-    if next(storage.walk(storage.join(folder, WORK_FOLDER)), None):
-        raise UsageError(f"{folder} is unfinished: it has no {MANIFEST_NAME}. Run its command again to resume it.")
-    raise UsageError(
-        f"{folder} is not a dataset: it has no {MANIFEST_NAME}. Name the folder that was a job's --output."
-    )
 
 
 class Dataset:

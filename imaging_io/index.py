@@ -46,10 +46,27 @@ def read_index(folder: str, manifest: Manifest) -> pa.Table:
     paths = pa.array([shard.path for shards in manifest.splits.values() for shard in shards], pa.large_string())
     order = pa.table({"shard": pc.index_in(table["shard"], paths), "position": table["position"]})
     if len(table) != manifest.records() or order["shard"].null_count:
-        raise UsageError(
-            f"The index of {folder} does not match its dataset.json. Copy the dataset again, or rebuild it."
-        )
+        raise _mismatch(folder)
     return table.take(pc.sort_indices(order, [("shard", "ascending"), ("position", "ascending")])).combine_chunks()
+
+
+def index_chunks(folder: str, manifest: Manifest, size: int) -> Iterator[pa.Table]:
+    """The index in tables of `size` rows, holding one file at a time. Each split's rows come in their order."""
+    pending, seen = index_schema(manifest).empty_table(), 0
+    for name in manifest.index:
+        table = read_index_file(folder, manifest, name)
+        pending, seen = pa.concat_tables([pending, table]), seen + len(table)
+        while len(pending) >= size:
+            yield pending[:size].combine_chunks()
+            pending = pending[size:]
+    if seen != manifest.records():
+        raise _mismatch(folder)
+    if len(pending):
+        yield pending.combine_chunks()
+
+
+def _mismatch(folder: str) -> UsageError:
+    return UsageError(f"The index of {folder} does not match its dataset.json. Copy the dataset again, or rebuild it.")
 
 
 def fetch_images(folder: str, rows: pa.Table) -> Iterator[list[bytes]]:

@@ -120,6 +120,16 @@ class Manifest:
         )
 
 
+def finished_manifest(folder: str) -> Manifest:
+    if manifest := Manifest.read(folder):
+        return manifest
+    if next(storage.walk(storage.join(folder, WORK_FOLDER)), None):
+        raise UsageError(f"{folder} is unfinished: it has no {MANIFEST_NAME}. Run its command again to resume it.")
+    raise UsageError(
+        f"{folder} is not a dataset: it has no {MANIFEST_NAME}. Name the folder that was a job's --output."
+    )
+
+
 # Where a record comes from and where it lies: `position` counts the records of its shard from 0, and `offset`,
 # `length` and `crc32c` are those of its encoded image in the shard's file.
 INDEX_COLUMNS = {

@@ -41,9 +41,10 @@ def print_summary(run: Run, manifest: Manifest, seconds: float) -> None:
     _print_problems(problems, manifest.sources)
     print(f"See {run.path(REPORT_NAME)} and {SOURCES_NAME}.")
     if manifest.too_many_failed:
+        mode = "overwrite" if "repacked_from" in manifest.facts else "append"
         print(
             f"More sources failed than --max_failed={run.settings.max_failed:g} allows. The dataset is complete for "
-            "the others. Mend or exclude the failed ones, and run again with --mode=append."
+            f"the others. Mend or exclude the failed ones, and run again with --mode={mode}."
         )
 
 

@@ -96,3 +96,4 @@ class Unit:
     work: Any = None  # None for a batch that has only outcomes
     records: int = 0  # expected
     pixel_bytes: int = 0  # expected, before encoding
+    encoded_bytes: int = 0  # instead, where they are known

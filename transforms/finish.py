@@ -71,6 +71,8 @@ def _assemble(run: Run, parts: Sequence[Part], accounts: Accounts | None) -> Man
     )
     for split, shard in (entry for part in parts for entry in part.shards):
         splits[split].append(shard)
+    facts = _facts(run, base.facts if base else {})
+    failures = statuses["failed"] - facts.get("inherited_failures", 0)  # repack does not judge its input's again
     manifest = Manifest(
         kind=run.settings.kind,
         format=run.settings.format,
@@ -78,11 +80,11 @@ def _assemble(run: Run, parts: Sequence[Part], accounts: Accounts | None) -> Man
         features=merge_features(base.features if base else {}, *(part.features for part in parts)),
         splits={name: tuple(splits[name]) for name in sorted(splits, key=lambda name: (name != "train", name))},
         sources={status: statuses[status] for status in STATUSES},
-        too_many_failed=statuses["failed"] > run.settings.max_failed * (statuses.total() - statuses["skipped"]),
+        too_many_failed=failures > run.settings.max_failed * (statuses.total() - statuses["skipped"]),
         index=(*(base.index if base else ()), *(part.index for part in parts if part.index)),
         ledger=ledger,
         generation=run.generation,
-        facts=_facts(run, base.facts if base else {}),
+        facts=facts,
     )
     _check_present(run, manifest)
     write_sources_csv(run.path(SOURCES_NAME), read_ledger(run.path(ledger)), extra_columns)

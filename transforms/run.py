@@ -119,6 +119,8 @@ def _check_is_ours(output: str) -> None:
 
 
 def _check_appendable(settings: DatasetSettings, standing: Manifest, output: str) -> None:
+    if "repacked_from" in standing.facts:
+        raise UsageError(f"{output} was made by repack. Append to the dataset that it came from, and repack that.")
     if standing.kind != settings.kind:
         raise UsageError(
             f"{output} holds {standing.kind}, so {settings.kind} cannot be appended. Use another --output."

@@ -85,7 +85,8 @@ def _plan_of(unit: Unit, encoded_share: float) -> Plan:
     for outcome in unit.batch.outcomes:
         sources[outcome.status] = sources.get(outcome.status, 0) + 1 / outcome.units
     problems = [[o.status, o.source, o.detail] for o in unit.batch.outcomes if o.status in ("failed", "empty")]
-    return Plan(int(unit.work is not None), unit.records, unit.pixel_bytes * encoded_share, sources, problems)
+    size = unit.encoded_bytes or unit.pixel_bytes * encoded_share
+    return Plan(int(unit.work is not None), unit.records, size, sources, problems)
 
 
 def _total(plans: Iterable[Plan]) -> Plan:
