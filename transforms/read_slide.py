@@ -16,7 +16,7 @@ from transforms.batch import Batch, Outcome
 from transforms.earlier import Earlier, stamp
 from transforms.labels import Labels, ReadLabels
 from transforms.records import COMMON_FEATURES
-from transforms.regions import region_features
+from transforms.regions import check_regions, region_features
 from transforms.run import Run
 from transforms.slide_cohort import SettledSlide, SlideName, settle_slides
 from transforms.slide_settings import SlideSettings
@@ -61,6 +61,7 @@ def _settle(run: Run, _: bytes, files: Sequence[FileInfo | str], labels: Labels)
     settings, earlier = run.settings, Earlier(run)
     slides, others = find_slides(sorted(set(map(as_file, files))))
     _check_listing(slides, others, earlier)
+    check_regions(settings)
     own_features = _own_features(settings)
     names = [SlideName(slide.slide_id, slide.files[0].path, slide.patient) for slide in slides]
     cohort = settle_slides(names, labels.table(), settings, [*COMMON_FEATURES, *own_features], earlier.placements())

@@ -70,7 +70,7 @@ def region_features(settings: RegionSettings) -> dict[str, Feature]:
 
 
 def check_regions(settings: RegionSettings) -> None:
-    """The launcher's cheap check: raises UsageError for a folder without files, or a class that no file has."""
+    """Raises UsageError for a folder without files, or a class that no file has."""
     if settings.masks:
         from imaging_io.masks import MASK_EXTENSIONS
 
