@@ -1,33 +1,70 @@
 """Stain normalisation: measured while planning, applied to every sample."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import apache_beam as beam
-import cv2
 import numpy as np
 
+from imaging_io import storage
+from imaging_io.errors import SourceError, UsageError, blame_source
 from transforms.batch import Batch
+from transforms.kernels.glass import WHITE, Colour
+from transforms.kernels.normalizer import Appearance, Normalizer, Recipe, fit_normalizer, fit_target
+from transforms.kernels.stain_fit import TARGETS
 from transforms.stain_settings import StainSettings
 
-STAIN_SAMPLES = 16
+STAIN_SAMPLES = 24
+MAX_TARGET_PIXELS = 50_000_000
+
+SlideStain = Normalizer
 
 
-@dataclass(frozen=True)
-class SlideStain:
-    facts: dict[str, str | float]
-    grayscale: bool
-
-    def apply(self, image: np.ndarray) -> np.ndarray:
-        return cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)[..., None] if self.grayscale else image
-
-
-def measure_stain(samples: Sequence[np.ndarray], glass: tuple[int, int, int], settings: StainSettings) -> SlideStain:
-    return SlideStain({}, settings.grayscale)
+def measure_stain(samples: Sequence[np.ndarray], glass: Colour, settings: StainSettings) -> Normalizer:
+    """Fits tissue samples of one slide. Raises SourceError for a slide that is not H&E."""
+    recipe = _recipe(settings)
+    if settings.stain == "none":
+        return Normalizer(recipe)
+    return fit_normalizer(samples, glass, recipe, _target(settings.stain_target, recipe))
 
 
 def check_stain_target(settings: StainSettings) -> None:
     """Raises UsageError for a target image that cannot be used."""
+    if settings.stain != "none":
+        _target(settings.stain_target, _recipe(settings))
+
+
+def _recipe(settings: StainSettings) -> Recipe:
+    return Recipe(**{field.name: getattr(settings, field.name) for field in dataclasses.fields(Recipe)})
+
+
+def _target(name: str, recipe: Recipe) -> Appearance:
+    if name.lower() in TARGETS:
+        return fit_target(name.lower(), recipe)
+    info = storage.stat(storage.absolute(name))
+    if info is None:
+        raise UsageError(f"--stain_target must be {', '.join(TARGETS)} or an image, but there is no file {name}.")
+    try:
+        return _fit_target_file(info, recipe)
+    except SourceError as error:
+        cause = "It does not look like H&E." if error.reason == "not_he" else error.detail
+        raise UsageError(f"--stain_target={name} cannot be used. {cause} Give a picture of H&E tissue.") from error
+
+
+@functools.lru_cache(maxsize=4)
+def _fit_target_file(info: storage.FileInfo, recipe: Recipe) -> Appearance:
+    from PIL import Image, UnidentifiedImageError
+
+    with blame_source("unreadable", "It must be a whole PNG, JPEG or TIFF file."), storage.open_read(info.path) as file:
+        try:
+            picture = Image.open(file)
+        except UnidentifiedImageError:
+            raise ValueError("It is not an image") from None
+        if picture.width * picture.height > MAX_TARGET_PIXELS:
+            raise SourceError("too_large", f"It has over {MAX_TARGET_PIXELS // 10**6} million pixels.")
+        on_glass = Image.alpha_composite(Image.new("RGBA", picture.size, WHITE), picture.convert("RGBA"))
+    return fit_target(np.asarray(on_glass.convert("RGB")), recipe)
 
 
 def _normalize(batch: Batch) -> Batch:
@@ -35,10 +72,11 @@ def _normalize(batch: Batch) -> Batch:
 
 
 class StainNormalize(beam.PTransform):
-    """Brings each sample to the target's colours, by the fit that its batch carries."""
+    """Brings each sample to the target's colours, by the fit that was measured for its slide while planning."""
 
     def __init__(self, settings: StainSettings) -> None:
         super().__init__()
+        check_stain_target(settings)
 
     def expand(self, batches: beam.PCollection[Batch]) -> beam.PCollection[Batch]:
         return batches | beam.Map(_normalize)

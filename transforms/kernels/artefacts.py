@@ -78,7 +78,7 @@ def _dark_ink(view: _View, cold: np.ndarray, grey: np.ndarray, tissue: np.ndarra
     # Blue ink over pink tissue is navy: the hue of pure haematoxylin, but over whole stretches.
     blueness = view.red / np.maximum(view.green, _MARKED)
     bluer = (blueness > max(0.8, _typical(blueness, tissue) + 0.25)) & (view.red > 0.4)
-    navy = bluer & (blueness > 1.0) & (view.red > 1.2)
+    navy = bluer & (blueness > 1.03) & (view.red > 1.2)
     sure = masks.wide_parts(opaque | (grey & (view.least > 0.5)), view.pixels(32))
     sure |= masks.wide_parts(cold | navy, view.pixels(24))
     return _spread(view, sure, dimmed | bluer)

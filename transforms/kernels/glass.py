@@ -1,5 +1,7 @@
 """The colour of a slide where nothing lies on it, and optical density against that colour."""
 
+import functools
+
 import cv2
 import numpy as np
 
@@ -7,6 +9,7 @@ Colour = tuple[int, int, int]
 
 # Typical scanned glass: assumed for a frame that shows none, and what normalised glass becomes.
 WHITE: Colour = (245, 245, 245)
+GREY_WEIGHTS = (0.2125, 0.7154, 0.0721)  # ITU-R BT.709, as scikit-image has them
 _DIMMEST_GLASS = 170
 _PROBES = 40_000
 
@@ -16,6 +19,7 @@ def is_dark(glass: Colour) -> bool:
     return max(glass) < _DIMMEST_GLASS
 
 
+@functools.lru_cache(maxsize=16)
 def density_table(glass: Colour) -> np.ndarray:
     """For cv2.LUT: each level's natural-log optical density in each channel. Brighter than glass counts as glass."""
     levels = np.arange(1, 257).reshape(1, 256, 1)
@@ -42,8 +46,9 @@ def find_glass(image: np.ndarray, absent: np.ndarray | None = None) -> Colour:
         return WHITE
     pixels, level = pixels[clear], dimmest[clear]
     glass = _colour(np.median(pixels[np.abs(level - np.percentile(level, 85, method="nearest")) <= 5], axis=0))
-    # Light only gets dimmer through tissue, so a flat patch with much that is brighter is pale tissue.
-    return WHITE if np.mean(~filler & (dimmest > min(glass) + 15)) > 0.25 * clear.mean() else glass
+    # A flat patch is pale tissue if much else is brighter, or if it is both dim and rare.
+    outshone = np.mean(~filler & (dimmest > min(glass) + 15)) > 0.25 * clear.mean()
+    return WHITE if outshone or (min(glass) < 234 and clear.sum() < 0.15 * (~filler).sum()) else glass
 
 
 def _probe(image: np.ndarray, absent: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,50 @@
+"""Reinhard et al. (2001): match the mean and spread of tissue along three decorrelated colour axes.
+
+The axes are Ruderman's brightness, yellow-blue and red-green, taken on optical density against the glass.
+"""
+
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from transforms.kernels.stain_fit import MAX_GAIN, StainFit, affine, expose
+
+_AXES = np.array([[1, 1, 1], [1, 1, -2], [1, -1, 0]]) / np.sqrt([[3], [6], [2]])
+
+
+class ColourStatistics(NamedTuple):
+    mean: np.ndarray
+    spread: np.ndarray
+
+
+def colour_statistics(tissue: np.ndarray) -> ColourStatistics:
+    """Of optical densities of shape (3, pixels)."""
+    along = _AXES @ tissue
+    return ColourStatistics(along.mean(axis=1), along.std(axis=1).clip(1e-3))
+
+
+def typical_statistics(target: StainFit) -> ColourStatistics:
+    """What real tissue measures once it has these stains. The shares are means over public H&E images."""
+    along = _AXES @ target.vectors * target.strengths
+    return ColourStatistics(along @ [0.25, 0.38], np.linalg.norm(along * [0.22, 0.22], axis=1))
+
+
+class ReinhardMap:
+    """The plain shift would paint glass, so it fades in from nothing at glass to all of it in pale tissue."""
+
+    def __init__(self, source: ColourStatistics, target: ColourStatistics, white: np.ndarray) -> None:
+        matrix = _AXES.T * np.minimum(target.spread / source.spread, MAX_GAIN) @ _AXES
+        wanted = target.mean * min(1, MAX_GAIN * source.mean[0] / target.mean[0])
+        shift = _AXES.T @ wanted - matrix @ _AXES.T @ source.mean
+        # Fading in no faster than this keeps darker tissue darker.
+        self._knee = max(source.mean[0] / np.sqrt(3) / 2, 2 * abs(shift.mean()) / matrix.sum(axis=1).mean())
+        self._linear = affine(-matrix, np.log(white))
+        self._shift = affine(-np.outer(shift, np.ones(3)) / (3 * self._knee), 0)
+
+    def __call__(self, density: np.ndarray) -> np.ndarray:
+        """The RGB image for an image of optical densities, which it overwrites."""
+        log_levels = cv2.transform(density, self._linear)
+        cv2.threshold(density, self._knee, 0, cv2.THRESH_TRUNC, density)
+        cv2.add(log_levels, cv2.transform(density, self._shift), log_levels)
+        return expose(log_levels)

@@ -1,0 +1,139 @@
+"""What a slide's stains look like, and the colour map that takes one such fit to another.
+
+Densities are natural logarithms, in arrays of shape (3, pixels).
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from transforms.kernels.glass import Colour, density
+from transforms.kernels.stain_vectors import macenko_vectors, percentile, vahadane_vectors
+
+MAX_GAIN = 2.0  # by which differences in optical density, and so noise, may grow
+_MAX_LONE_GAIN = 1.5  # where one stain is missing, the other's strength says more of the tissue than of the lab
+_MEDIAN_WEIGHT = 0.35
+_LEAST_PIXELS = 100
+_STAINED = 0.1
+_NOISY = 1.5
+
+
+class StainFit(NamedTuple):
+    """The stains of a slide, a sample or a target."""
+
+    vectors: np.ndarray  # 3 x 2: the density that a unit of haematoxylin, and of eosin, adds to each channel
+    strengths: np.ndarray  # the 99th percentile of each stain's amount
+    medians: np.ndarray  # each stain's amount in the tissue's median colour
+    seen: np.ndarray  # for each stain, 1 if it was plainly there, down to 0 if its vector is the target's
+
+
+def _named_target(vectors: list[list[float]], strengths: np.ndarray) -> StainFit:
+    medians = strengths * [0.2, 0.4]  # the shares that real tissue has
+    return StainFit(np.array(vectors), strengths, medians, np.ones(2))
+
+
+TARGETS = {
+    "standard": _named_target([[0.5626, 0.2159], [0.7201, 0.8012], [0.4062, 0.5581]], np.array([1.9705, 1.0308])),
+    "tupac": _named_target(
+        [[0.54598845, 0.322116], [0.72385198, 0.76419107], [0.42182333, 0.55879629]],
+        np.array([0.82791151, 0.61137274]) * np.log(10),
+    ),
+}
+
+
+def sample_density(images: Sequence[np.ndarray], glass: Colour, count: int) -> np.ndarray:
+    """The densities of about `count` evenly spread pixels, less those that are glass."""
+    step = max(1, round((sum(image.size for image in images) / 3 / count) ** 0.5)) | 1  # odd: JPEG blocks are even
+    pixels = np.concatenate([image[::step, ::step].reshape(1, -1, 3) for image in images], axis=1)
+    found = np.concatenate(cv2.split(density(pixels, glass)))
+    return found.compress(found.max(axis=0) > _STAINED, axis=1)
+
+
+def is_other_stain(found: np.ndarray) -> bool:
+    """Haematoxylin with eosin absorbs green most. A counterstain alone, DAB and trichrome's blue do not."""
+    red, green, blue = found.compress(found.max(axis=0) > 2 * _STAINED, axis=1)
+    if len(green) < max(_LEAST_PIXELS, 0.05 * found.shape[1]):
+        return False
+    rival = np.maximum(red, blue)
+    return bool(np.mean(rival < 0.95 * green) < 0.6 or np.mean(rival > 1.15 * green) > 0.2)
+
+
+def tissue_density(found: np.ndarray) -> np.ndarray | None:
+    """Leaves out ink, dirt and pigment that the mask was too coarse to see. None if too little is left."""
+    red, green, blue = found
+    tissue = (red < 1.15 * green) & (blue < green) & (np.minimum(red, blue) < 0.85 * green)
+    return found.compress(tissue, axis=1) if np.count_nonzero(tissue) >= _LEAST_PIXELS else None
+
+
+def fit_stains(tissue: np.ndarray, fallback: np.ndarray, alpha: float, floor: float, sparse: bool) -> StainFit:
+    """By Macenko's method, or Vahadane's if `sparse`. A stain that is not there takes its vector from `fallback`."""
+    dense = tissue.min(axis=0) >= floor
+    if dense.mean() < 0.2:  # faded tissue, or eosin so pure that it passes all red
+        dense = tissue[1] >= np.median(tissue[1])
+    chosen = tissue.compress(dense, axis=1)
+    vectors = macenko_vectors(chosen, alpha)
+    if sparse:
+        vectors = vahadane_vectors(tissue[:, :: 1 + tissue.shape[1] // 2000].astype(np.float64), vectors)
+    vectors, seen = _plausible(vectors, fallback)
+    medians = np.linalg.pinv(vectors) @ [percentile(channel.copy(), 50) for channel in tissue]
+    strengths = strengths_of(vectors, tissue)
+    # In the darkest nuclei a few grey levels of noise look like a lot of eosin.
+    clear = tissue[1] <= max(_NOISY, percentile(tissue[1].copy(), 80))
+    strengths[1] = strengths_of(vectors, tissue.compress(clear, axis=1))[1]
+    return StainFit(vectors, strengths.clip(0.01), medians, seen)
+
+
+def strengths_of(vectors: np.ndarray, found: np.ndarray) -> np.ndarray:
+    return np.array([percentile(amounts, 99) for amounts in np.linalg.pinv(vectors).astype(np.float32) @ found])
+
+
+def _plausible(vectors: np.ndarray, fallback: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """In tissue with one stain, the 'other' is noise about the first. Fades such a vector into the fallback."""
+
+    def blend(shares: np.ndarray) -> np.ndarray:
+        mixed = vectors * shares + fallback * (1 - shares)
+        return mixed / np.linalg.norm(mixed, axis=0)
+
+    vectors = vectors[:, np.argsort(vectors[2] - vectors[0])]  # haematoxylin is the bluer
+    red_to_green = vectors[0] / vectors[1].clip(1e-3)
+    seen = np.array([np.interp(red_to_green[0], [0.45, 0.6], [0, 1]), np.interp(red_to_green[1], [0.88, 1.0], [1, 0])])
+    degrees_apart = np.degrees(np.arccos(min(1.0, blend(seen).prod(axis=1).sum())))
+    seen *= np.interp(degrees_apart, [6, 12], [0, 1])
+    return blend(seen), seen
+
+
+def density_map(source: StainFit, target: StainFit) -> np.ndarray:
+    """The 3 x 3 matrix that turns the source's optical densities into the target's."""
+    gains = target.strengths / source.strengths
+    # A percentile speaks for the darkest nuclei alone, so the bulk of the tissue has a say in both gains.
+    wanted = target.medians.sum()
+    gains *= (wanted / max(gains @ source.medians, 0.01)) ** _MEDIAN_WEIGHT
+    both = source.seen.min()
+    gains = both * gains + (1 - both) * min(wanted / max(source.medians.sum(), 0.01), _MAX_LONE_GAIN)
+    # What is neither stain, such as blood or pigment, passes through along the third axis.
+    matrix = _basis(target.vectors) * [*gains, min(1, *gains)] @ np.linalg.inv(_basis(source.vectors))
+    return _bounded(matrix, source.vectors @ source.medians)
+
+
+def _bounded(matrix: np.ndarray, colour: np.ndarray) -> np.ndarray:
+    """Limits the gain along the tissue's usual colour and across it apart, so that the usual hue stays on target."""
+    along = matrix @ np.outer(colour, colour) / (colour @ colour)
+    left, stretch, right = np.linalg.svd(matrix - along)
+    return along * min(1, MAX_GAIN / np.linalg.norm(along)) + left * np.minimum(stretch, MAX_GAIN) @ right
+
+
+def _basis(vectors: np.ndarray) -> np.ndarray:
+    normal = np.cross(vectors[:, 0], vectors[:, 1])
+    return np.column_stack([vectors, normal / np.linalg.norm(normal)])
+
+
+def expose(log_levels: np.ndarray) -> np.ndarray:
+    """Natural logarithms of grey levels to uint8. Overwrites its argument."""
+    return cv2.convertScaleAbs(cv2.exp(log_levels, log_levels))
+
+
+def affine(matrix: np.ndarray, offset: np.ndarray | float) -> np.ndarray:
+    """The 3 x 4 matrix that cv2.transform takes."""
+    return np.column_stack([matrix, np.broadcast_to(offset, 3)]).astype(np.float32)
