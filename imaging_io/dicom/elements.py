@@ -14,14 +14,13 @@ from typing import Any, BinaryIO, Self
 
 from pydicom import uid
 from pydicom.charset import convert_encodings
-from pydicom.datadict import DicomDictionary
 from pydicom.dataelem import RawDataElement, convert_raw_data_element
 from pydicom.filereader import data_element_generator
 from pydicom.multival import MultiValue
 
+from imaging_io.dicom.keywords import TAGS, value_representation
 from imaging_io.errors import SourceError
 
-TAGS = {entry[4]: tag for tag, entry in DicomDictionary.items()}
 UNDEFINED_LENGTH = 0xFFFFFFFF
 _PIXEL_DATA = TAGS["PixelData"]
 _FIRST_PIXEL_TAG = TAGS["FloatPixelData"]
@@ -71,10 +70,13 @@ class Elements:
     def text(self, keyword: str) -> str:
         """Any element's value, with a backslash between several."""
         element = self._found.get(TAGS[keyword])
-        if element is None:
+        if element is None or not element.value:
             return ""
-        if DicomDictionary[TAGS[keyword]][0] in ("UI", "CS", "DS", "IS"):
+        vr = value_representation(keyword)
+        if vr in ("UI", "CS", "DS", "IS"):
             return self.code(keyword)
+        if vr == "US or SS":
+            element = element._replace(VR="SS" if self.word("PixelRepresentation") else "US")
         return _decoded_text(element._replace(value_tell=0), self.code("SpecificCharacterSet"))
 
     def items(self, keyword: str) -> list["Elements"]:

@@ -41,17 +41,17 @@ class Plane(NamedTuple):
     """How a frame's pixel grid lies in the patient, wherever its corner is."""
 
     orientation: tuple[float, ...] | None  # the direction along a row, then the direction down a column
-    spacing: tuple[float, ...] | None  # mm between rows, mm between columns
+    spacing: tuple[float, float] | None  # mm between rows, mm between columns
 
 
 class Instance(NamedTuple):
     """One file."""
 
     file: FileInfo
+    series_uid: str
     sop_uid: str
     frames: int
     format: PixelFormat
-    values: tuple[str, ...]  # of the keywords that were asked for, as DICOM spells them
 
 
 class Frame(NamedTuple):
@@ -66,6 +66,7 @@ class Frame(NamedTuple):
     position: tuple[float, ...] | None  # the centre of its first pixel, in patient coordinates (LPS, mm)
     phase: tuple[float, ...]  # temporal position, stack, echo and acquisition numbers; 0 where there is none
     instance_number: float
+    values: tuple[str, ...]  # of the keywords that were asked for, as DICOM spells them
 
     @property
     def path(self) -> str:

@@ -5,15 +5,15 @@ import hashlib
 import posixpath
 import re
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from pydicom.config import IGNORE
 from pydicom.uid import UID
 
 from imaging_io import storage
 from imaging_io.dicom.calibration import calibration, pixel_format
-from imaging_io.dicom.elements import TAGS, DataSet, Elements, read_data_set
+from imaging_io.dicom.elements import DataSet, Elements, read_data_set
 from imaging_io.dicom.frames import Frame, Instance, Plane
+from imaging_io.dicom.keywords import TAGS
 from imaging_io.dicom.pixels import locate_frames
 from imaging_io.errors import SourceError, is_environment_fault
 from imaging_io.storage import FileInfo
@@ -48,7 +48,7 @@ class Selection:
 
     modalities: tuple[str, ...] = ("CT",)
     filters: tuple[tuple[str, str], ...] = ()  # a keyword, and a pattern to find in its value
-    keywords: tuple[str, ...] = ()  # for Instance.values
+    keywords: tuple[str, ...] = ()  # for Frame.values
     assumed_rescale: tuple[float, ...] = ()
 
     @functools.cached_property
@@ -57,14 +57,8 @@ class Selection:
         return frozenset(TAGS[name] for name in names)
 
 
-class Header(NamedTuple):
-    study_uid: str
-    series_uid: str
-    frames: list[Frame]
-
-
-def read_header(file: FileInfo, selection: Selection) -> Header:
-    """Raises SourceError for a file that is not a wanted image (skipped) or is a broken one (failed)."""
+def read_header(file: FileInfo, selection: Selection) -> list[Frame]:
+    """A file's frames. Raises SourceError for one that is not a wanted image (skipped) or is broken (failed)."""
     try:
         with storage.open_read(file.path) as stream:
             if file.size < 132 and (file.size == 0 or file.path.lower().endswith(".dcm")):
@@ -90,19 +84,20 @@ def _empty_file(file: FileInfo) -> SourceError:
     return SourceError("not_dicom", "Not a DICOM file.", "skipped")
 
 
-def _header(file: FileInfo, data: DataSet, selection: Selection) -> Header:
+def _header(file: FileInfo, data: DataSet, selection: Selection) -> list[Frame]:
     elements = data.elements
     _require_pixels(data)
     layers = _frame_elements(elements)
     _screen(data, layers[0], selection)
     format = pixel_format(elements, data.syntax)
     sop_uid = elements.code("SOPInstanceUID") or data.meta.code("MediaStorageSOPInstanceUID")
-    values = tuple(sop_uid if name == "SOPInstanceUID" else layers[0].text(name) for name in selection.keywords)
-    instance = Instance(file, sop_uid, len(layers), format, values)
+    series_uid = elements.code("SeriesInstanceUID") or _stand_in_series_uid(file, elements)
+    instance = Instance(file, series_uid, sop_uid, len(layers), format)
+    known = {"SOPInstanceUID": sop_uid, "SeriesInstanceUID": series_uid, "TransferSyntaxUID": data.syntax}
     is_ct = elements.code("Modality").upper() == "CT"
     # A classic multi-frame image gives the position of its first frame only.
     has_positions = len(layers) == 1 or layers[0] is not layers[1]
-    frames = [
+    return [
         Frame(
             instance,
             number,
@@ -112,11 +107,10 @@ def _header(file: FileInfo, data: DataSet, selection: Selection) -> Header:
             layer.numbers("ImagePositionPatient", 3) if has_positions else None,
             _phase(layer),
             elements.first_number("InstanceNumber") or 0,
+            tuple(known.get(keyword) or layer.text(keyword) for keyword in selection.keywords),
         )
         for number, (layer, span) in enumerate(zip(layers, locate_frames(data, instance), strict=True))
     ]
-    series_uid = elements.code("SeriesInstanceUID") or _stand_in_series_uid(file, elements)
-    return Header(elements.code("StudyInstanceUID"), series_uid, frames)
 
 
 def _sop_class(data: DataSet) -> str:
@@ -186,7 +180,9 @@ def _plane(orientation: tuple[float, ...] | None, spacing: tuple[float, ...] | N
         products = (sum(x * y for x, y in zip(u, v, strict=True)) for u, v in ((a, a), (b, b), (a, b)))
         if any(abs(found - expected) > 0.02 for found, expected in zip(products, (1, 1, 0), strict=True)):
             orientation = None
-    return Plane(orientation, spacing if spacing and min(spacing) > 1e-6 and max(spacing) < 1e3 else None)
+    if spacing and all(1e-6 < side < 1e3 for side in spacing):
+        return Plane(orientation, (spacing[0], spacing[1]))
+    return Plane(orientation, None)
 
 
 def _phase(elements: Elements) -> tuple[float, ...]:

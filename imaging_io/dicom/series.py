@@ -1,6 +1,5 @@
 """The frames of one series as ordered stacks. Geometry comes from positions, never from tilt or gap tags."""
 
-import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -125,8 +124,8 @@ def _phases(frames: list[Frame], levels: list[int]) -> Sequence[tuple[float, ...
     if needed == 1:
         return [()] * len(frames)
     numbers = [frame.phase for frame in frames]
-    each_number = ([(number,) for number in column] for column in zip(*numbers, strict=True))
-    for keys in itertools.chain(each_number, [numbers, list(_sweeps(levels))]):
+    each_number = [[phase[at : at + 1] for phase in numbers] for at in range(len(numbers[0]))]
+    for keys in (*each_number, numbers, list(_sweeps(levels))):
         if len(set(keys)) == needed and len(set(zip(keys, levels, strict=True))) == len(frames):
             return keys
     visits: Counter[int] = Counter()
@@ -139,7 +138,7 @@ def _phases(frames: list[Frame], levels: list[int]) -> Sequence[tuple[float, ...
 
 def _sweeps(levels: list[int]) -> Iterator[tuple[float, ...]]:
     """Counts passes over the body: a new one starts when, in instance order, a level comes again."""
-    sweep, seen = 0, set()
+    sweep, seen = 0, set[int]()
     for level in levels:
         if level in seen:
             sweep, seen = sweep + 1, set()

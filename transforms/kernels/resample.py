@@ -117,4 +117,7 @@ def _weights(grid: Grid, interpolation: str) -> np.ndarray:
     gap = float(np.quantile(np.diff(heights), 0.25))
     count = math.ceil(grid.spacing[0] / gap - 0.05) if interpolation == "area" else 1
     across = ((np.arange(max(count, 1)) + 0.5) / max(count, 1) - 0.5) * grid.spacing[0]
-    return sum(curve(np.clip(grid.planes + offset, 0, heights[-1])) for offset in across) / len(across)
+    weights = np.zeros((grid.depth, len(heights)))
+    for offset in across:
+        weights += curve(np.clip(grid.planes + offset, 0, heights[-1]))
+    return weights / len(across)

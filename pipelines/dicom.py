@@ -1,0 +1,28 @@
+"""Turns DICOM CT and a table of labels into a dataset of slices or volumes."""
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from pipelines.dataset_job import dataset_command
+from transforms.dicom_settings import DicomSettings
+
+if TYPE_CHECKING:
+    import apache_beam as beam
+
+
+def build(pipeline: "beam.Pipeline", settings: DicomSettings) -> None:
+    # Imported here, so that --help does not wait for Beam.
+    from transforms import HounsfieldRescale, ListInputs, ReadDicom, ReadLabels, Resize, Window, WriteDataset
+
+    labels = pipeline | ReadLabels(settings)
+    scans = pipeline | ListInputs(settings) | ReadDicom(settings, labels)
+    scans | HounsfieldRescale(settings) | Resize(settings) | Window(settings) | WriteDataset(settings)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return dataset_command("dicom", __doc__, DicomSettings, build, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

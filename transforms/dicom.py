@@ -1,0 +1,64 @@
+"""ReadDicom: from listed files to batches of stored values, labelled and split."""
+
+import functools
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.pvalue import AsSingleton
+
+from imaging_io.storage import FileInfo
+from transforms.batch import Batch
+from transforms.dicom_cohort import choose_key, count_matches, settle, summarise
+from transforms.dicom_decode import decode_unit
+from transforms.dicom_mean import MeasureMean
+from transforms.dicom_plan import cut_units, plan_series
+from transforms.dicom_series import ChunkFiles, order_series, read_headers
+from transforms.dicom_settings import DicomSettings
+from transforms.labels import Labels, ReadLabels
+from transforms.run import Run
+from transforms.thin import Thin
+from transforms.units import DecodeUnits, DispatchUnits
+
+
+class ReadDicom(beam.PTransform):
+    """Parses each header once, settles series, labels, splits and thinning, and then decodes what is left.
+
+    `labels` comes from ReadLabels; without it, the table that the settings name is read.
+    """
+
+    def __init__(self, settings: DicomSettings, labels: beam.PCollection[Labels] | None = None) -> None:
+        super().__init__()
+        self._settings, self._labels = settings, labels
+
+    def expand(self, files: beam.PCollection[FileInfo]) -> beam.PCollection[Batch]:
+        settings, run = self._settings, Run.of(files.pipeline, self._settings)
+        labels = AsSingleton(self._labels or files.pipeline | ReadLabels(settings))
+        series = (
+            files
+            | "Chunk" >> beam.ParDo(ChunkFiles(run)).with_output_types(Any)
+            | beam.Reshuffle()
+            | "ReadHeaders" >> run.step(read_headers, labels, yields=tuple[str, Any])
+            | beam.GroupByKey()
+            | "OrderSeries" >> run.step(order_series)
+        )
+        key = AsSingleton(
+            series
+            | "CountMatches" >> run.step(count_matches, labels)
+            | "GatherCounts" >> beam.combiners.ToList()
+            | "ChooseKey" >> run.step(choose_key, labels)
+        )
+        cohort = AsSingleton(
+            series
+            | "Summarise" >> run.step(summarise, labels, key)
+            | "GatherSeries" >> beam.combiners.ToList()
+            | "Settle" >> run.step(settle, labels, key)
+        )
+        units = (
+            series
+            | "Plan" >> run.step(plan_series, labels, cohort)
+            | Thin(settings)
+            | "CutUnits" >> run.step(cut_units)
+        )
+        if settings.fixed_center() is None and not settings.plan_only:
+            units |= MeasureMean(settings)
+        return units | DispatchUnits(settings) | DecodeUnits(settings, functools.partial(decode_unit, run))

@@ -1,0 +1,119 @@
+"""Fills a unit's batch with stored values."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from imaging_io.dicom.frames import Frame
+from imaging_io.dicom.keywords import tag_value
+from imaging_io.dicom.pixels import read_stored
+from imaging_io.errors import SourceError
+from imaging_io.manifest import Feature
+from transforms.batch import Batch, Outcome, Sample
+from transforms.dicom_geometry import volume_grid
+from transforms.dicom_plan import Record, Work
+from transforms.dicom_planes import Scan, as_channels
+from transforms.dicom_preview import preview_of
+from transforms.dicom_series import Packed, id_of
+from transforms.dicom_settings import DicomSettings
+from transforms.run import Run
+
+# A list has no absent items. One of whole numbers has no stand-in for them either, so it is absent as a whole.
+_MISSING_ITEM = {"float": math.nan, "bytes": ""}
+
+
+def decode_unit(run: Run, batch: Batch, packed: Packed[Work]) -> Batch:
+    work, settings = packed.unpack(), run.settings
+    block, errors = _read_block(list(work.frames.values()))
+    batch = replace(
+        batch, outcomes=tuple(o.stopped(errors[o.source]) if o.source in errors else o for o in batch.outcomes)
+    )
+    row_of = {index: row for row, (index, frame) in enumerate(work.frames.items()) if frame.path not in errors}
+    if settings.unit == "slice":
+        records = (record for record in work.records if record.level in row_of)
+        batch = replace(batch, samples=tuple(_slice(record, work, block, row_of, settings) for record in records))
+    else:
+        try:
+            batch = _with_volume(batch, work, block, row_of, settings)
+        except SourceError as error:  # too few slices are left
+            return batch.stopped(error)
+    if work.preview and batch.samples:
+        planes = {index: (block[row], work.frames[index]) for index, row in row_of.items()}
+        preview_of(planes, work.preview, settings).save(run, batch.samples[0].source)
+    return batch
+
+
+def _read_block(frames: Sequence[Frame]) -> tuple[np.ndarray, dict[str, SourceError]]:
+    """A plane for each frame, and the error of each file that could not be read."""
+    format = frames[0].instance.format
+    dtype = np.result_type(*{frame.instance.format.dtype for frame in frames})
+    block, errors = np.empty((len(frames), format.rows, format.columns), dtype), {}
+    by_file = sorted(range(len(frames)), key=lambda row: (frames[row].path, frames[row].offset))
+    for path, group in itertools.groupby(by_file, lambda row: frames[row].path):
+        rows = list(group)
+        try:
+            read_stored([frames[row] for row in rows], [block[row] for row in rows])
+        except SourceError as error:
+            errors[path] = error
+    return block, errors
+
+
+def _shared_features(record: Record, frame: Frame, work: Work, settings: DicomSettings) -> dict[str, Any]:
+    return {
+        "id": record.id,
+        "study_uid": id_of(frame, "StudyInstanceUID") or None,
+        "series_uid": frame.instance.series_uid,
+        "stack": record.stack,
+        **{keyword: tag_value(keyword, frame.values[work.keywords.index(keyword)]) for keyword in settings.tags},
+        **record.labels,
+    }
+
+
+def _slice(record: Record, work: Work, block: np.ndarray, row_of: Mapping[int, int], settings: DicomSettings) -> Sample:
+    assert record.level is not None
+    frame, shown = work.frames[record.level], [record.level]
+    # Past the end of the stack, or at a broken file, the slice one step nearer is shown again.
+    for distance in range(1, settings.neighbors + 1):
+        below, above = record.level - distance, record.level + distance
+        shown = [below if below in row_of else shown[0], *shown, above if above in row_of else shown[-1]]
+    features = _shared_features(record, frame, work, settings) | {
+        "sop_uid": frame.instance.sop_uid or None,
+        "frame": frame.number,
+        "slice_index": record.level,
+        "spacing": frame.plane.spacing and list(frame.plane.spacing),
+        "image_position": frame.position and list(frame.position),
+    }
+    image = as_channels(block, [row_of[index] for index in shown])
+    return Sample(image, features, frame.path, Scan([work.frames[index] for index in shown]))
+
+
+def _with_volume(
+    batch: Batch, work: Work, block: np.ndarray, row_of: Mapping[int, int], settings: DicomSettings
+) -> Batch:
+    """Broken files leave gaps, which Resize bridges as it does any other."""
+    frames = [work.frames[index] for index in row_of]
+    grid, placement = volume_grid(frames, block.shape[1:], None)
+    features = _shared_features(work.records[0], frames[0], work, settings)
+    for name, feature in batch.features.items():
+        if feature.label and feature.shape:
+            features[name] = _without_gaps([features[name][index] for index in row_of], feature)
+    if lost := len(block) - len(frames):
+        block = block[list(row_of.values())]
+        batch = replace(batch, outcomes=tuple(_warned(outcome, lost) for outcome in batch.outcomes))
+    # A tilted or uneven stack has no affine until it is resampled.
+    features |= placement if grid.keeps_voxels else {}
+    return replace(batch, samples=(Sample(block[..., None], features, frames[0].path, Scan(frames)),))
+
+
+def _without_gaps(values: list[Any], feature: Feature) -> list[Any] | None:
+    filled = [_MISSING_ITEM.get(feature.type) if value is None else value for value in values]
+    return None if None in filled or all(value is None for value in values) else filled
+
+
+def _warned(outcome: Outcome, lost: int) -> Outcome:
+    warnings = [outcome.facts.get("warning"), f"The volume was made without {lost} unreadable slice(s)"]
+    return replace(outcome, facts={"warning": "; ".join(map(str, filter(None, warnings)))})
