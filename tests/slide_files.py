@@ -8,6 +8,7 @@ import cv2
 import imagecodecs
 import numpy as np
 import tifffile
+from PIL import ImageCms
 from pydicom import Dataset, FileMetaDataset, encaps, uid
 
 # codec: the TIFF tags that go with it.
@@ -207,7 +208,7 @@ def write_mrxs(path, pixels=None, *, mpp=0.5, tile=128):
 def write_vms(path, pixels=None, *, mpp=0.5):
     """A Hamamatsu slide: a text file that names JPEGs with restart markers."""
     pixels = picture(768, 512) if pixels is None else pixels
-    path, options = Path(path), [cv2.IMWRITE_JPEG_RST_INTERVAL, 4]
+    path, options = Path(path), [cv2.IMWRITE_JPEG_RST_INTERVAL, 8, cv2.IMWRITE_JPEG_SAMPLING_FACTOR, 0x111111]
     for suffix, image in ("", pixels), ("_map2", reduced(pixels, 4)):
         path.with_name(f"{path.stem}{suffix}.jpg").write_bytes(cv2.imencode(".jpg", image[..., ::-1], options)[1])
     path.write_text(
@@ -310,6 +311,18 @@ def overwrite(path, offset, data):
 
 
 def damage_tile(path, number, level=0):
-    """Blanks the second half of a tile."""
+    """Ends a tile half-way, and blanks the rest."""
     offset, length = tile_range(path, number, level)
-    overwrite(path, offset + length // 2, bytes(length - length // 2))
+    overwrite(path, offset + length // 2, b"\xff\xd9".ljust(length - length // 2, b"\0"))
+
+
+def whole(slide, plane=None):
+    """All of a plane of an open slide, or None if any of it is damaged."""
+    plane = plane or slide.planes[0]
+    return slide.read(plane, np.array([[0, 0, *plane.size]]))[0]
+
+
+def swapped_profile():
+    """An ICC profile of sRGB with the red and blue primaries exchanged."""
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    return profile.replace(b"rXYZ", b"-XYZ").replace(b"bXYZ", b"rXYZ").replace(b"-XYZ", b"bXYZ")

@@ -14,7 +14,7 @@ from imaging_io.slides.source import Decoder
 _START_OF_IMAGE, _END_OF_IMAGE = b"\xff\xd8", b"\xff\xd9"
 _START_OF_CODESTREAM, _START_OF_TILE, _START_OF_DATA = b"\xff\x4f\xff\x51", b"\xff\x90\x00\x0a", b"\xff\x93"
 # Any marker but SOP and EPH, unless it is in fact the packet counter that follows an SOP.
-_STRAY_MARKER = re.compile(rb"\xff(?<!\x91\x00\x04\xff)(?<!\x91\x00\x04.\xff)[\x90\x93-\xfe]", re.DOTALL)
+_STRAY_MARKER = re.compile(rb"\xff(?<!\x91\x00\x04\xff)(?<!\x91\x00\x04.\xff)[\x90\x93-\xff]", re.DOTALL)
 # Adobe's APP14 marker with transform 0, which tells libjpeg that the components are R, G and B.
 _RGB_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
 _CHROMA = np.array([[0, 1.402], [-0.344136, -0.714136], [1.772, 0]])

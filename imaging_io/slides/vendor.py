@@ -10,7 +10,7 @@ import numpy as np
 import openslide
 
 from imaging_io.errors import SourceError, StorageError
-from imaging_io.slides.planes import Level, Size, whole_downsample
+from imaging_io.slides.planes import MAX_TILE_PIXELS, Level, Size, whole_downsample
 from imaging_io.slides.source import COPY_AGAIN, TileSource, positive_number, positive_pair
 from imaging_io.slides.tile_codecs import shrink
 
@@ -88,6 +88,8 @@ class OpenSlideSource(TileSource):
 def _tile(properties: dict[str, str], level: int) -> Size:
     """The stored tile where it is of a handy shape. NDPI's are ribbons, and MRXS's lie on no grid."""
     width, height = (int(properties.get(f"openslide.level[{level}].tile-{side}", 0)) for side in ("width", "height"))
+    if width * height > MAX_TILE_PIXELS:  # OpenSlide aborts the process when it cannot allocate a tile
+        raise SourceError("too_large", f"The header claims tiles of {width} x {height} pixels. {COPY_AGAIN}")
     return (width, height) if all(128 <= side <= 2048 and side % 8 == 0 for side in (width, height)) else (512, 512)
 
 
