@@ -14,7 +14,9 @@ class StainSettings(Settings):
     stain_fit: Literal["slide", "sample"] = setting(
         "slide", help="measure the stains once for each slide, or on every sample (slower, and leaves seams)"
     )
-    stain_target: str = setting("standard", help="the colours to normalise to: standard, tupac or an H&E image")
+    stain_target: str = setting(
+        "standard", help="the colours to normalise to: standard, tupac or an H&E image", path=("standard", "tupac")
+    )
     macenko_alpha: float = setting(
         1.0, help="percentile of the colour angles that counts as a pure stain", minimum=0, maximum=49
     )
