@@ -13,7 +13,7 @@ from imaging_io.loaders.feed import Feed
 _WORKER_SLOTS = 256
 
 
-def process_rank() -> dict[str, int]:
+def process_rank() -> dict[str, Any]:
     """This process's place in a distributed job, also under torchrun before the process group starts."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return {"rank": torch.distributed.get_rank(), "world_size": torch.distributed.get_world_size()}

@@ -1,0 +1,160 @@
+"""Plans a repack in one process that streams the index: each unit is the index rows of one new shard."""
+
+import math
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from imaging_io import storage
+from imaging_io.errors import SourceError, UsageError
+from imaging_io.index import index_chunks
+from imaging_io.manifest import INDEX_COLUMNS, Feature, Manifest
+from imaging_io.shards import SHARD_FORMATS
+from imaging_io.tables import find_column
+from transforms.batch import Batch, Outcome, Unit
+from transforms.labels import Labels
+from transforms.repack.cohort import Reseating
+from transforms.repack.pixels import Recoding
+from transforms.repack.settings import RepackSettings
+from transforms.repack.spill import Spill
+from transforms.repack.subset import subset
+from transforms.run import Run, digest
+from transforms.splits import draw
+
+ROW = "row"
+CHUNK_ROWS = 50_000  # index rows handled at a time, and about as many go into each new index file
+_SIZED_ROWS = 2048
+_SIZE = "\0size"  # no feature is named so
+
+
+@dataclass(frozen=True)
+class ShardPlan:
+    rows_path: str  # the rows lie in the work folder, as the local runner holds every unit in memory
+    recoding: Recoding
+    first_row: int
+
+    def rows(self) -> pa.Table:
+        return pa.ipc.open_stream(storage.read_bytes(self.rows_path)).read_all()
+
+
+def plan_units(run: Run, labels: Labels, manifest: Manifest, recoding: Recoding) -> Iterator[Unit]:
+    settings: RepackSettings = run.settings
+    features = {name: feature for name, feature in manifest.features.items() if name != "image"}
+    if manifest.settings.get("row_numbers"):
+        del features[ROW]
+
+    def old_chunks() -> Iterator[pa.Table]:
+        return index_chunks(settings.folder, manifest, CHUNK_ROWS)
+
+    regroups = settings.labels_csv or settings.splits or settings.folds or settings.group_by or settings.patient_regex
+    reseating = Reseating(old_chunks, manifest, features, labels.table(), settings) if regroups else None
+    features = reseating.features if reseating else features
+
+    def chunks() -> Iterator[pa.Table]:
+        for rows in old_chunks():
+            yield (reseating.apply(rows) if reseating else rows).select([*features, *INDEX_COLUMNS])
+
+    if settings.row_numbers and find_column(ROW, features):
+        raise UsageError(f"--row_numbers stores {ROW}, but {settings.folder} has a feature of that name. Leave it out.")
+    stored = features | ({ROW: Feature("int64")} if settings.row_numbers else {})
+    origin = digest(
+        manifest.facts.get("runs"), [[vars(s) for s in shards] for shards in manifest.splits.values()], labels.version
+    )
+    done = 0
+    for number, (split, rows) in enumerate(
+        _shards(subset(chunks, features, settings), manifest, stored, recoding, settings)
+    ):
+        name = run.unit_name(origin, number)
+        work = ShardPlan(run.work_path("rows", name), recoding, done + 1)
+        if not settings.plan_only:
+            _write_rows(work.rows_path, rows.drop_columns(_SIZE))
+        batch = Batch((), part=1 + done // CHUNK_ROWS, order=(number,), unit=name, split=split, features=stored)
+        yield Unit(batch, work, len(rows), encoded_bytes=int(rows[_SIZE].to_numpy().sum()))
+        done += len(rows)
+    if reseating and reseating.unlabelled:
+        yield _stopped(reseating.unlabelled)
+    run.note("repack", _facts(settings, manifest, reseating.facts if reseating else {}, done))
+
+
+def _shards(
+    kept: Iterator[tuple[str, pa.Table]],
+    manifest: Manifest,
+    features: Mapping[str, Feature],
+    recoding: Recoding,
+    settings: RepackSettings,
+) -> Iterator[tuple[str, pa.Table]]:
+    """The rows of each new shard, in the order in which dataset.json will list them."""
+    room = settings.shard_mb * 1e6 - SHARD_FORMATS[str(settings.format)].overhead({**features, "image": recoding.new})
+    totals, largest, seen = Counter[str](), 0, 0
+    with tempfile.TemporaryDirectory(prefix="microtome-repack-") as folder:
+        spill = Spill(folder, manifest.records(), 2**64 if settings.shuffle else manifest.records())
+        for split, rows in kept:
+            sizes = _record_sizes(rows, recoding.lengths(rows), settings)
+            shuffled = (draw(settings.seed, "shuffle", one) for one in rows["id"].to_pylist())
+            keys = np.fromiter(shuffled if settings.shuffle else range(seen, seen + len(rows)), np.uint64)
+            spill.add(split, rows.append_column(_SIZE, pa.array(sizes)), keys)
+            totals[split] += int(sizes.sum())
+            largest, seen = max(largest, int(sizes.max())), seen + len(rows)
+        for split in sorted(totals, key=lambda name: (name != "train", name)):
+            # A shard takes the records that start within its share, so it can run over by one record.
+            count = 1 if totals[split] <= room else math.ceil(totals[split] / max(room - largest, room / 2, 1))
+            yield from ((split, rows) for rows in _cut(spill.sorted(split), totals[split] / count))
+
+
+def _record_sizes(rows: pa.Table, lengths: np.ndarray, settings: RepackSettings) -> np.ndarray:
+    """What the writer will charge for each record, so that it never has to cut a planned shard in two."""
+    size_bound = SHARD_FORMATS[str(settings.format)].size_bound
+    row = {ROW: 10**12} if settings.row_numbers else {}
+    batches = rows.drop_columns(list(INDEX_COLUMNS)).to_batches(_SIZED_ROWS)
+    records = (record for batch in batches for record in batch.to_pylist())
+    # Only an image's length is asked for, and a range has one.
+    return np.array(
+        [size_bound({**record, **row, "image": range(n)}) for record, n in zip(records, lengths.tolist(), strict=True)]
+    )
+
+
+def _cut(tables: Iterator[pa.Table], share: float) -> Iterator[pa.Table]:
+    passed, current, pending = 0, 0, list[pa.Table]()
+    for rows in tables:
+        sizes = rows[_SIZE].to_numpy()
+        numbers = (passed + sizes.cumsum() - sizes) // share
+        passed += int(sizes.sum())
+        for number, start, count in zip(*np.unique(numbers, return_index=True, return_counts=True), strict=True):
+            if number != current:
+                yield pa.concat_tables(pending)
+                current, pending = number, []
+            pending.append(rows.slice(start, count))
+    yield pa.concat_tables(pending)
+
+
+def _write_rows(path: str, rows: pa.Table) -> None:
+    options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+    with storage.create(path) as file, pa.ipc.new_stream(file, rows.schema, options=options) as stream:
+        stream.write_table(rows)
+
+
+def _stopped(errors: Mapping[str, SourceError]) -> Unit:
+    return Unit(Batch(tuple(Outcome(source).stopped(error) for source, error in errors.items())))
+
+
+def _facts(settings: RepackSettings, manifest: Manifest, found: Mapping[str, Any], records: int) -> dict[str, Any]:
+    """The input's facts, brought up to date, with the settings of each dataset that this one descends from."""
+    failed = manifest.sources.get("failed", 0)
+    notes = [f"{records:,} of the {manifest.records():,} records of {settings.folder} were repacked."]
+    notes += [f"{failed:,} source(s) had already failed in that dataset."] * bool(failed)
+    return {
+        **manifest.facts,
+        **found,
+        "group_aliases": manifest.facts.get("group_aliases", {}) | found.get("group_aliases", {}),
+        "notes": notes + found.get("notes", []),
+        "inherited_failures": failed,
+        "repacked_from": [
+            *manifest.facts.get("repacked_from", ()),
+            {"path": settings.folder, "settings": manifest.settings},
+        ],
+    }

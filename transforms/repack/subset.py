@@ -1,0 +1,101 @@
+"""Which records a repack keeps: --keep_fraction and --balance in the train split, then --fraction of every split."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from imaging_io.errors import UsageError
+from imaging_io.manifest import Feature
+from imaging_io.tables import require_column
+from transforms import thin
+from transforms.cohort import is_class
+from transforms.repack.cohort import Chunks
+from transforms.repack.settings import RepackSettings
+from transforms.splits import draw
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """One split's rows in one chunk of the index, as a `thin.Plan`."""
+
+    key: str
+    split: str
+    rows: pa.Table
+    columns: Sequence[str]
+
+    def record_ids(self) -> list[str]:
+        return self.rows["id"].to_pylist()
+
+    def record_labels(self) -> list[dict[str, Any]]:
+        return self.rows.select(self.columns).to_pylist()
+
+    def keep(self, mask: np.ndarray) -> Self:
+        return replace(self, rows=self.rows.filter(mask))
+
+
+def subset(chunks: Chunks, features: Mapping[str, Feature], settings: RepackSettings) -> Iterator[tuple[str, pa.Table]]:
+    """The rows that stay, in their order, in tables of one split each."""
+    columns = _class_columns(features, settings)
+
+    def pieces() -> Iterator[_Piece]:
+        for number, rows in enumerate(chunks()):
+            for split in rows["split"].unique().to_pylist():
+                piece = _Piece(str(number), split, rows.filter(pc.equal(rows["split"], split)), columns)
+                yield (
+                    thin.keep_fraction(piece, settings.keep_rules(), settings.seed) if settings.keep_fraction else piece
+                )
+
+    kept = pieces()
+    if column := settings.balance:
+        counts = [count for piece in pieces() for count in thin.count_classes(piece, column)]
+        quotas = thin.share_quotas(counts, column, settings.seed)
+        kept = (thin.keep_quota(piece, column, settings.seed, quotas) for piece in kept)
+    if settings.fraction < 1:
+        kept = _take_fraction(kept, settings)
+    return ((piece.split, piece.rows) for piece in kept if len(piece.rows))
+
+
+def _class_columns(features: Mapping[str, Feature], settings: RepackSettings) -> list[str]:
+    """The features that the flags name. A misspelt one must not pass for one that needs no thinning."""
+    asked: list[tuple[str, str | None, str | None]] = [
+        ("--keep_fraction", r.column, r.value) for r in settings.keep_rules()
+    ]
+    asked.append(("--balance", settings.balance, None))
+    if settings.fraction < 1 or not settings.labels_csv:  # new splits may go by a column that is not stored
+        asked.append(("--stratify", settings.stratify, None))
+    columns = []
+    for flag, name, wanted in asked:
+        if name:
+            columns.append(require_column(name, features.keys() - {"image"}, flag, settings.folder))
+            feature = features[columns[-1]]
+            if not feature.classes and (feature.label or feature.type == "float"):
+                raise UsageError(f"{flag} needs classes, but {name} has too many values. Bin it in a new --labels_csv.")
+            if wanted is not None and not any(is_class(value, wanted) for value in feature.classes or ()):
+                raise UsageError(f"{flag} names the class {wanted}, but those of {name} are {feature.classes}.")
+    return list(dict.fromkeys(columns))
+
+
+def _take_fraction(pieces: Iterator[_Piece], settings: RepackSettings) -> Iterator[_Piece]:
+    """Keeps the share of each split and class to the nearest record, and at least one. Each piece gives its part."""
+
+    def quota(count: int) -> int:
+        return max(min(count, 1), round(count * settings.fraction))
+
+    passed = Counter[tuple[str, Any]]()
+    for piece in pieces:
+        ids = piece.record_ids()
+        classes = thin._classes(piece, settings.stratify) if settings.stratify else [None] * len(ids)
+        draws = np.array([draw(settings.seed, "fraction", one) for one in ids], np.uint64)
+        members, kept = defaultdict(list), np.zeros(len(ids), bool)
+        for record in draws.argsort(kind="stable").tolist():
+            members[piece.split, classes[record]].append(record)
+        for stratum, records in members.items():
+            before = passed[stratum]
+            passed[stratum] += len(records)
+            kept[records[: quota(passed[stratum]) - quota(before)]] = True
+        yield piece.keep(kept)

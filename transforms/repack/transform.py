@@ -1,0 +1,85 @@
+"""The transform that repacks a dataset, and the account that it gives of the input's sources."""
+
+from array import array
+from collections.abc import Iterator
+from dataclasses import replace
+
+import apache_beam as beam
+import numpy as np
+
+from imaging_io import storage
+from imaging_io.encodings import check_encoding
+from imaging_io.ledger import Row, read_ledger
+from imaging_io.manifest import INDEX_COLUMNS, finished_manifest
+from transforms.batch import Batch, Outcome, Sample, Unit
+from transforms.finish import FinishDataset
+from transforms.labels import ReadLabels
+from transforms.repack.pixels import Recoding
+from transforms.repack.plan import ROW, ShardPlan, plan_units
+from transforms.repack.settings import RepackSettings
+from transforms.run import Run
+from transforms.units import DecodeUnits, DispatchUnits
+from transforms.write import WriteShards
+
+_LEFT_OUT = {
+    "status": "skipped",
+    "reason": "thinned",
+    "detail": "None of its records was drawn for this subset. Repack with a larger share to keep some.",
+}
+
+
+class Repack(beam.PTransform):
+    """Writes the dataset in --input anew in --output. Takes `RepackSettings(...).resolved()`."""
+
+    def __init__(self, settings: RepackSettings) -> None:
+        super().__init__()
+        self._settings = settings
+
+    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection[str]:
+        settings, manifest = self._settings, finished_manifest(self._settings.folder)
+        old = manifest.features["image"]
+        check_encoding(str(settings.encoding), old.type, old.shape)
+        recoding = Recoding(settings.folder, old, replace(old, encoding=settings.encoding, layout=settings.layout))
+        run = Run.of(begin.pipeline, settings)
+        return (
+            begin
+            | ReadLabels(settings)
+            | "Plan" >> run.step(plan_units, manifest, recoding, yields=Unit)
+            | DispatchUnits(settings)
+            | DecodeUnits(settings, _fetch_samples)
+            | WriteShards(settings)
+            | FinishDataset(settings, accounts=_carry_over)
+        )
+
+
+def _fetch_samples(batch: Batch, plan: ShardPlan) -> Batch:
+    rows = plan.rows()
+    records, sources = rows.drop_columns(list(INDEX_COLUMNS)).to_pylist(), rows["source"].to_pylist()
+    if ROW in batch.features.keys() - set(rows.column_names):
+        for number, record in enumerate(records, plan.first_row):
+            record[ROW] = number
+    samples = tuple(map(Sample, plan.recoding.images(rows), records, sources))
+    return replace(batch, samples=samples, outcomes=tuple(map(Outcome, dict.fromkeys(sources))))
+
+
+def _carry_over(run: Run, rows: Iterator[Row]) -> Iterator[Row]:
+    """The input's rows, with the records that each source has now. `rows` name a source once for each part."""
+    # Hashes, since the paths of millions of DICOM files would take gigabytes.
+    hashes, counts, stopped = array("q"), array("q"), {}
+    for row in rows:
+        if row["status"] == "ok":
+            hashes.append(hash(row["source"]))
+            counts.append(row["records"])
+        else:
+            stopped[row["source"]] = {name: row[name] for name in ("status", "reason", "detail")}
+    sources, inverse = np.unique(hashes, return_inverse=True)
+    totals = np.bincount(inverse, counts)
+    folder = run.settings.folder
+    for row in read_ledger(storage.join(folder, finished_manifest(folder).ledger)):
+        source = row["source"].encode(errors="backslashreplace").decode()  # as the index spells it
+        at = sources.searchsorted(hash(source))
+        if at < len(sources) and sources[at] == hash(source):
+            row["records"] = int(totals[at])
+        elif row["records"]:
+            row |= stopped.get(source, _LEFT_OUT) | {"records": 0}
+        yield row
