@@ -6,7 +6,6 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.pvalue import AsSingleton
 
-from imaging_io.storage import FileInfo
 from transforms.batch import Batch
 from transforms.dicom_cohort import choose_key, count_matches, settle, summarise
 from transforms.dicom_decode import decode_unit
@@ -23,14 +22,14 @@ from transforms.units import DecodeUnits, DispatchUnits
 class ReadDicom(beam.PTransform):
     """Parses each header once, settles series, labels, splits and thinning, and then decodes what is left.
 
-    `labels` comes from ReadLabels; without it, the table that the settings name is read.
+    Takes ListInputs, or paths. `labels` comes from ReadLabels; without it, the table that the settings name is read.
     """
 
     def __init__(self, settings: DicomSettings, labels: beam.PCollection[Labels] | None = None) -> None:
         super().__init__()
         self._settings, self._labels = settings, labels
 
-    def expand(self, files: beam.PCollection[FileInfo]) -> beam.PCollection[Batch]:
+    def expand(self, files: beam.PCollection) -> beam.PCollection[Batch]:
         settings, run = self._settings, Run.of(files.pipeline, self._settings)
         labels = AsSingleton(self._labels or files.pipeline | ReadLabels(settings))
         series = (

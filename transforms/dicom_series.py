@@ -18,6 +18,7 @@ from imaging_io.dicom.keywords import TAGS
 from imaging_io.dicom.series import stacks
 from imaging_io.errors import SourceError
 from imaging_io.labels import LabelTable
+from imaging_io.listing import as_file
 from imaging_io.storage import FileInfo
 from imaging_io.tables import find_column
 from transforms.batch import Outcome
@@ -94,7 +95,8 @@ class ChunkFiles(beam.DoFn):
         self._chunk: Chunk = []
         self._taken, self._folder = 0, ""
 
-    def process(self, file: FileInfo) -> Iterator[Chunk]:
+    def process(self, listed: FileInfo | str) -> Iterator[Chunk]:
+        file = as_file(listed)
         if limit := self._run.settings.limit:
             folder = posixpath.dirname(file.path)
             if self._taken >= limit * _TRIAL_FILES_PER_SERIES and folder != self._folder:

@@ -9,14 +9,16 @@ import math
 import struct
 import zlib
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, Literal, Self
 
 from pydicom import uid
 from pydicom.charset import convert_encodings
 from pydicom.dataelem import RawDataElement, convert_raw_data_element
-from pydicom.filereader import data_element_generator
+from pydicom.filereader import ENCODED_VR, data_element_generator
 from pydicom.multival import MultiValue
+from pydicom.valuerep import EXPLICIT_VR_LENGTH_32
 
 from imaging_io.dicom.keywords import TAGS, value_representation
 from imaging_io.errors import SourceError
@@ -25,6 +27,8 @@ UNDEFINED_LENGTH = 0xFFFFFFFF
 _PIXEL_DATA = TAGS["PixelData"]
 _FIRST_PIXEL_TAG = TAGS["FloatPixelData"]
 _META_TAGS = [TAGS[name] for name in ("MediaStorageSOPClassUID", "MediaStorageSOPInstanceUID", "TransferSyntaxUID")]
+_LONG_VRS = frozenset(vr.encode() for vr in EXPLICIT_VR_LENGTH_32)
+_USUAL_HEADER_BYTES = 2**15
 _MAX_INFLATED_BYTES = 2**31
 
 
@@ -132,7 +136,7 @@ class DataSet:
     meta: Elements
     elements: Elements
     syntax: str
-    stream: BinaryIO  # at the first byte of the pixel data
+    pixel_offset: int
     pixel_length: int | None  # None where there is no integer pixel data
 
 
@@ -151,6 +155,17 @@ def read_meta(stream: BinaryIO) -> Elements:
 
 def read_data_set(stream: BinaryIO, size: int, tags: Collection[int]) -> DataSet:
     """The elements with these tags that come before the pixel data, from a file of `size` bytes."""
+    start = _peek(stream, _USUAL_HEADER_BYTES)
+    # The parser asks for its position at every element, which costs a system call on a file.
+    if b"\xe0\x7f\x10\x00" in start:
+        with suppress(EOFError, OSError, struct.error):  # the tag was an icon's, and the header goes on
+            data = _parse(io.BytesIO(start), size, tags)
+            if data.pixel_length is not None:
+                return data
+    return _parse(stream, size, tags)
+
+
+def _parse(stream: BinaryIO, size: int, tags: Collection[int]) -> DataSet:
     has_preamble = _peek(stream, 132)[128:] == b"DICM"
     meta = read_meta(stream)
     syntax = meta.code("TransferSyntaxUID") or _guess_syntax(stream)
@@ -159,21 +174,45 @@ def read_data_set(stream: BinaryIO, size: int, tags: Collection[int]) -> DataSet
     little_endian = syntax != uid.ExplicitVRBigEndian
     # Writers do mislabel this, so it goes by the bytes, as in pydicom's own reader.
     implicit = _is_implicit(stream)
-    stop: list[tuple[int, int]] = []
+    found: list[Any] = []
+    stops: list[tuple[int, int]] = []
 
-    def at_end(tag: int, vr: str | None, length: int) -> bool:
-        # Shifted, since comparing a pydicom Tag is slow.
-        if tag >> 0 < _FIRST_PIXEL_TAG and (length <= size or length == UNDEFINED_LENGTH):
+    def stop_when(tag: int, vr: str | None, length: int) -> bool:
+        # int(), since comparing a pydicom Tag is slow.
+        if int(tag) < _FIRST_PIXEL_TAG and (length <= size or (length == UNDEFINED_LENGTH and int(tag) in tags)):
             return False
-        stop.append((int(tag), length))
+        stops.append((int(tag), length))
         return True
 
-    found = data_element_generator(stream, implicit, little_endian, at_end, specific_tags=tags)  # type: ignore[arg-type]
-    elements = Elements(found, little_endian)
-    if not stop or stop[0][0] != _PIXEL_DATA:
-        return DataSet(has_preamble, meta, elements, syntax, stream, None)
-    stream.seek(8 if implicit or _is_implicit(stream) else 12, io.SEEK_CUR)
-    return DataSet(has_preamble, meta, elements, syntax, stream, stop[0][1])
+    while True:
+        found += data_element_generator(stream, implicit, little_endian, stop_when, specific_tags=tags)  # type: ignore[arg-type]
+        tag, length = stops.pop() if stops else (0, 0)
+        if length != UNDEFINED_LENGTH or tag >= _FIRST_PIXEL_TAG:
+            break
+        _skip_sequence(stream, implicit, little_endian)
+    offset = stream.tell() + (8 if implicit or _is_implicit(stream) else 12)
+    return DataSet(
+        has_preamble, meta, Elements(found, little_endian), syntax, offset, length if tag == _PIXEL_DATA else None
+    )
+
+
+def _skip_sequence(stream: BinaryIO, implicit: bool, little_endian: bool) -> None:
+    """Passes over an element of undefined length (PS3.5 7.5), of whose every item pydicom would build a Dataset."""
+    order: Literal["little", "big"] = "little" if little_endian else "big"
+    depth = 0
+    while True:
+        head = stream.read(8)
+        group, element, length = struct.unpack("<HHL" if little_endian else ">HHL", head)
+        if group != 0xFFFE and not implicit and (vr := head[4:6]) in ENCODED_VR:
+            length = int.from_bytes(stream.read(4) if vr in _LONG_VRS else head[6:], order)
+        if length == UNDEFINED_LENGTH:
+            depth += 1
+        elif group == 0xFFFE and element != 0xE000:  # the end of an item or of a sequence
+            depth -= 1
+        else:
+            stream.seek(length, io.SEEK_CUR)
+        if depth <= 0:
+            return
 
 
 def _peek(stream: BinaryIO, size: int) -> bytes:

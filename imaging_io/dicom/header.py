@@ -5,6 +5,7 @@ import hashlib
 import posixpath
 import re
 from dataclasses import dataclass
+from typing import BinaryIO
 
 from pydicom.config import IGNORE
 from pydicom.uid import UID
@@ -63,7 +64,7 @@ def read_header(file: FileInfo, selection: Selection) -> list[Frame]:
         with storage.open_read(file.path) as stream:
             if file.size < 132 and (file.size == 0 or file.path.lower().endswith(".dcm")):
                 raise _empty_file(file)
-            return _header(file, read_data_set(stream, file.size, selection.tags), selection)
+            return _frames(file, stream, selection)
     except SourceError:
         raise
     except Exception as error:
@@ -84,7 +85,8 @@ def _empty_file(file: FileInfo) -> SourceError:
     return SourceError("not_dicom", "Not a DICOM file.", "skipped")
 
 
-def _header(file: FileInfo, data: DataSet, selection: Selection) -> list[Frame]:
+def _frames(file: FileInfo, stream: BinaryIO, selection: Selection) -> list[Frame]:
+    data = read_data_set(stream, file.size, selection.tags)
     elements = data.elements
     _require_pixels(data)
     layers = _frame_elements(elements)
@@ -109,7 +111,7 @@ def _header(file: FileInfo, data: DataSet, selection: Selection) -> list[Frame]:
             elements.first_number("InstanceNumber") or 0,
             tuple(known.get(keyword) or layer.text(keyword) for keyword in selection.keywords),
         )
-        for number, (layer, span) in enumerate(zip(layers, locate_frames(data, instance), strict=True))
+        for number, (layer, span) in enumerate(zip(layers, locate_frames(stream, data, instance), strict=True))
     ]
 
 

@@ -4,6 +4,7 @@ import io
 import itertools
 import struct
 from collections.abc import Iterator, Sequence
+from typing import BinaryIO
 
 import numpy as np
 from pydicom import encaps, uid
@@ -19,9 +20,9 @@ _READ_BYTES = 16 * 2**20  # of a multi-frame file at a time
 _REMEDY = "Copy or export the file again."
 
 
-def locate_frames(data: DataSet, instance: Instance) -> list[tuple[int, int]]:
+def locate_frames(stream: BinaryIO, data: DataSet, instance: Instance) -> list[tuple[int, int]]:
     """The offset and length of each frame. A single frame's pixel data is not touched."""
-    start, size = data.stream.tell(), instance.format.frame_bytes
+    start, size = data.pixel_offset, instance.format.frame_bytes
     if (data.syntax in NATIVE_SYNTAXES) == (data.pixel_length == UNDEFINED_LENGTH):
         raise SourceError("bad_header", f"Its pixel data is not in the transfer syntax that it names. {_REMEDY}")
     if data.syntax in NATIVE_SYNTAXES:
@@ -32,13 +33,13 @@ def locate_frames(data: DataSet, instance: Instance) -> list[tuple[int, int]]:
         if spare >= max(size // instance.format.rows, 2):
             raise SourceError("bad_header", f"It holds {spare} more bytes of pixels than its header says. {_REMEDY}")
         return [(start + number * size, size) for number in range(instance.frames)]
-    starts = [start] if instance.frames == 1 else _frame_starts(data, instance.frames)
+    starts = [start] if instance.frames == 1 else _frame_starts(stream, start, instance.frames)
     return [(at, end - at) for at, end in itertools.pairwise([*starts, instance.file.size])]
 
 
-def _frame_starts(data: DataSet, count: int) -> list[int]:
+def _frame_starts(stream: BinaryIO, start: int, count: int) -> list[int]:
     """PS3.5 A.4: a frame is one fragment, or several, which the offset table or an end marker tells apart."""
-    stream = data.stream
+    stream.seek(start)
     table = encaps.parse_basic_offsets(stream)
     first = stream.tell()
     if len(table) == count:

@@ -1,0 +1,109 @@
+"""The DICOM job beside MONAI and the classic recipe; how planning grows; and peak memory.
+
+python -m benchmarks.dicom --data=SAMPLE_DATA --peer_python=ENVIRONMENT/bin/python
+"""
+
+import argparse
+import functools
+import shutil
+import tempfile
+from pathlib import Path
+
+from benchmarks.dicom_inputs import real_slices, write_labels, write_scans
+from benchmarks.measure import ROOT, Cost, measure, microtome, print_table
+
+_TINY = 25  # slices in the run whose cost counts as start-up
+
+
+def _job(work: Path, scans: Path, repeats: int = 1, **flags: object) -> Cost:
+    return _measure(microtome("dicom", input=scans, output=work / "out", workers=1, **flags), work, repeats)
+
+
+def _measure(command: list, work: Path, repeats: int) -> Cost:
+    return measure(command, repeats, functools.partial(shutil.rmtree, work / "out", ignore_errors=True))
+
+
+def speed(options: argparse.Namespace, work: Path) -> None:
+    """One worker with --preset=rsna, labels and writing included."""
+    labels, rows = write_labels(work / "labels.csv", options.slices), []
+
+    def ours(scans: Path, **flags: object) -> Cost:
+        return _job(work, scans, options.repeats, labels_csv=labels, preset="rsna", **flags)
+
+    def peer(name: str, scans: Path) -> Cost:
+        script = ROOT / "benchmarks" / "peers" / "ct_recipes.py"
+        return _measure([options.peer_python, script, name, scans, labels, work / "out"], work, options.repeats)
+
+    tools = {"Microtome": ours}
+    if options.peer_python:
+        tools["MONAI (no labels, no writing)"] = functools.partial(peer, "monai")
+        tools["classic recipe"] = functools.partial(peer, "classic")
+    tools["Microtome, 5% of negatives kept"] = functools.partial(ours, keep_fraction="pe_present_on_image:0=0.05")
+    for syntax, compressed in (("JPEG Lossless", True), ("uncompressed", False)):
+        templates = real_slices(options.data, compressed)
+        tiny, full = write_scans(work / "tiny", templates, _TINY), write_scans(work / "full", templates, options.slices)
+        costs = {name: tool(full).less(tool(tiny)) for name, tool in tools.items()}
+        per_slice = 1000 / (options.slices - _TINY)
+        for name, cost in costs.items():
+            times = cost.cpu * per_slice, cost.wall * per_slice, cost.cpu / costs["Microtome"].cpu
+            rows.append([syntax, name, *times, round(cost.peak_mb)])
+    print_table(["files", "tool", "CPU ms a slice", "wall ms a slice", "CPU, times Microtome's", "peak MB"], rows)
+
+
+def planning(options: argparse.Namespace, work: Path) -> None:
+    """--plan_only, on real headers with 8 x 8 pixels. Time and memory for each file should not grow."""
+    templates, labels = real_slices(options.data, False, side=8), write_labels(work / "labels.csv", 100_000)
+    costs = {
+        count: _job(
+            work, write_scans(work / "scans", templates, count), options.repeats, labels_csv=labels, plan_only=True
+        )
+        for count in (_TINY, 10_000, 30_000, 100_000)
+    }
+    start_up = costs.pop(_TINY)
+    rows = [
+        [
+            f"{count:,}",
+            cost.less(start_up).cpu * 1000 / count,
+            round(cost.peak_mb),
+            round(cost.peak_mb - start_up.peak_mb),
+        ]
+        for count, cost in costs.items()
+    ]
+    print_table(["files planned", "CPU ms a file", "peak MB", "MB above start-up"], rows)
+
+
+def memory(options: argparse.Namespace, work: Path) -> None:
+    """The largest process, with a table of RSNA's size and with one long series as a volume."""
+    templates = real_slices(options.data, True)
+    scans, labels = write_scans(work / "scans", templates, 1000), write_labels(work / "labels.csv", 2_000_000)
+    volume = write_scans(work / "volume", templates, 1000, series_slices=1000)
+    runs = {
+        "1,000 slices": (scans, {"preset": "rsna"}),
+        "the same, with 2,000,000 label rows": (scans, {"preset": "rsna", "labels_csv": labels}),
+        "a 1000 x 512 x 512 volume (524 MB)": (volume, {"unit": "volume"}),
+        "the same, at --spacing=1": (volume, {"unit": "volume", "spacing": 1}),
+        "the same, native, as a float32 window (1,049 MB)": (volume, {"unit": "volume", "window": "lung"}),
+    }
+    costs = {name: _job(work, folder, **flags) for name, (folder, flags) in runs.items()}
+    print_table(["run", "CPU s", "peak MB"], [[name, cost.cpu, round(cost.peak_mb)] for name, cost in costs.items()])
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (speed, planning, memory)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", type=Path, required=True, help="the sample data, with real CT in dicom/series")
+    parser.add_argument(
+        "--peer_python", help="a Python that has benchmarks/peers/monai.txt; without it, no peer is run"
+    )
+    parser.add_argument("--only", choices=parts, help="run one part")
+    parser.add_argument("--slices", type=int, default=5000)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--scratch", help="a folder with 7 GB free (default: the system's temporary folder)")
+    options = parser.parse_args()
+    for name in [options.only] if options.only else parts:
+        with tempfile.TemporaryDirectory(dir=options.scratch) as work:
+            parts[name](options, Path(work).resolve())
+
+
+if __name__ == "__main__":
+    main()
