@@ -52,6 +52,7 @@ class WorkerPool:
         self._processes: list[Any] = []
         self._idle: queue.SimpleQueue[tuple[Any, Connection]] = queue.SimpleQueue()
         self._failure: BaseException | None = None
+        _end_opencv_threads()
         gc.freeze()  # or the workers' collections would copy every page that they share with us
         for _ in range(workers):
             ours, theirs = context.Pipe()
@@ -98,6 +99,14 @@ class WorkerPool:
         for process in self._processes:
             process.kill()
         return self._failure
+
+
+def _end_opencv_threads() -> None:
+    """A forked worker would wait for ever on threads that it does not have. OpenCV starts them again when needed."""
+    if cv2 := sys.modules.get("cv2"):
+        threads = cv2.getNumThreads()
+        cv2.setNumThreads(1)
+        cv2.setNumThreads(threads)
 
 
 def _obituary(exit_code: int | None) -> str:
