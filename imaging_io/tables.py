@@ -9,9 +9,10 @@ import csv
 import difflib
 import io
 import re
+import sys
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -60,6 +61,7 @@ class TableLayout:
     has_header: bool
     first_row: int  # of the data
     offset: int  # of that row, in bytes
+    end: int = sys.maxsize  # where a piece of the table ends
 
 
 class TextBlock(NamedTuple):
@@ -102,14 +104,27 @@ def inspect_table(path: str, expected: Collection[str] = (), header: bool | None
     return TableLayout(path, delimiter, columns, frozenset(columns) - {*names}, padding, header, first + 1, offset)
 
 
-def read_blocks(layout: TableLayout, columns: Sequence[str] | None = None) -> Iterator[TextBlock]:
+def read_blocks(layout: TableLayout) -> Iterator[TextBlock]:
     """The table, a block at a time, in constant memory. Blank rows and repeats of the header are left out."""
     row = layout.first_row
     for data in _row_aligned_bytes(layout):
         block, count = _parse_block(layout, data, row)
         row += count
         if len(block.rows):
-            yield block if columns is None else block._replace(cells=block.cells.select(list(columns)))
+            yield block
+
+
+def cut_table(layout: TableLayout, piece_bytes: int) -> Iterator[TableLayout]:
+    """Pieces of whole rows that workers can read on their own. Looks at every byte, but parses no cell."""
+    piece, end, row = layout, layout.offset, layout.first_row
+    for data in _row_aligned_bytes(layout):
+        bare = _without_quoted(data, layout.delimiter)
+        end, row = end + len(data), row + (bare.count(b"\n") or bare.count(b"\r"))
+        if end - piece.offset >= piece_bytes:
+            yield replace(piece, end=end)
+            piece = replace(layout, offset=end, first_row=row)
+    if end > piece.offset:
+        yield piece
 
 
 def _first_lines(path: str) -> tuple[list[str], int]:
@@ -195,7 +210,7 @@ def _row_aligned_bytes(layout: TableLayout) -> Iterator[bytes]:
     with storage.open_read(layout.path) as stream:
         stream.seek(layout.offset)
         data = b""
-        while more := stream.read(_BLOCK_BYTES):
+        while more := stream.read(max(min(_BLOCK_BYTES, layout.end - stream.tell()), 0)):
             data += more
             end = (data.rfind(b"\n") + 1) or (data.rfind(b"\r", 0, -1) + 1)
             if end and not _ends_inside_quotes(data[:end], layout.delimiter):
@@ -209,12 +224,17 @@ def _row_aligned_bytes(layout: TableLayout) -> Iterator[bytes]:
             yield data + b"\n"
 
 
+def _opening_quote(delimiter: str) -> bytes:
+    """A quote opens only at the start of a cell; elsewhere it is an inch sign."""
+    return rb'"(?<![^\r\n' + re.escape(delimiter.encode()) + rb']")'
+
+
+def _without_quoted(data: bytes, delimiter: str) -> bytes:
+    return re.sub(_opening_quote(delimiter) + rb'(?:[^"]++|"")*+"', b"_", data) if b'"' in data else data
+
+
 def _ends_inside_quotes(data: bytes, delimiter: str) -> bool:
-    if b'"' not in data:
-        return False
-    # A quote opens only at the start of a cell; elsewhere it is an inch sign.
-    opening = rb'"(?<![^\r\n' + re.escape(delimiter.encode()) + rb']")'
-    return re.search(opening, re.sub(opening + rb'(?:[^"]++|"")*+"', b"_", data)) is not None
+    return b'"' in data and re.search(_opening_quote(delimiter), _without_quoted(data, delimiter)) is not None
 
 
 def _parse_block(layout: TableLayout, data: bytes, first_row: int) -> tuple[TextBlock, int]:

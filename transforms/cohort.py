@@ -99,7 +99,7 @@ def seat_subjects(
         if find_column(FOLD, features):
             raise UsageError("--folds stores fold, and so would a label column. Leave that out of --label_columns.")
         features[FOLD] = Feature("int64", classes=tuple(range(settings.folds)))
-    facts = {"grouped_by": grouped_by, "notes": notes}
+    facts: dict[str, Any] = {"grouped_by": grouped_by, "notes": notes}
     # With one split and no folds there is nothing for an append to keep apart.
     if aliases and (builder.split_column or builder.divides):
         facts["group_aliases"] = aliases

@@ -134,7 +134,7 @@ def _place_blocks(
             )
     if not folds:
         return {key: Placement(split) for key, split in splits.items()}
-    placed = {}
+    placed: dict[str, Placement] = {}
     for split in set(splits.values()):
         inside = {key: stratum for key, stratum in strata.items() if splits[key] == split}
         kept = {key: fold for key in inside if key in fixed and (fold := fixed[key].fold) is not None}
@@ -158,7 +158,7 @@ def _fixed_place(members: list[Member], earlier: Mapping[str, Placement]) -> Pla
             "or group. Mend the column, or pass --splits to draw new splits."
         )
     if not before:
-        return Placement(*asked) if asked else None
+        return Placement(min(asked)) if asked else None
     (place, name), *rest = before.items()
     if rest or place.split == UNLABELLED or asked.keys() - {place.split}:
         raise UsageError(

@@ -1,0 +1,113 @@
+"""Turns a table or a dataset into parts of feature rows."""
+
+import posixpath
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import apache_beam as beam
+import pyarrow as pa
+
+from imaging_io import storage
+from imaging_io.errors import UsageError
+from imaging_io.listing import list_files
+from imaging_io.manifest import MANIFEST_NAME, WORK_FOLDER
+from imaging_io.tables import loose
+from transforms.kernels.descriptors import pixel_names
+from transforms.pca import output
+from transforms.pca.dataset_source import DatasetSource
+from transforms.pca.model import Model
+from transforms.pca.parts import Part, Source
+from transforms.pca.settings import DEFAULT_COMPONENTS, MAX_COLUMNS, PCASettings
+from transforms.pca.table_sources import CARRIED_TYPES, ParquetSource, TextSource
+from transforms.step import Step
+
+
+class AssembleFeatures(beam.PTransform):
+    """Applied to the pipeline; gives Parts. Text is parsed and images are decoded once, and in parallel."""
+
+    def __init__(self, settings: PCASettings) -> None:
+        super().__init__()
+        output.check_output(settings)
+        self.source = open_source(settings)
+        self._folder = settings.output
+
+    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection[Part]:
+        staged = (
+            begin
+            | beam.Impulse()
+            | "Cut" >> Step(self._folder, _cut, self.source)
+            | "SpreadPieces" >> beam.Reshuffle()
+            | "Stage" >> Step(self._folder, _stage, self.source, self._folder)
+        )
+        number = Step(self._folder, _number, beam.pvalue.AsList(staged))
+        return begin | "Once" >> beam.Impulse() | "Number" >> number | "SpreadParts" >> beam.Reshuffle()
+
+
+def open_source(settings: PCASettings) -> Source:
+    """Chooses the features, and makes the checks that need no more than the input's first rows."""
+    model = Model.read(settings.model, settings.components) if settings.model else None
+    source = _source(settings, model.columns if model else settings.columns)
+    count, components = len(source.columns.names), settings.components or DEFAULT_COMPONENTS
+    if model:
+        if [*map(loose, source.columns.names)] != [*map(loose, model.columns)]:
+            raise UsageError(
+                f"{settings.model} was fitted on {len(model.columns)} columns ({model.columns[0]}...), but --input "
+                f"gives {count} ({source.columns.names[0]}...). Give data of the same kind, or fit a new model."
+            )
+    elif count > MAX_COLUMNS:
+        raise UsageError(f"--input gives {count:,} columns, and the limit is {MAX_COLUMNS:,}. Choose fewer --columns.")
+    elif components > count:
+        raise UsageError(f"--components={components} is more than the {count} column(s). Ask for {count} or fewer.")
+    return source
+
+
+def _source(settings: PCASettings, asked: Sequence[str]) -> Source:
+    folder = settings.input[0].removesuffix(f"/{MANIFEST_NAME}")
+    marks = (storage.join(folder, MANIFEST_NAME), storage.join(folder, WORK_FOLDER, "microtome"))
+    if any(map(storage.stat, marks)):
+        if len(settings.input) > 1 or settings.columns:
+            raise UsageError(f"{folder} is a dataset, so it must be the only --input, and takes no --columns.")
+        fitted_on_pixels = [*asked[:1]] == pixel_names(1)[:1]
+        return DatasetSource(folder, settings, settings.features == "pixels" if settings.features else fitted_on_pixels)
+    if settings.features:
+        raise UsageError(
+            f"--features is for a dataset, and {folder} has no {MANIFEST_NAME}. For a table, use --columns."
+        )
+    paths = _table_files(settings)
+    is_parquet = storage.read_ranges(paths[0], [(0, 4)]) == [b"PAR1"]
+    return (ParquetSource if is_parquet else TextSource)(paths, settings, asked)
+
+
+def _table_files(settings: PCASettings) -> list[str]:
+    if all(map(storage.stat, settings.input)):  # so a .txt file is a table here, and not a list of files
+        return list(dict.fromkeys(settings.input))
+    # Spark leaves _SUCCESS and .crc files beside its parts.
+    paths = [file.path for file in list_files(settings.input, output=settings.output)]
+    if tables := [path for path in paths if not posixpath.basename(path).startswith(("_", "."))]:
+        return tables
+    raise UsageError(f"--input holds no table, only files such as {paths[0]}.")
+
+
+def _cut(_: bytes, source: Source) -> Iterator[tuple[int, Any]]:
+    yield from enumerate(source.pieces())
+
+
+def _stage(numbered: tuple[int, Any], source: Source, folder: str) -> Iterator[Part]:
+    number, piece = numbered
+    yield replace(source.part(piece, output.staged_path(folder, number)), number=number)
+
+
+def _number(_: bytes, staged: Sequence[Part]) -> Iterator[Part]:
+    """Gives each part its place among all rows, and all parts one type for each column of text."""
+    parts = sorted((part for part in staged if part.rows), key=lambda part: part.number)
+    if not parts:
+        raise UsageError("--input has no rows. PCA needs at least two.")
+    columns, first, total = parts[0].columns, 0, sum(part.rows for part in parts)
+    types = {name: max((part.fits[name] for part in parts), key=CARRIED_TYPES.index) for name in parts[0].fits}
+    types = {name: kind for name, kind in types.items() if kind != pa.null()}
+    carried = pa.schema(field.with_type(types.get(field.name, field.type)) for field in columns.carried)
+    columns = replace(columns, carried=carried)
+    for number, part in enumerate(parts):
+        yield replace(part, columns=columns, fits={}, number=number, first=first, total=total)
+        first += part.rows

@@ -1,0 +1,140 @@
+"""Projects every row, and writes the scores, the plot and the model."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import apache_beam as beam
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from imaging_io import storage
+from imaging_io.errors import UsageError
+from imaging_io.tables import find_column
+from transforms.pca import output
+from transforms.pca.model import MODEL_NAME, Model
+from transforms.pca.parts import Batch, Part
+from transforms.pca.settings import PCASettings
+from transforms.pca.table_sources import as_type
+from transforms.step import Step
+
+POSITION = "row"
+PLOTTED_ROWS = 10_000
+_ROW_GROUP_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A part's scores, computed a batch at a time as they are read."""
+
+    part: Part
+    model: Model
+
+    def schema(self) -> pa.Schema:
+        columns = self.part.columns
+        ours = [pa.field(f"pc{number + 1}", pa.float64()) for number in range(len(self.model.components))]
+        ours += [pa.field(POSITION, pa.int64())] * columns.numbered
+        taken = {field.name for field in ours}
+        for field in columns.carried:
+            name = field.name
+            while name.lower() in taken or (name != field.name and name in columns.carried.names):
+                name = f"input_{name}"
+            ours.append(pa.field(name, field.type))
+        return pa.schema(ours)
+
+    def __iter__(self) -> Iterator[pa.RecordBatch]:
+        schema = self.schema()
+        return (pa.record_batch(self._arrays(batch), schema) for batch in self.part.batches(carry=True))
+
+    def _arrays(self, batch: Batch) -> list[pa.Array]:
+        columns = self.part.columns
+        ours = [*self.model.transform(batch.values.T).T, *[batch.positions] * columns.numbered]
+        return [*map(pa.array, ours), *(as_type(batch.carried[field.name], field.type) for field in columns.carried)]
+
+
+class ProjectPCA(beam.PTransform):
+    """From Parts to their Scores under a model: that of FitPCA, or with none given, that of --model."""
+
+    def __init__(self, settings: PCASettings, model: beam.PCollection[Model] | None = None) -> None:
+        super().__init__()
+        self._settings, self._model = settings, model
+
+    def expand(self, parts: beam.PCollection[Part]) -> beam.PCollection[Scores]:
+        if self._model is not None:
+            return parts | beam.Map(Scores, beam.pvalue.AsSingleton(self._model))
+        if not self._settings.model:
+            raise UsageError("ProjectPCA needs the output of FitPCA, or the setting `model`.")
+        return parts | beam.Map(Scores, Model.read(self._settings.model, self._settings.components))
+
+
+class WriteScores(beam.PTransform):
+    """Writes scores/, then pca.png, then model.json. Earlier results stay until the new model is known."""
+
+    def __init__(self, settings: PCASettings) -> None:
+        super().__init__()
+        self._settings = settings
+
+    def expand(self, scores: beam.PCollection[Scores]) -> beam.PCollection[None]:
+        folder, color_by = self._settings.output, self._settings.color_by
+        model = scores | "Begin" >> Step(folder, _begin, folder)
+        receipts = scores | "Write" >> Step(folder, _write, beam.pvalue.AsSingleton(model), folder, color_by)
+        return model | "Finish" >> Step(folder, _finish, beam.pvalue.AsList(receipts), folder, color_by)
+
+
+class _Receipt(NamedTuple):
+    number: int
+    rows: int
+    dropped: int
+    plotted: pa.Table
+
+
+def _begin(scores: Scores, folder: str) -> Iterator[Model]:
+    if scores.part.number == 0:
+        output.withdraw_model(folder)
+        yield scores.model
+
+
+def _write(scores: Scores, _begun: Model, folder: str, color_by: str | None) -> Iterator[_Receipt]:
+    part, schema = scores.part, scores.schema()
+    carried = part.columns.carried.names
+    shown = schema.names[: min(len(scores.model.components), 2)]
+    if colour := color_by and find_column(color_by, carried):
+        shown.append(schema.names[len(schema) - len(carried) + carried.index(colour)])
+    rng, rows, plotted = np.random.default_rng(part.first), 0, [schema.empty_table().select(shown)]
+    with (
+        storage.create(output.scores_path(folder, part.number)) as stream,
+        pq.ParquetWriter(stream, schema, use_dictionary=carried) as writer,
+    ):
+        for table in _row_groups(scores):
+            writer.write_table(table)
+            rows += len(table)
+            plotted.append(table.select(shown).take(np.flatnonzero(rng.random(len(table)) < PLOTTED_ROWS / part.total)))
+    yield _Receipt(part.number, rows, part.rows - rows, pa.concat_tables(plotted))
+
+
+def _row_groups(scores: Scores) -> Iterator[pa.Table]:
+    waiting, size = [], 0
+    for batch in scores:
+        waiting.append(batch)
+        if (size := size + batch.nbytes) >= _ROW_GROUP_BYTES:
+            yield pa.Table.from_batches(waiting)
+            waiting, size = [], 0
+    if waiting:
+        yield pa.Table.from_batches(waiting)
+
+
+def _finish(model: Model, receipts: Sequence[_Receipt], folder: str, color_by: str | None) -> Iterator[None]:
+    from transforms.pca.plot import draw_plot
+
+    receipts = sorted(receipts, key=lambda receipt: receipt.number)
+    rows, dropped = sum(receipt.rows for receipt in receipts), sum(receipt.dropped for receipt in receipts)
+    if not rows:
+        raise UsageError(f"All {dropped:,} rows lack a number in some column, so there is nothing to project.")
+    plotted = pa.concat_tables(receipt.plotted for receipt in receipts)
+    storage.write_bytes(storage.join(folder, output.PLOT_NAME), draw_plot(plotted, model, color_by, rows))
+    output.sweep(folder, len(receipts))
+    stored = model.to_json() | {"projected_rows": rows, "dropped_rows": dropped}
+    storage.write_bytes(storage.join(folder, MODEL_NAME), json.dumps(stored, indent=1).encode())
+    yield None
