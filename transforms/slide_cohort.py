@@ -58,7 +58,7 @@ def settle_slides(
     """`reserved` has the names of the records' other features, and `earlier` the placements of a standing dataset."""
     if not slides:
         return Cohort([], {}, {"grouped_by": "source", "notes": []})
-    named = _patients_from_names(slides, settings.patient_regex)
+    named = patients_from_names(slides, settings.patient_regex)
     join, rows = (
         join_slides(slides, table, settings.patient_regex, reserved) if table else (None, np.full(len(slides), -1))
     )
@@ -95,14 +95,14 @@ def join_slides(
         if any(barcodes):
             for part in ("barcode", "vial", "sample"):
                 ids[f"TCGA {part}"] = [found[part] if found and found["type"] else None for found in barcodes]
-        ids["patient"] = _patients_from_names(slides, patient_regex)
+        ids["patient"] = patients_from_names(slides, patient_regex)
         if any(slide.patient for slide in slides):
             ids["PatientID"] = [slide.patient for slide in slides]
     join = table.join(table.choose_key(table.count_matches(ids), list(ids)), reserved)
     return join, join.rows(ids[join.key.kind])
 
 
-def _patients_from_names(slides: Sequence[SlideName], regex: str | None) -> list[str | None]:
+def patients_from_names(slides: Sequence[SlideName], regex: str | None) -> list[str | None]:
     if not regex:
         return [found["patient"] if (found := _TCGA.search(slide.slide_id)) else None for slide in slides]
     pattern = re.compile(regex)

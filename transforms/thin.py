@@ -66,7 +66,7 @@ def keep_fraction(plan: Any, rules: Sequence[KeepRule], seed: int) -> Any:
     ids = plan.record_ids()
     chance = np.ones(len(ids))
     for rule in rules:
-        classes = _classes(plan, rule.column)
+        classes = record_classes(plan, rule.column)
         named = {value for value in set(classes) if is_class(value, rule.value)}
         chance[np.array([value in named for value in classes], bool)] *= rule.fraction
     kept = [share == 1 or draw(seed, "keep", one) < share * 2**64 for one, share in zip(ids, chance, strict=True)]
@@ -74,7 +74,9 @@ def keep_fraction(plan: Any, rules: Sequence[KeepRule], seed: int) -> Any:
 
 
 def count_classes(plan: Any, column: str) -> Iterator[tuple[str, dict[Any, int]]]:
-    if plan.split == TRAIN and (counts := Counter(value for value in _classes(plan, column) if value is not None)):
+    if plan.split == TRAIN and (
+        counts := Counter(value for value in record_classes(plan, column) if value is not None)
+    ):
         yield plan.key, dict(counts)
 
 
@@ -99,7 +101,7 @@ def share_quotas(counts: Iterable[tuple[str, Mapping[Any, int]]], column: str, s
 def keep_quota(plan: Any, column: str, seed: int, quotas: Any) -> Any:
     if plan.split != TRAIN or plan.key not in quotas:
         return plan
-    ids, classes, left = plan.record_ids(), _classes(plan, column), Counter(quotas[plan.key])
+    ids, classes, left = plan.record_ids(), record_classes(plan, column), Counter(quotas[plan.key])
     kept = np.ones(len(ids), bool)
     for record in sorted(range(len(ids)), key=lambda record: draw(seed, "balance", ids[record])):
         if (value := classes[record]) is not None:
@@ -108,7 +110,7 @@ def keep_quota(plan: Any, column: str, seed: int, quotas: Any) -> Any:
     return _keep(plan, kept)
 
 
-def _classes(plan: Plan, column: str) -> list[Any]:
+def record_classes(plan: Plan, column: str) -> list[Any]:
     """Each record's class. A volume with a label for each slice counts as the highest of them."""
     labels = plan.record_labels()
     name = find_column(column, labels[0]) if labels else None

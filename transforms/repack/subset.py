@@ -14,7 +14,7 @@ from imaging_io.manifest import Feature
 from imaging_io.tables import require_column
 from transforms import thin
 from transforms.cohort import is_class
-from transforms.repack.cohort import Chunks
+from transforms.repack.relabel import Chunks
 from transforms.repack.settings import RepackSettings
 from transforms.splits import draw
 
@@ -89,7 +89,7 @@ def _take_fraction(pieces: Iterator[_Piece], settings: RepackSettings) -> Iterat
     passed = Counter[tuple[str, Any]]()
     for piece in pieces:
         ids = piece.record_ids()
-        classes = thin._classes(piece, settings.stratify) if settings.stratify else [None] * len(ids)
+        classes = thin.record_classes(piece, settings.stratify) if settings.stratify else [None] * len(ids)
         draws = np.array([draw(settings.seed, "fraction", one) for one in ids], np.uint64)
         members, kept = defaultdict(list), np.zeros(len(ids), bool)
         for record in draws.argsort(kind="stable").tolist():
