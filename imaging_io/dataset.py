@@ -106,11 +106,10 @@ class Dataset:
         return self._having("slide_id", slide_id)
 
     def series(self, series_uid: str) -> "Dataset":
-        """The records of one DICOM series, with slices in order."""
+        """The records of one DICOM series, stack by stack, with slices in order."""
         rows = self._having("series_uid", series_uid).index
-        return Dataset(
-            self.folder, self.manifest, rows.sort_by("slice_index") if "slice_index" in self.features else rows
-        )
+        order = [(name, "ascending") for name in ("series_uid", "stack", "slice_index") if name in self.features]
+        return Dataset(self.folder, self.manifest, rows.sort_by(order))
 
     def to_tensorflow(self, split: str | None = None, **options: Any) -> "tf.data.Dataset":
         """Decoded records with channels last, not yet batched. `imaging_io.loaders.feed.Feed` lists the options."""

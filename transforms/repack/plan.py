@@ -20,13 +20,12 @@ from transforms.batch import Batch, Outcome, Unit
 from transforms.labels import Labels
 from transforms.repack.cohort import Reseating
 from transforms.repack.pixels import Recoding
-from transforms.repack.settings import RepackSettings
+from transforms.repack.settings import ROW, RepackSettings
 from transforms.repack.spill import Spill
 from transforms.repack.subset import subset
 from transforms.run import Run, digest
 from transforms.splits import draw
 
-ROW = "row"
 CHUNK_ROWS = 50_000  # index rows handled at a time, and about as many go into each new index file
 _SIZED_ROWS = 2048
 _SIZE = "\0size"  # no feature is named so
@@ -145,7 +144,7 @@ def _stopped(errors: Mapping[str, SourceError]) -> Unit:
 def _facts(settings: RepackSettings, manifest: Manifest, found: Mapping[str, Any], records: int) -> dict[str, Any]:
     """The input's facts, brought up to date, with the settings of each dataset that this one descends from."""
     failed = manifest.sources.get("failed", 0)
-    notes = [f"{records:,} of the {manifest.records():,} records of {settings.folder} were repacked."]
+    notes = [f"{records:,} of the {manifest.records():,} records of {settings.folder} are kept."]
     notes += [f"{failed:,} source(s) had already failed in that dataset."] * bool(failed)
     return {
         **manifest.facts,

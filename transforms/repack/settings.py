@@ -11,6 +11,8 @@ from transforms.job_settings import DatasetSettings
 from transforms.label_settings import LabelSettings, SplitSettings
 from transforms.settings import setting
 
+ROW = "row"
+
 
 @dataclass(frozen=True, kw_only=True)
 class RepackSettings(LabelSettings, SplitSettings, DatasetSettings):

@@ -15,8 +15,8 @@ from transforms.batch import Batch, Outcome, Sample, Unit
 from transforms.finish import FinishDataset
 from transforms.labels import ReadLabels
 from transforms.repack.pixels import Recoding
-from transforms.repack.plan import ROW, ShardPlan, plan_units
-from transforms.repack.settings import RepackSettings
+from transforms.repack.plan import ShardPlan, plan_units
+from transforms.repack.settings import ROW, RepackSettings
 from transforms.run import Run
 from transforms.units import DecodeUnits, DispatchUnits
 from transforms.write import WriteShards
@@ -74,12 +74,20 @@ def _carry_over(run: Run, rows: Iterator[Row]) -> Iterator[Row]:
             stopped[row["source"]] = {name: row[name] for name in ("status", "reason", "detail")}
     sources, inverse = np.unique(hashes, return_inverse=True)
     totals = np.bincount(inverse, counts)
-    folder = run.settings.folder
-    for row in read_ledger(storage.join(folder, finished_manifest(folder).ledger)):
+    ledger = storage.join(run.settings.folder, finished_manifest(run.settings.folder).ledger)
+
+    def change(row: Row) -> Row:
         source = row["source"].encode(errors="backslashreplace").decode()  # as the index spells it
         at = sources.searchsorted(hash(source))
         if at < len(sources) and sources[at] == hash(source):
-            row["records"] = int(totals[at])
-        elif row["records"]:
-            row |= stopped.get(source, _LEFT_OUT) | {"records": 0}
+            return {"records": int(totals[at])}
+        return stopped.get(source, _LEFT_OUT) | {"records": 0}
+
+    # A volume counts under its first file, and its other files share that one's fate.
+    volumes = {row["volume"]: change(row) for row in read_ledger(ledger) if row["records"] and "volume" in row}
+    for row in read_ledger(ledger):
+        if row["records"]:
+            row |= change(row)
+        elif row["status"] == "ok":
+            row |= volumes.get(row.get("volume"), {}) | {"records": 0}
         yield row
