@@ -116,4 +116,4 @@ def _without_gaps(values: list[Any], feature: Feature) -> list[Any] | None:
 
 def _warned(outcome: Outcome, lost: int) -> Outcome:
     warnings = [outcome.facts.get("warning"), f"The volume was made without {lost} unreadable slice(s)"]
-    return replace(outcome, facts={"warning": "; ".join(map(str, filter(None, warnings)))})
+    return replace(outcome, facts={**outcome.facts, "warning": "; ".join(map(str, filter(None, warnings)))})

@@ -157,7 +157,7 @@ def _record_labels(plan: SeriesPlan, record: Record, labels_of: Mapping[str, dic
 def cut_units(run: Run, plan: SeriesPlan) -> Iterator[Unit]:
     """Units of about 15 MB, each of one stack."""
     if plan.left_out:
-        yield Unit(Batch(tuple(plan.left_out), plan.place.part if plan.place else 0))
+        yield Unit(Batch(tuple(plan.left_out), plan.place.part if plan.place else 0, split=plan.split))
     if plan.place is None:
         return
     settings: DicomSettings = run.settings
@@ -168,6 +168,7 @@ def cut_units(run: Run, plan: SeriesPlan) -> Iterator[Unit]:
     for number, chunks in cuts.items():
         stack = plan.stacks[number]
         facts = {"warning": "; ".join(warnings)} if (warnings := geometry_warnings(stack)) else {}
+        facts |= {"volume": chunks[0][0].id} if settings.unit == "volume" else {}
         for position, records in enumerate(chunks):
             frames = {index: stack[index] for record in records for index in _needed(record, stack, settings)}
             outcomes = tuple(

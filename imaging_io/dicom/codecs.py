@@ -17,6 +17,7 @@ from imaging_io.errors import SourceError
 NATIVE_SYNTAXES = frozenset(uid.UncompressedTransferSyntaxes)
 END_OF_IMAGE = b"\xff\xd9"  # in JPEG, JPEG-LS and JPEG 2000 alike
 _START_OF_FRAME = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}  # ITU-T T.81 table B.1, and JPEG-LS
+_ROWS_AT_A_TIME = {0xC0: 8, 0xC1: 8, 0xC3: 1}  # baseline, extended and lossless
 
 
 def truncated() -> SourceError:
@@ -50,21 +51,37 @@ def _rle(stream: bytes, format: PixelFormat) -> np.ndarray:
 
 
 def _jpeg(stream: bytes, format: PixelFormat) -> np.ndarray:
-    precision = _check_jpeg(stream, format)
+    at = _frame_header(stream, format)
     try:
-        pixels = imagecodecs.jpeg8_decode(stream)
+        if band := _ROWS_AT_A_TIME.get(stream[at + 1]):
+            return _decode_all_of(stream, at, format.rows, band)
+        return imagecodecs.jpeg8_decode(stream)
     except imagecodecs.Jpeg8Error as error:
         return _fall_back(stream, format, error)
-    # Out of data, libjpeg fills the rest with mid-grey. If that is why the image ends so, more data will change it.
-    if pixels[-1, -1] == 1 << (precision - 1):
-        longer = stream[: stream.rindex(END_OF_IMAGE)] + bytes(range(1, 255)) * 16 + END_OF_IMAGE
-        if not np.array_equal(imagecodecs.jpeg8_decode(longer), pixels):
+
+
+def _decode_all_of(stream: bytes, frame_header: int, rows: int, band: int) -> np.ndarray:
+    """Decodes a JPEG stream, and makes sure that its data ends where its image does.
+
+    libjpeg raises no error when the data runs out: it finishes the band of rows and makes the later ones mid-grey.
+    So it is asked for two bands more. With a whole stream, it runs out within the first of them.
+    """
+    end, grey = -(-rows // band) * band, 1 << (stream[frame_header + 4] - 1)
+    taller = bytearray(stream)
+    struct.pack_into(">H", taller, frame_header + 5, end + 2 * band)
+    pixels = imagecodecs.jpeg8_decode(taller)
+    if (pixels[end : end + band] == grey).all():  # or the image ends in grey; then more data changes nothing
+        longer = taller[: taller.rindex(END_OF_IMAGE)] + bytes(range(1, 255)) * 16 + END_OF_IMAGE
+        if not np.array_equal(imagecodecs.jpeg8_decode(longer)[:rows], pixels[:rows]):
             raise truncated()
-    return pixels
+    # A few bytes of padding could fill a band of a narrow image.
+    if pixels.shape[1] >= 128 and (pixels[end + band :] != grey).any():
+        raise ValueError("The JPEG stream is corrupt: it holds more than its image")
+    return pixels[:rows]
 
 
 def _jpeg_ls(stream: bytes, format: PixelFormat) -> np.ndarray:
-    _check_jpeg(stream, format)
+    _frame_header(stream, format)
     try:
         return imagecodecs.jpegls_decode(stream)
     except imagecodecs.JpeglsError as error:
@@ -72,6 +89,7 @@ def _jpeg_ls(stream: bytes, format: PixelFormat) -> np.ndarray:
 
 
 def _jpeg_2000(stream: bytes, format: PixelFormat) -> np.ndarray:
+    # HTJ2K too: OpenJPH is twice as fast, but a corrupt stream can make it kill the process.
     stream = _checked_codestream(stream, format)
     try:
         return imagecodecs.jpeg2k_decode(stream, numthreads=1)
@@ -104,16 +122,16 @@ def _check_end(stream: bytes) -> None:
         raise truncated()
 
 
-def _check_jpeg(stream: bytes, format: PixelFormat) -> int:
-    """Returns the stream's precision in bits."""
+def _frame_header(stream: bytes, format: PixelFormat) -> int:
+    """Where a JPEG or JPEG-LS stream's frame header lies, once its size and its end are checked."""
     _check_end(stream)
     at = 2
     while stream[at] == 0xFF:
         marker = stream[at + 1]
         if marker in _START_OF_FRAME:
-            precision, rows, columns, components = struct.unpack_from(">BHHB", stream, at + 4)
+            rows, columns, components = struct.unpack_from(">HHB", stream, at + 5)
             _check_size(rows, columns, components, format)
-            return precision
+            return at
         at += 1 if marker == 0xFF else 2 + int.from_bytes(stream[at + 2 : at + 4])
     raise ValueError("The JPEG stream has no frame header")
 

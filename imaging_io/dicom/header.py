@@ -62,10 +62,10 @@ def read_header(file: FileInfo, selection: Selection) -> list[Frame]:
     """A file's frames. Raises SourceError for one that is not a wanted image (skipped) or is broken (failed)."""
     try:
         with storage.open_read(file.path) as stream:
-            if file.size < 132 and (file.size == 0 or file.path.lower().endswith(".dcm")):
-                raise _empty_file(file)
             return _frames(file, stream, selection)
-    except SourceError:
+    except SourceError as error:
+        if error.reason == "not_dicom":
+            _refuse_failed_copy(file)
         raise
     except Exception as error:
         if is_environment_fault(error):
@@ -77,12 +77,15 @@ def read_header(file: FileInfo, selection: Selection) -> list[Frame]:
         ) from None
 
 
-def _empty_file(file: FileInfo) -> SourceError:
+def _refuse_failed_copy(file: FileInfo) -> None:
+    """A file that is named as DICOM and is not must not pass for a stray one. Hidden files are only companions."""
     name = posixpath.basename(file.path).lower()
-    # A failed download, unless it is named like something else: DICOM often has no extension, or a UID for a name.
-    if re.fullmatch(r"[^._].*\.(dcm|dicom|ima|\d+)|[^._][^.]*", name):
-        return SourceError("truncated", f"The file has only {file.size} bytes. Copy it again.")
-    return SourceError("not_dicom", "Not a DICOM file.", "skipped")
+    is_named = re.fullmatch(r"[^.].*\.(dcm|dicom|ima)", name)
+    # DICOM often has no extension, or a UID for a name.
+    if (is_named and file.size < 132) or (not file.size and re.fullmatch(r"[^._][^.]*|.*\.\d+", name)):
+        raise SourceError("truncated", f"The file has only {file.size} bytes. Copy it again.")
+    if is_named:
+        raise SourceError("bad_header", "It is named as a DICOM file, but does not begin as one. Copy it again.")
 
 
 def _frames(file: FileInfo, stream: BinaryIO, selection: Selection) -> list[Frame]:

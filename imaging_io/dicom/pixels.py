@@ -29,8 +29,9 @@ def locate_frames(stream: BinaryIO, data: DataSet, instance: Instance) -> list[t
         spare = (data.pixel_length or 0) - size * instance.frames
         if spare < 0:
             raise truncated()
-        # A whole row too many means that Rows, Columns or BitsAllocated is wrong, and the image would be scrambled.
-        if spare >= max(size // instance.format.rows, 2):
+        # A row too many, unless it is padding, means that a size in the header is wrong: the image would be scrambled.
+        is_excess = spare >= max(size // instance.format.rows, 2)
+        if is_excess and stream.seek(start + size * instance.frames) and any(stream.read(min(spare, _READ_BYTES))):
             raise SourceError("bad_header", f"It holds {spare} more bytes of pixels than its header says. {_REMEDY}")
         return [(start + number * size, size) for number in range(instance.frames)]
     starts = [start] if instance.frames == 1 else _frame_starts(stream, start, instance.frames)

@@ -42,7 +42,7 @@ def geometry(stack: Sequence[Frame]) -> Geometry | None:
     orientation = stack[0].plane.orientation
     if orientation is None or stack[0].position is None:
         return None
-    across, down = np.reshape(orientation, (2, 3))
+    across, down = np.array(orientation, float).reshape(2, 3)
     axes = np.stack([np.cross(across, down), down, across], axis=1)
     axes /= np.linalg.norm(axes, axis=0)
     positions = np.array([frame.position for frame in stack])

@@ -29,7 +29,7 @@ def cast(values: np.ndarray, dtype: str) -> np.ndarray:
     if values.dtype == dtype:
         return values
     if dtype == "uint8":
-        return cv2.convertScaleAbs(values, alpha=255)
+        return cv2.convertScaleAbs(values, alpha=255).reshape(values.shape)
     if dtype != "float32":
         limit = np.iinfo(np.int16) if dtype == "int16" else np.finfo(np.float16)
         if (high := values.max()) > limit.max or values.min() < limit.min:
