@@ -69,8 +69,12 @@ def new_pipeline(settings: JobSettings, options: "PipelineOptions") -> "beam.Pip
             LocalRunner(settings.workers or options.get_all_options(True).get("direct_num_workers")), options
         )
     runners.check_paths(options, settings.paths())
+    try:
+        runner = beam.runners.create_runner(options.get_all_options()["runner"])
+    except (ValueError, ImportError) as error:
+        raise UsageError(str(error)) from None
     runners.prepare(options)
-    return beam.Pipeline(options=options)
+    return beam.Pipeline(runner, options)
 
 
 def run_pipeline(pipeline: "beam.Pipeline", output: str) -> bool:

@@ -37,22 +37,22 @@ def show_progress(pipeline: beam.Pipeline, run: Run) -> Iterator[None]:
 
 
 def _watch(run: Run, stop: threading.Event) -> None:
-    redraw = 0.2 if sys.stderr.isatty() else 30  # a log file gets few lines
     # The job itself reports a storage fault; the bar just ends.
     with suppress(OSError, StorageError):
-        with tqdm(bar_format="Planning, {elapsed}", leave=False, mininterval=redraw, miniters=0) as bar:
+        with tqdm(bar_format="Planning, {elapsed}", leave=False, miniters=0, disable=None) as bar:
             while (plan := Plan.read(run)) is None:
                 if stop.wait(2 if storage.is_remote(run.folder) else 0.1):
                     break
                 bar.update(0)
         if (plan := plan or Plan.read(run)) and plan.records:
-            _follow(run, plan, stop, redraw)
+            _follow(run, plan, stop)
 
 
-def _follow(run: Run, plan: Plan, stop: threading.Event, redraw: float) -> None:
+def _follow(run: Run, plan: Plan, stop: threading.Event) -> None:
     def records_done() -> int:
         return min(plan.records, plan.records * sum(1 for _ in storage.walk(receipt_folder(run))) // plan.units)
 
+    redraw = 0.2 if sys.stderr.isatty() else 30  # a log file gets few lines
     style = {"desc": "Writing", "bar_format": _BAR, "unit": "", "smoothing": 0, "mininterval": redraw}
     with tqdm(total=plan.records, initial=records_done(), **style) as bar:
         pause, stopped = 0.2, False

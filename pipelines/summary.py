@@ -15,6 +15,7 @@ def print_plan(run: Run) -> None:
     print(f"Plan for {run.settings.output} (nothing was written)")
     print(f"  sources   {_statuses(plan.sources)}")
     print(f"  expected  {plan.records:,} records, about {readable_size(plan.bytes)}")
+    print(f"  splits    {', '.join(f'{name} {records:,}' for name, records in plan.splits.items()) or 'none'}")
     _print_notes(run.noted().get("notes", ()))
     _print_problems(plan.problems, plan.sources)
 

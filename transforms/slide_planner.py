@@ -88,7 +88,7 @@ def _find_tiles(
     if own is None and settings.tissue_filter == "mask":
         marks = {f"dropped_{name}": mask for name, mask in tissue.artefacts.items()} | {"damaged": overview.damaged}
         marked = {name: _shares(grid, mask, overview) for name, mask in marks.items()}
-        kept &= marked["dropped_ink"] <= _MAX_INK_SHARE
+        kept &= marked["dropped_ink"] + marked["dropped_edge"] <= _MAX_INK_SHARE
         # A tile counts against the check that covers most of it, if it might have been kept but for the checks.
         missed = ~kept & (shares + sum(marked.values()) >= threshold)
         blamed = np.argmax(list(marked.values()), axis=0)

@@ -20,7 +20,7 @@ from transforms.units import DecodeUnits, DispatchUnits
 
 
 class TileAndFilter(beam.PTransform):
-    """Plans each slide, spreads its units over the workers, and decodes just the tissue. Emits a Batch for each unit."""
+    """Plans each slide, spreads its units over the workers, and decodes just the tissue into a Batch for each."""
 
     def __init__(self, settings: SlideSettings) -> None:
         super().__init__()

@@ -13,6 +13,7 @@ from imaging_io import storage
 from imaging_io.errors import SourceError, UsageError
 from transforms.batch import Batch, Unit
 from transforms.job_settings import DatasetSettings
+from transforms.label_settings import UNLABELLED
 from transforms.receipts import has_receipt, receipt_folder
 from transforms.run import Run
 
@@ -29,6 +30,7 @@ class Plan:
     records: int = 0
     bytes: float = 0
     sources: dict[str, float] = field(default_factory=dict)  # by status
+    splits: dict[str, int] = field(default_factory=dict)  # expected records
     problems: list[list[str]] = field(default_factory=list)  # status, source and detail of the first few
 
     @staticmethod
@@ -86,32 +88,54 @@ def _plan_of(unit: Unit, encoded_share: float) -> Plan:
         sources[outcome.status] = sources.get(outcome.status, 0) + 1 / outcome.units
     problems = [[o.status, o.source, o.detail] for o in unit.batch.outcomes if o.status in ("failed", "empty")]
     size = unit.encoded_bytes or unit.pixel_bytes * encoded_share
-    return Plan(int(unit.work is not None), unit.records, size, sources, problems)
+    splits = {unit.batch.split: unit.records} if unit.batch.split else {}
+    return Plan(int(unit.work is not None), unit.records, size, sources, splits, problems)
 
 
 def _total(plans: Iterable[Plan]) -> Plan:
-    total, sources = Plan(), Counter[str]()
+    total, sources, splits = Plan(), Counter[str](), Counter[str]()
     for plan in plans:
         total.units += plan.units
         total.records += plan.records
         total.bytes += plan.bytes
         sources.update(plan.sources)
+        splits.update(plan.splits)
         total.problems = worst_problems(total.problems + plan.problems)
-    return replace(total, sources=dict(sources))
+    return replace(total, sources=dict(sources), splits=dict(sorted(splits.items())))
 
 
 def _check_plan(run: Run, plan: Plan) -> Iterator[bool]:
     storage.write_bytes(Plan.path(run), json.dumps(vars(plan)).encode())
-    if plan.units and not run.settings.plan_only and not storage.is_remote(run.folder):
-        written = sum(1 for _ in storage.walk(receipt_folder(run)))
-        needed, free = plan.bytes * (1 - written / plan.units), shutil.disk_usage(run.folder).free
-        # Compressed sizes are a guess, so refuse only what cannot fit at half of it.
-        if needed * (0.5 if run.settings.encoding in ("jpeg", "png") else 1) > free:
-            raise UsageError(
-                f"The dataset needs about {needed / 1e6:,.0f} MB, but the disk of {run.folder} has "
-                f"{free / 1e6:,.0f} MB free. Free some space, or use another --output."
-            )
+    if plan.units and not run.settings.plan_only:
+        _check_splits(run, plan)
+        _check_disk(run, plan)
     yield not run.settings.plan_only
+
+
+def _check_splits(run: Run, plan: Plan) -> None:
+    """Failed sources already raise the alarm and can be appended later, but empty ones would leave a gap unnoticed."""
+    if run.appending or getattr(run.settings, "limit", None) or plan.sources.get("failed"):
+        return
+    for split, records in plan.splits.items():
+        if not records and split != UNLABELLED:
+            example = f", such as {plan.problems[0][1]}" if plan.problems else ""
+            raise UsageError(
+                f"The split {split} would have no records: its sources are all empty or skipped{example}. "
+                "Leave those out with --exclude, or change --splits or --seed."
+            )
+
+
+def _check_disk(run: Run, plan: Plan) -> None:
+    if storage.is_remote(run.folder):
+        return
+    written = sum(1 for _ in storage.walk(receipt_folder(run)))
+    needed, free = plan.bytes * (1 - written / plan.units), shutil.disk_usage(run.folder).free
+    # Compressed sizes are a guess, so refuse only what cannot fit at half of it.
+    if needed * (0.5 if run.settings.encoding in ("jpeg", "png") else 1) > free:
+        raise UsageError(
+            f"The dataset needs about {needed / 1e6:,.0f} MB, but the disk of {run.folder} has {free / 1e6:,.0f} MB "
+            "free. Free some space, or use another --output."
+        )
 
 
 def _decode_unit(run: Run, unit: Unit, decode: Callable[[Batch, Any], Batch], replay: bool) -> Iterator[Batch]:

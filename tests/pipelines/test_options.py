@@ -1,0 +1,59 @@
+import subprocess
+import sys
+
+import pytest
+
+from pipelines import wsi
+from pipelines.options import parse_flags
+from transforms import SlideSettings
+
+
+def parse(*flags):
+    return parse_flags(SlideSettings, ["--input=in", "--output=out", *flags], "wsi", "")
+
+
+def test_flags_as_people_and_flex_templates_write_them():
+    settings, options = parse("--grayscale", "--icc=false", "--exclude=a,b", "--exclude", "c", "--num_workers=7")
+    assert (settings.grayscale, settings.icc, settings.exclude) == (True, False, ("a", "b", "c"))
+    assert options.get_all_options()["num_workers"] == 7
+
+
+def test_a_flag_beats_its_preset():
+    settings, _ = parse("--preset=tupac", "--mpp=1", "--encoding=jpeg", "--labels_csv=x.csv")
+    assert (settings.mpp, settings.magnification, settings.encoding) == (1, None, "jpeg")
+    assert (settings.tile_size, settings.stain_fit, settings.label_key) == (1024, "sample", "row_number")
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--sample_sise=3", "Did you mean --sample_size?"),
+        ("--runer=x", "Did you mean --runner?"),
+        ("--over=3", "There is no flag --over."),
+        ("b.svs", "Unexpected argument 'b.svs'"),
+        ("--mpp=0", "--mpp must be above 0, not '0'."),
+        ("--mpp=nan", "a finite number"),
+        ("--sample_size=1.5", "a whole number"),
+        ("--stain=purple", "one of macenko, reinhard, vahadane, none"),
+        ("--grayscale=perhaps", "one of true, false"),
+        ("--tile_size=300", "a multiple of --sample_size=256"),
+        ("--overlap=256", "less than the tile size"),
+        ("--encoding=vector", "needs --format=parquet"),
+        ("--num_workers=many", "invalid int value"),
+        ("--runner=Nonsense", "Nonsense"),
+        ("--output=", "--output is required"),
+    ],
+)
+def test_a_mistake_gets_status_2_and_writes_nothing(tmp_path, capsys, flag, message):
+    assert wsi.main([f"--input={__file__}", f"--output={tmp_path}/out", flag]) == 2
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("job", ["wsi", "dicom", "repack", "pca", "demo"])
+def test_help_does_not_import_beam(job):
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", f"pipelines.{job}", "--help"], capture_output=True
+    )
+    assert result.returncode == 0 and b"--output" in result.stdout
+    assert b"apache_beam" not in result.stderr
