@@ -18,8 +18,6 @@ from transforms.stain_settings import StainSettings
 STAIN_SAMPLES = 24
 MAX_TARGET_PIXELS = 50_000_000
 
-SlideStain = Normalizer
-
 
 def measure_stain(samples: Sequence[np.ndarray], glass: Colour, settings: StainSettings) -> Normalizer:
     """Fits tissue samples of one slide. Raises SourceError for a slide that is not H&E."""
@@ -40,9 +38,9 @@ def _recipe(settings: StainSettings) -> Recipe:
 
 
 def _target(name: str, recipe: Recipe) -> Appearance:
-    if name.lower() in TARGETS:
-        return fit_target(name.lower(), recipe)
-    info = storage.stat(storage.absolute(name))
+    if name in TARGETS:
+        return fit_target(name, recipe)
+    info = storage.stat(name)
     if info is None:
         raise UsageError(f"--stain_target must be {', '.join(TARGETS)} or an image, but there is no file {name}.")
     try:

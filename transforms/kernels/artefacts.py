@@ -29,9 +29,13 @@ class _View:
         self.most = np.maximum(np.maximum(self.red, self.green), self.blue)
         self.least = np.minimum(np.minimum(self.red, self.green), self.blue)
         self.marked = self.most > _MARKED
-        # A median filter keeps edges and slopes, so only true texture is left over.
-        levels = cv2.extractChannel(image, 1)
-        self.texture = cv2.blur(cv2.absdiff(levels, cv2.medianBlur(levels, 3)).astype(np.float32), (5, 5))
+        self._image = image
+        self.texture = self.texture_of(channel=1)
+
+    def texture_of(self, channel: int) -> np.ndarray:
+        """A median filter keeps edges and slopes, so only true texture is left over."""
+        levels = cv2.extractChannel(self._image, channel)
+        return cv2.blur(cv2.absdiff(levels, cv2.medianBlur(levels, 3)).astype(np.float32), (5, 5))
 
     def pixels(self, microns: float) -> int:
         return max(1, round(microns / self.mpp))
@@ -54,10 +58,11 @@ def find_artefacts(overview: np.ndarray, mpp: float, glass: Colour) -> tuple[dic
         tissue = purple & rough
         pen = _dark_ink(view, cold, grey, tissue) | _red_ink(view, tissue)
     ink = masks.grow(pen, view.pixels(_INK_HALO))
-    dirt = (grey | cold) & ~ink
-    edge = _long_pieces(dirt, view.pixels(1000))
-    found = {"ink": ink, "edge": masks.grow(edge, 1) & ~ink}
-    found["dust"] = dirt & ~found["edge"]
+    # A dark line is a coverslip's edge if it is finer than a pen.
+    broad = masks.grow(masks.wide_parts(pen, view.pixels(80)), view.pixels(128))
+    edge = _long_pieces(grey & ~(ink & broad), view.pixels(1000))
+    edge = masks.grow(edge, 1) | (masks.grow(edge, 2 * view.pixels(_INK_HALO)) & ink & ~broad)
+    found = {"ink": ink & ~edge, "edge": edge, "dust": (grey | cold) & ~ink & ~edge}
     return {name: masks.resized(mask, overview.shape) for name, mask in found.items()}, other_stain
 
 
@@ -114,7 +119,8 @@ def _pen_strokes(view: _View, red: np.ndarray, tissue_texture: float) -> np.ndar
     cut_off = np.bincount(np.concatenate([labels[0], labels[-1], labels[:, 0], labels[:, -1]]), minlength=count) > 0
     stroke = (half_width * view.mpp > 60) & (cut_off | (area > 9 * half_width**2))  # a disc has 3.14
     smooth = texture < np.where(on_glass, 1.1, 0.75) * tissue_texture
-    return red & ((stroke & smooth) | ((on_glass | stroke) & (texture < _ROUGH))).take(labels)
+    flat = np.bincount(piece, view.texture_of(channel=0)[red], count) / area < _ROUGH
+    return red & ((stroke & (smooth | (texture < _ROUGH))) | (on_glass & flat)).take(labels)
 
 
 def _spread(view: _View, ink: np.ndarray, likely: np.ndarray) -> np.ndarray:

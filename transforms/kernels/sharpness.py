@@ -7,7 +7,7 @@ import numpy as np
 
 _REACH = 12  # pixels
 _ROW_STEP = 8
-_NOISE = 6.0  # the mean squared step between neighbouring pixels that a scanner's noise makes
+_NOISE = 4.0  # the mean squared step between neighbouring pixels that a scanner's noise makes
 
 
 def sharpness(sample: np.ndarray) -> float:

@@ -44,26 +44,29 @@ TARGETS = {
 
 
 def sample_density(images: Sequence[np.ndarray], glass: Colour, count: int) -> np.ndarray:
-    """The densities of about `count` evenly spread pixels, less those that are glass."""
+    """The densities of about `count` evenly spread pixels."""
     step = max(1, round((sum(image.size for image in images) / 3 / count) ** 0.5)) | 1  # odd: JPEG blocks are even
     pixels = np.concatenate([image[::step, ::step].reshape(1, -1, 3) for image in images], axis=1)
-    found = np.concatenate(cv2.split(density(pixels, glass)))
-    return found.compress(found.max(axis=0) > _STAINED, axis=1)
+    return np.concatenate(cv2.split(density(pixels, glass)))
 
 
 def is_other_stain(found: np.ndarray) -> bool:
     """Haematoxylin with eosin absorbs green most. A counterstain alone, DAB and trichrome's blue do not."""
-    red, green, blue = found.compress(found.max(axis=0) > 2 * _STAINED, axis=1)
-    if len(green) < max(_LEAST_PIXELS, 0.05 * found.shape[1]):
-        return False
+    most = found.max(axis=0)
+    if np.count_nonzero(most > 2 * _STAINED) < max(_LEAST_PIXELS, 0.03 * len(most)):
+        return False  # glass, with some dirt
+    # The palest pixels have the least sure hue, but in a faded slide they are all of its eosin.
+    red, green, blue = found.compress(most >= min(2 * _STAINED, percentile(most[most > _STAINED], 30)), axis=1)
     rival = np.maximum(red, blue)
-    return bool(np.mean(rival < 0.95 * green) < 0.6 or np.mean(rival > 1.15 * green) > 0.2)
+    has_eosin = np.mean((red < 0.7 * green) & (blue < 0.85 * green)) > 0.1
+    is_purple = np.mean(rival < 0.95 * green) > 0.6
+    return bool(np.mean(rival > 1.15 * green) > 0.25 or not (has_eosin or is_purple))
 
 
 def tissue_density(found: np.ndarray) -> np.ndarray | None:
-    """Leaves out ink, dirt and pigment that the mask was too coarse to see. None if too little is left."""
+    """Leaves out glass, and the ink, dirt and pigment that the mask was too coarse to see. None if too little is left."""
     red, green, blue = found
-    tissue = (red < 1.15 * green) & (blue < green) & (np.minimum(red, blue) < 0.85 * green)
+    tissue = (green > _STAINED) & (red < 1.15 * green) & (blue < green) & (np.minimum(red, blue) < 0.85 * green)
     return found.compress(tissue, axis=1) if np.count_nonzero(tissue) >= _LEAST_PIXELS else None
 
 

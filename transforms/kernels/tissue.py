@@ -54,7 +54,7 @@ def find_tissue(overview: np.ndarray, mpp: float, absent: np.ndarray | None = No
         stained = marked if other_stain else tinted
     pen_or_edge = artefacts["ink"] | artefacts["edge"]
     clean = stained & ~pen_or_edge & ~artefacts["dust"]
-    mask = _solid(clean, clean & (overview[..., 1] < glass[1] - _DENSE), mpp) & ~artefacts["ink"]
+    mask = _solid(clean, clean & (overview[..., 1] < glass[1] - _DENSE), mpp) & ~pen_or_edge
     if absent is not None:
         mask &= ~absent
     removed = marked & ~mask
