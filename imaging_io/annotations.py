@@ -35,7 +35,7 @@ def read_annotations(file: FileInfo, origin: tuple[float, float] = (0, 0)) -> di
     if file.size > MAX_ANNOTATION_BYTES:
         detail = f"{file.path} is past the limit of {MAX_ANNOTATION_BYTES >> 20} MB. Export the regions without cells."
         raise SourceError("bad_annotations", detail)
-    remedy = f"Export {file.path} again as QuPath GeoJSON, ASAP XML or Aperio XML."
+    remedy = f"{file.path} cannot be used. Export it again as QuPath GeoJSON, ASAP XML or Aperio XML."
     with blame_source("bad_annotations", remedy):
         data = storage.read_bytes(file.path)
         if file.path.lower().endswith(".xml"):
@@ -45,7 +45,8 @@ def read_annotations(file: FileInfo, origin: tuple[float, float] = (0, 0)) -> di
 
 
 def _merge(shapes: list[Shape]) -> dict[str, shapely.Geometry]:
-    drawn, cut = defaultdict(list), defaultdict(list)
+    drawn: dict[str, list[shapely.Geometry]] = defaultdict(list)
+    cut: dict[str, list[shapely.Geometry]] = defaultdict(list)
     for name, geometry, negative in shapes:
         if not (np.abs(shapely.get_coordinates(geometry)) < 1e9).all():
             raise ValueError("A coordinate is not a number of pixels")

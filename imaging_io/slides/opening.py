@@ -1,6 +1,7 @@
 """Chooses a slide's reader by the file's content, and remembers the last few headers."""
 
 import functools
+import os
 import posixpath
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -27,7 +28,7 @@ def open_slide(paths: Sequence[str], icc: bool = False) -> Slide:
         source = _direct_source(files)
         if source is None:
             path = resources.enter_context(storage.local_copy(files[0].path, companions(files[0].path)))
-            source = _openslide_source(path, files[0])
+            source = _openslide_source(path, files[0], os.getpid())
         return Slide(source, icc, resources)
 
 
@@ -63,7 +64,8 @@ def _direct_source(files: tuple[FileInfo, ...]) -> TileSource | None:
 
 
 @functools.lru_cache(maxsize=_CACHED_SLIDES)
-def _openslide_source(local_path: str, _original: FileInfo) -> TileSource:
+def _openslide_source(local_path: str, _original: FileInfo, _process: int) -> TileSource:
+    """A forked process opens its own handles, since OpenSlide's threads and locks do not survive a fork."""
     from imaging_io.slides.vendor import OpenSlideSource
 
     return OpenSlideSource(local_path)

@@ -55,5 +55,5 @@ def _decode(data: bytes, reduction: int, rough: bool) -> np.ndarray:
     pixels = np.empty((image.height, image.width, len(mode)), np.uint8)
     for top in range(0, image.height, _BAND_ROWS):  # converting all at once would hold two more copies
         band = image.crop((0, top, image.width, min(top + _BAND_ROWS, image.height)))
-        pixels[top : top + _BAND_ROWS] = band.convert(mode)
+        pixels[top : top + _BAND_ROWS] = np.asarray(band.convert(mode))
     return shrink(pixels, reduction)

@@ -64,7 +64,7 @@ class RangeSource(TileSource):
         most = 16 * math.prod(self.levels[level].tile) + 2**24
         files = np.zeros(len(tiles), int) if table.file_numbers is None else table.file_numbers[tiles]
         listed = list(zip(files.tolist(), table.ranges[tiles].tolist(), strict=True))
-        wanted = defaultdict(list)
+        wanted: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for file, parts in listed:
             wanted[file] += [(at, n) for at, n in parts if 0 < n <= most]
         data = {file: iter(storage.read_ranges(table.paths[file], ranges)) for file, ranges in wanted.items() if ranges}

@@ -42,7 +42,8 @@ class TiffSource(RangeSource):
         base = layout.levels[0][0]
         self.mpp, self.objective_power = layout.mpp, layout.objective_power
         self.icc_profile = base.iccprofile if base.samplesperpixel > 1 else None
-        levels, tables = [], []
+        levels: list[Level] = []
+        tables = []
         for pages in layout.levels:
             try:
                 level, table = _read_level(path, pages, page_size(base))

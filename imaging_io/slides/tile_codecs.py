@@ -17,6 +17,9 @@ _START_OF_CODESTREAM, _START_OF_TILE, _START_OF_DATA = b"\xff\x4f\xff\x51", b"\x
 _STRAY_MARKER = re.compile(rb"\xff(?<!\x91\x00\x04\xff)(?<!\x91\x00\x04.\xff)[\x90\x93-\xff]", re.DOTALL)
 # Adobe's APP14 marker with transform 0, which tells libjpeg that the components are R, G and B.
 _RGB_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
+# libjpeg shrinks chroma that is subsampled along one axis as much as luma, which smears the colours. Such a tile is
+# decoded this many times larger, and then averaged.
+_LOPSIDED_CHROMA = {"422": 2, "440": 2, "411": 4, "441": 4}
 _CHROMA = np.array([[0, 1.402], [-0.344136, -0.714136], [1.772, 0]])
 _YCBCR_TO_RGB = np.column_stack([np.ones(3), _CHROMA, -128 * _CHROMA.sum(axis=1)])
 
@@ -62,11 +65,24 @@ def jpeg_decoder(tile: Size, rgb: bool, tables: bytes | None = None) -> Decoder:
         _check_size(width, height, tile)
         if rgb and subsampling != "444":
             stream = as_stored + body
-        if max(width, height) < 8:  # too small for its size to single out one of libjpeg's scales
-            return shrink(simplejpeg.decode_jpeg(stream), reduction)
-        return simplejpeg.decode_jpeg(stream, min_height=-(-height // reduction), min_width=-(-width // reduction))
+        try:
+            return _decode_jpeg(stream, (width, height), subsampling, reduction)
+        except ValueError:
+            # Some encoders pad with zeros before the end marker, which libjpeg calls corrupt. Without them a padded
+            # tile is whole, and a blanked one is still cut. One zero stays, as it may be stuffing.
+            coded = stream[: stream.rfind(_END_OF_IMAGE)]
+            if _END_OF_IMAGE not in data or not coded.endswith(b"\0"):
+                raise
+            return _decode_jpeg(coded.rstrip(b"\0") + b"\0" + _END_OF_IMAGE, (width, height), subsampling, reduction)
 
     return decode
+
+
+def _decode_jpeg(stream: bytes, size: Size, subsampling: str, reduction: int) -> np.ndarray:
+    # libjpeg picks its scale by the size wanted, which for a tiny image fits several.
+    scale = max(1, reduction // _LOPSIDED_CHROMA.get(subsampling, 1)) if max(size) >= 8 else 1
+    pixels = simplejpeg.decode_jpeg(stream, min_width=-(-size[0] // scale), min_height=-(-size[1] // scale))
+    return shrink(pixels, reduction // scale)
 
 
 def jpeg2000_decoder(tile: Size, ycbcr: bool) -> Decoder:

@@ -49,6 +49,17 @@ def test_only_the_damaged_tile_is_lost(tmp_path, codec, harm):
     assert damaged(path) == [1]
 
 
+def test_padding_is_not_damage_but_a_blanked_end_is(tmp_path):
+    streams = [files.encode(tile, "rgb") for tile in files.tiles_of(PIXELS, 128)]
+    streams[0] = streams[0][:-2] + bytes(100) + streams[0][-2:]
+    streams[1] = streams[1][:-2002] + bytes(2000) + streams[1][-2:]
+    streams[2] += bytes(100)
+    layout = {"shape": PIXELS.shape, "dtype": "uint8", "tile": (128, 128)}
+    tifffile.imwrite(tmp_path / "a.tif", iter(streams), **layout, **CODECS["rgb"])
+    assert damaged(tmp_path / "a.tif") == [1]
+    assert psnr(tiles(tmp_path / "a.tif")[0], PIXELS[:128, :128]) > 40
+
+
 def test_openslide_reads_on_after_a_damaged_tile(tmp_path):
     path = files.write_philips(tmp_path / "a.tiff")
     damage_tile(path, 1)

@@ -3,6 +3,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import imagecodecs
 import numpy as np
 import openslide
 import pytest
@@ -42,6 +43,14 @@ def test_every_plane_matches_openslide(tmp_path, codec):
                 assert np.abs(found.astype(int) - expected).max() <= 1
             elif plane.level == 0:
                 assert psnr(found, expected) >= 40
+
+
+@pytest.mark.parametrize("sampling", ["444", "422", "420", "440", "411"])
+def test_a_reduction_keeps_the_colours_of_any_subsampling(tmp_path, sampling):
+    (tmp_path / "a.jpg").write_bytes(imagecodecs.jpeg8_encode(picture(301, 203), 90, subsampling=sampling))
+    with open_slide([str(tmp_path / "a.jpg")]) as slide:
+        for plane in slide.planes[1:]:
+            assert psnr(whole(slide, plane), reduced(whole(slide), plane.reduction)) >= 40
 
 
 @pytest.mark.parametrize(
