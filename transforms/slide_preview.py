@@ -26,8 +26,8 @@ def slide_preview(
         strips["Normalised"] = [picture(plan.batch.context.apply(sample)) for sample in shown]
     facts = {
         "split": plan.split,
-        "scan": "{:,} x {:,} px, {:.4g} µm/px".format(*slide.size, plan.scale.slide_mpp[0]),
-        "resolution from": plan.scale.origin,
+        "size": "{:,} x {:,} px".format(*slide.size),
+        "resolution": f"{plan.scale.slide_mpp[0]:.4g} µm/px ({plan.scale.origin})",
     }
     for name, count in plan.batch.outcomes[0].counts.items():
         if name.startswith("dropped_") and count:

@@ -1,0 +1,50 @@
+"""The slides that the benchmarks read, made once by make_slide.py and kept."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from pipelines.demo_slides import draw_tissue, write_svs
+
+FULL = "--size 60000 45000"
+# Only 40x was tuned on; the others have seeds of their own.
+RECIPES = {
+    "tiny": "--size 4800 4800 --tissue 0.6 --seed 9",
+    "40x": f"{FULL} --seed 1",
+    "20x": f"{FULL} --power 20 --tissue 0.15 --seed 2",
+    "0.2275": f"{FULL} --mpp 0.2275 --seed 3",
+    "ycbcr": f"{FULL} --codec ycbcr --tile 256 --seed 4",
+    "jpeg2000": "--size 30000 22000 --codec jpeg2000 --tile 256 --seed 5",
+    "classic": "--size 16384 12288 --power 20 --seed 6",
+    "biopsy": "--size 12000 6000 --tissue 0.25 --seed 7",
+    "huge": "--size 150000 100000 --seed 8",
+}
+
+
+def slide(folder: Path, name: str) -> Path:
+    path = folder / f"{name}.svs"
+    if not path.with_suffix(".mask.png").exists():  # written last
+        print(f"Making {path}", file=sys.stderr)
+        maker = Path(__file__).with_name("make_slide.py")
+        subprocess.run([sys.executable, maker, _tissue_source(folder), path, *RECIPES[name].split()], check=True)
+    return path
+
+
+def cohort(folder: Path, name: str, count: int) -> Path:
+    """A folder of that many links to one slide."""
+    original, copies = slide(folder, name), folder / f"{name}-x{count}"
+    copies.mkdir(exist_ok=True)
+    for number in range(count):
+        if not (link := copies / f"{name}-{number:05}.svs").exists():
+            os.link(original, link)
+    return copies
+
+
+def _tissue_source(folder: Path) -> Path:
+    """The real slide where it is at hand. Drawn tissue is smoother, so it decodes faster."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if data := os.environ.get("MICROTOME_SAMPLE_DATA"):
+        return Path(data, "slides", "CMU-1-Small-Region.svs")
+    write_svs(folder / "drawn.svs", draw_tissue(3072, 2304))
+    return folder / "drawn.svs"
