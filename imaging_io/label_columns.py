@@ -44,7 +44,11 @@ def names_uid(column: str) -> bool:
 
 
 def names_an_id(column: str) -> bool:
-    return names_patient(column) or bool(_SOURCE.fullmatch(loose(column)) or _ENDS_IN_ID.fullmatch(column))
+    return (
+        names_patient(column)
+        or names_uid(column)
+        or bool(_SOURCE.fullmatch(loose(column)) or _ENDS_IN_ID.fullmatch(column))
+    )
 
 
 def names_site(column: str) -> bool:

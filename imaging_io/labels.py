@@ -132,6 +132,8 @@ class LabelTable:
             )
         finest = min((key.kind for key in best.values()), key=kinds.index)
         first, *rivals = (key for key in best.values() if key.kind == finest)
+        if label_columns.names_an_id(first.column):  # then a site called S1 is no rival for the slide S1
+            rivals = [key for key in rivals if label_columns.names_an_id(key.column)]
         if rivals := [key for key in rivals if not self.same_ids(key.column, first.column)]:
             raise UsageError(
                 f"Columns {first.column} and {rivals[0].column} of {self.spec.path} both match sources by {finest}. "
@@ -182,7 +184,8 @@ class LabelTable:
         if np.isnan(cells.to_numbers(text.values.drop_null())).any():
             return True
         counts_rows = column in self.layout.unnamed or loose(column) in ("index", "row", "#", "unnamed:0")
-        return len(text.values) == len(self) and not counts_rows
+        has_better = any(map(label_columns.names_an_id, self.columns))
+        return len(text.values) == len(self) and not counts_rows and not has_better
 
     def _says_yes_or_no(self, column: str) -> bool:
         return bool(cells.among(self.text[column].values.drop_null(), _YES_OR_NO).all())

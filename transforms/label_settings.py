@@ -108,6 +108,8 @@ class SplitSettings(Settings):
             if not found or (fraction := _fraction(found[3])) is None:
                 raise UsageError(f"--keep_fraction takes column:class=share, with a share from 0 to 1, not {item!r}.")
             rules.append(KeepRule(found[1].strip(), found[2].strip(), fraction))
+        if len({(rule.column.casefold(), rule.value.casefold()) for rule in rules}) < len(rules):
+            raise UsageError("--keep_fraction names a class twice. Give each class one share.")
         return rules
 
     def check(self) -> None:

@@ -8,6 +8,7 @@ _PERCENTILES = (10, 50, 90)
 _TEXTURE_SCALES = (1, 2, 4, 8)  # pixels
 _COLOUR_SIDE = 64  # pixels sampled along a side
 _VOLUME_SLICES = 8
+_GLASS_LEVEL = 215  # in every channel
 
 
 def descriptor_names(channels: int) -> list[str]:
@@ -18,13 +19,19 @@ def descriptor_names(channels: int) -> list[str]:
     return colour + [f"texture_{scale}" for scale in _TEXTURE_SCALES]
 
 
-def describe(image: np.ndarray) -> np.ndarray:
-    """For an image of shape ([depth,] height, width, channels). A volume gives the mean of some slices."""
+def describe(image: np.ndarray, on_glass: bool = False) -> np.ndarray:
+    """For an image of shape ([depth,] height, width, channels). A volume gives the mean of some slices.
+
+    `on_glass` leaves near-white pixels out of the colours, or the share of glass would outweigh the stain.
+    """
     if image.ndim == 4:
         return np.mean([describe(plane) for plane in image[:: -(-len(image) // _VOLUME_SLICES)]], axis=0)
     height, width, channels = image.shape
     sampled = image[:: max(height // _COLOUR_SIDE, 1), :: max(width // _COLOUR_SIDE, 1)]
-    pixels = np.sort(values := sampled.reshape(-1, channels).T.astype(np.float32, order="C"))
+    values = sampled.reshape(-1, channels).T.astype(np.float32, order="C")
+    if on_glass and (tissue := values.min(axis=0) < _GLASS_LEVEL).any():
+        values = values.compress(tissue, axis=1)
+    pixels = np.sort(values)
     ranks = [(pixels.shape[1] - 1) * percentile // 100 for percentile in _PERCENTILES]
     colour = [pixels.mean(axis=1, dtype=np.float64), pixels.std(axis=1, dtype=np.float64), *pixels[:, ranks].T]
     if channels > 1:

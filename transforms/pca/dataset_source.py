@@ -1,6 +1,7 @@
 """A dataset's images as a source of features."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +39,8 @@ class DatasetSource:
         channels = manifest.features["image"].shape[-1]
         if channels is None:
             raise UsageError(f"The images of {folder} differ in their number of channels, so they cannot be compared.")
-        self._measure = descriptors.reduce_pixels if pixels else descriptors.describe
+        describe = functools.partial(descriptors.describe, on_glass=manifest.kind == "slides")
+        self._measure: Callable[[np.ndarray], np.ndarray] = descriptors.reduce_pixels if pixels else describe
         names = (descriptors.pixel_names if pixels else descriptors.descriptor_names)(channels)
         located = INDEX_COLUMNS.keys() - {"split", "source"}
         carried = pa.schema(field for field in index_schema(manifest) if field.name not in located)

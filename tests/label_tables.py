@@ -1,0 +1,35 @@
+"""Settles slides that are only names, against a table given as text."""
+
+from dataclasses import dataclass
+
+from imaging_io.labels import LabelTable
+from transforms.label_settings import LabelSettings, SplitSettings
+from transforms.labels import label_spec
+from transforms.settings import setting
+from transforms.slide_cohort import SlideName, settle_slides
+
+RESERVED = ("id", "image", "height", "width", "group", "slide_id", "mpp", "x", "y")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CohortFlags(LabelSettings, SplitSettings):
+    seed: int = setting(0, help="for every random choice")
+
+
+def settle(folder, text, names, earlier=None, **flags):
+    """The cohort of these slides. `text` is the table, as str or bytes, or None for no table."""
+    if text is not None:
+        (folder / "labels.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+        flags["labels_csv"] = folder / "labels.csv"
+    settings = CohortFlags(**flags)
+    table = LabelTable.read(label_spec(settings)) if text is not None else None
+    slides = [SlideName(name, f"/slides/{name}.svs") for name in names]
+    return settle_slides(slides, table, settings, RESERVED, earlier or {})
+
+
+def labels_of(cohort):
+    return {slide.slide_id: slide.labels for slide in cohort.slides if not slide.error}
+
+
+def splits_of(cohort):
+    return {slide.slide_id: slide.split for slide in cohort.slides if not slide.error}
