@@ -1,27 +1,28 @@
 """What a slide job would cost if it were nothing but calls of the codecs."""
 
-import io
 import time
 from itertools import islice
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import simplejpeg
 import tifffile
-from PIL import Image
 
 from imaging_io import open_dataset
 from imaging_io.encodings import encode_image
+from imaging_io.slides import open_slide
 
 _TIMED = 400  # tiles and samples; the rest are taken to cost the same
 
 
-def floor_ms(slide: Path, output: Path, slide_mpp: float) -> float:
+def floor_ms(slide: Path, output: Path) -> float:
     """CPU time a sample: decoding each stored tile under the samples once, as small as will serve, and encoding."""
     dataset = open_dataset(output)
     index = dataset.index.select(["slide_id", "x", "y", "mpp", "width"]).to_pylist()
     index = [row for row in index if row["slide_id"] == index[0]["slide_id"]]
-    downsample = index[0]["mpp"] / slide_mpp
+    with open_slide([str(slide)]) as opened:
+        downsample = index[0]["mpp"] / opened.mpp[0]
     footprint, halvings = index[0]["width"] * downsample, int(np.log2(downsample * 1.02))
     with tifffile.TiffFile(slide) as tiff, slide.open("rb") as stream:
         page = tiff.pages[0]
@@ -51,7 +52,5 @@ def _decode_jpeg(data: bytes, side: int, halvings: int) -> None:
     simplejpeg.decode_jpeg(data, min_width=side >> halvings, min_height=side >> halvings)
 
 
-def _decode_jpeg2000(data: bytes, _: int, halvings: int) -> None:
-    image = Image.open(io.BytesIO(data))
-    image.reduce = halvings
-    image.load()
+def _decode_jpeg2000(data: bytes, *_: int) -> None:
+    imagecodecs.jpeg2k_decode(data)  # whole, since the stream's lower resolutions are too far from an area reduction

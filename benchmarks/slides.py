@@ -64,8 +64,7 @@ class Bench:
 
     def beside_floor(self, name: str, slides: Path | None = None, **flags: object) -> list[object]:
         result = self.ours(slides or slide(self.data, name), **flags)
-        [row, *_] = open_dataset(self.output).sources()
-        each, floor = result.ms_each(self.start_up), floor_ms(slide(self.data, name), self.output, row["slide_mpp"])
+        each, floor = result.ms_each(self.start_up), floor_ms(slide(self.data, name), self.output)
         return [result.samples, result.cost.wall, each, floor, each / floor, round(result.cost.peak_mb)]
 
     def headline(self) -> None:
