@@ -113,7 +113,7 @@ def jpeg2000_decoder(tile: Size, ycbcr: bool) -> Decoder:
 
 def _check_codestream(data: bytes, start: int) -> None:
     """JPEG 2000 has no checksum, and decodes almost anything. These are the signs of damage that it does show."""
-    body = data.index(_START_OF_DATA, data.index(_START_OF_TILE, start))
+    body = data.index(_START_OF_DATA, data.index(_START_OF_TILE, start) + 12)
     end = data.rindex(_END_OF_IMAGE)
     if len(data) - end > 32 or data.find(bytes(512), body, end) >= 0:
         raise ValueError("A JPEG 2000 tile is cut, or partly blanked")
