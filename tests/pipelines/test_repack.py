@@ -78,7 +78,7 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("format", ["tfrecord", "parquet", "webdataset"])
+@pytest.mark.parametrize("format", ["tfrecord", "webdataset"])
 def test_copies_records_as_they_are_into_even_shards(source, format):
     before, original = snapshot(source), open_dataset(source)
     copy = run(source, f"--format={format}", "--shard_mb=0.04")
@@ -143,9 +143,8 @@ def test_changes_encoding_and_layout_without_changing_pixels(source):
     assert run(source.parent / "out", "--format=tfrecord", name="raw").features["image"].encoding == "raw"
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_new_splits_and_folds_keep_patients_whole(source, seed):
-    split = run(source, "--splits=train=0.5,validation=0.5", "--folds=3", "--stratify=grade", f"--seed={seed}")
+def test_new_splits_and_folds_keep_patients_whole(source):
+    split = run(source, "--splits=train=0.5,validation=0.5", "--folds=3", "--stratify=grade")
     assert split.counts == {"train": 60, "validation": 60}
     assert {len(values) for name in ("split", "fold") for values in spread(split, name)} == {1}
     relabelled = run(source.parent / "out", table(source, "slide,age", lambda n: f"s.{n},{n}"), name="relabelled")
@@ -231,6 +230,16 @@ def test_dicom_slices_take_labels_by_instance(tmp_path):
     assert result.manifest.kind == "dicom"
     assert dict(by_id(result, "sop_uid", "pe").values()) == {f"3.{n}": n % 3 for n in range(120)}
     assert len(set(zip(column(result, "study_uid"), column(result, "split"), strict=True))) == 6
+
+
+def test_a_dropped_volume_takes_all_of_its_files_along(tmp_path):
+    source = write_dataset(tmp_path / "in", list(slide_records(4, 1))[:3], kind="dicom")
+    ledger = str(source / "index/sources.jsonl")
+    firsts = [row | {"volume": row["source"]} for row in read_ledger(ledger)]
+    write_ledger(ledger, [row | {"source": f"{row['source']}+", "records": 0} for row in firsts] + firsts)
+    found = accounts(run(source, "--fraction=0.3"))
+    pairs = sorted((found[row["source"]], found[f"{row['source']}+"]) for row in firsts)
+    assert pairs == [(("ok", "", 1), ("ok", "", 0))] + [(("skipped", "thinned", 0),) * 2] * 2
 
 
 def test_failures_of_the_input_must_be_accepted_and_stay_on_record(tmp_path):

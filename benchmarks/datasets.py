@@ -1,0 +1,73 @@
+"""Datasets for the loader and repack benchmarks, made by the real writer from a few images used over and over."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import apache_beam as beam
+import numpy as np
+
+from imaging_io.encodings import encode_image
+from imaging_io.manifest import Feature
+from pipelines.demo_slides import draw_tissue
+from pipelines.local_runner import LocalRunner
+from transforms.batch import Batch, EncodedImage, Outcome, Sample
+from transforms.slide_settings import SlideSettings
+from transforms.splits import group_key
+from transforms.write import WriteDataset
+
+FEATURES = {
+    "slide_id": Feature("bytes"),
+    **dict.fromkeys(("x", "y"), Feature("int64")),
+    **dict.fromkeys(("mpp", "tissue"), Feature("float")),
+    "grade": Feature("int64", classes=(0, 1, 2), label=True),
+}
+
+
+def tissue_images(side: int = 256) -> list[np.ndarray]:
+    section = draw_tissue(2048, 2048)
+    return [section[y : y + side, x : x + side] for y in range(512, 1536, 256) for x in range(512, 1536, 256)]
+
+
+def ct_images() -> list[np.ndarray]:
+    """As large as the rsna preset's. Raw pixels cost the same whatever they show."""
+    return list(np.random.default_rng(0).random((4, 224, 224, 3), np.float32))
+
+
+def slide_batch(slide: int, count: int, images: list[EncodedImage]) -> Batch:
+    name = f"slide-{slide:05}"
+    source = f"/data/cohort/{name}.svs"
+    shared = {"slide_id": name, "mpp": 0.5, "tissue": 0.9, "grade": slide % 3}
+    samples = tuple(
+        Sample(images[n % len(images)], {"id": f"{name}_{n}", "x": n % 99 * 256, "y": n // 99 * 256, **shared}, source)
+        for n in range(count)
+    )
+    group = group_key("patient", name)
+    return Batch(
+        (Outcome(source),),
+        part=slide,
+        unit=f"{slide:020x}",
+        split="train",
+        group=group,
+        samples=samples,
+        features=FEATURES,
+    )
+
+
+def encoded(images: list[np.ndarray], encoding: str) -> list[EncodedImage]:
+    return [EncodedImage(bytes(encode_image(image, encoding)), image.dtype, image.shape) for image in images]
+
+
+def make_dataset(
+    folder: Path, images: list[np.ndarray], encoding: str, slides: int, per_slide: int, format: str = "tfrecord"
+) -> Path:
+    settings, stored = (
+        SlideSettings(input="none", output=folder, encoding=encoding, format=format),
+        encoded(images, encoding),
+    )
+
+    def batches(slide: int) -> Iterator[Batch]:
+        yield slide_batch(slide, per_slide, stored)
+
+    with beam.Pipeline(LocalRunner()) as pipeline:
+        pipeline | beam.Create(range(slides)) | beam.FlatMap(batches) | WriteDataset(settings)
+    return folder
