@@ -78,21 +78,21 @@ def new_pipeline(settings: JobSettings, options: "PipelineOptions") -> "beam.Pip
 
 
 def run_pipeline(pipeline: "beam.Pipeline", output: str) -> bool:
-    """Runs it and waits. False where it was only written as a template, so that nothing ran."""
+    """Runs it and waits. False where it was only submitted, or written as a template."""
+    from pipelines import runners
     from pipelines.local_runner import LocalRunner
     from transforms.step import refusal_path
 
     if isinstance(pipeline.runner, LocalRunner):  # raises a worker's error as it is
         pipeline.run()
         return True
-    given = pipeline.options.get_all_options()
-    if given["template_location"] or given["dry_run"]:
+    if runners.only_submits(pipeline.options):
         pipeline.run()
         return False
     refusal = refusal_path(storage.absolute(output))
     storage.delete([refusal])
     try:
-        state = pipeline.run().wait_until_finish()
+        state = runners.run_and_wait(pipeline)
     except Exception:
         if storage.stat(refusal):
             raise UsageError(storage.read_bytes(refusal).decode()) from None

@@ -1,17 +1,17 @@
 """What a job needs on a runner beyond this machine: our code on its workers, and sound defaults."""
 
 import atexit
+import functools
 import logging
 import os
 import re
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from apache_beam import Pipeline
 from apache_beam.options.pipeline_options import (
-    DebugOptions,
     GoogleCloudOptions,
     JobServerOptions,
     PipelineOptions,
@@ -23,13 +23,16 @@ from apache_beam.options.pipeline_options import (
 )
 
 from imaging_io import storage
-from imaging_io.errors import UsageError
-from pipelines import shipping
+from imaging_io.errors import JobError, UsageError
+from pipelines import shipping, spark_workers
 
 TASKS_PER_CORE = 4  # evens out tasks of unequal cost, and a lost task is little to redo
 ASSUMED_CLUSTER_CORES = 16
 IDLE_WORKER_MILLISECONDS = 10 * 60 * 1000
 DATAFLOW_DISK_GB = 60  # Dataflow's 25 would not hold its own images and the download cache
+
+_NOT_WAITING = ("template_location", "dry_run", "no_wait_until_finish")
+_OUR_ERROR = re.compile(r"^imaging_io\.errors\.(Usage|Job|Storage)Error: (.*?)(?: \[while running .*)?$", re.MULTILINE)
 
 
 def prepare(options: PipelineOptions) -> None:
@@ -49,6 +52,36 @@ def check_paths(options: PipelineOptions, paths: Iterable[str]) -> None:
         for path in paths:
             if not storage.is_remote(path):
                 raise UsageError(f"Dataflow's workers cannot reach {path}, which is local. Give a gs:// path.")
+
+
+def only_submits(options: PipelineOptions) -> bool:
+    """Whether the launcher leaves without waiting. On Spark it cannot, since it holds the job's driver."""
+    given = options.get_all_options()
+    return _runs_on(options, "dataflow") and any(map(given.get, _NOT_WAITING))
+
+
+def run_and_wait(pipeline: Pipeline) -> str:
+    """Returns the job's last state. Raises a worker's UsageError or JobError as such, without the runner's wrapping."""
+    logging.getLogger().addFilter(_is_not_ours)
+    result = None
+    try:
+        result = pipeline.run()
+        return result.wait_until_finish()
+    except KeyboardInterrupt:
+        if result and _runs_on(pipeline.options, "dataflow"):
+            raise JobError(f"Stopped waiting, but job {result.job_id()} runs on. Cancel it in Dataflow first") from None
+        raise
+    except Exception as error:
+        if found := _OUR_ERROR.findall(str(error)):
+            kind, message = found[-1]
+            raise (UsageError if kind == "Usage" else JobError)(message) from None
+        raise
+    finally:
+        logging.getLogger().removeFilter(_is_not_ours)
+
+
+def _is_not_ours(record: logging.LogRecord) -> bool:
+    return not _OUR_ERROR.search(record.getMessage())
 
 
 def _runs_on(options: PipelineOptions, name: str) -> bool:
@@ -93,10 +126,9 @@ def _prepare_spark(options: PipelineOptions) -> None:
         raise UsageError(f"--spark_job_server_jar names {jar}, which is not a file. Give the job server's jar.")
 
     local_cores = _local_cores(spark.spark_master_url)
-    if local_cores:
-        portable.environment_type = portable.environment_type or "LOOPBACK"
-        if portable.environment_type == "LOOPBACK":
-            _loop_back_to_processes(options)
+    if local_cores and not portable.environment_type and not portable.output_executable_path:
+        # Beam's LOOPBACK workers are threads, which would all share the launcher's interpreter lock.
+        portable.environment_type, portable.environment_config = "EXTERNAL", _local_pool()[1]
     # Beam's default is one Python process for a whole executor, started anew for every stage. 0 is one for each core.
     flagged = any(flag.startswith("--sdk_worker_parallelism") for flag in options._flags or ())
     if portable.sdk_worker_parallelism == 1 and not flagged:
@@ -111,12 +143,9 @@ def _prepare_spark(options: PipelineOptions) -> None:
         server.job_server_jvm_properties = [*properties, f"-Dspark.default.parallelism={TASKS_PER_CORE * cores}"]
 
 
-def _loop_back_to_processes(options: PipelineOptions) -> None:
-    """Else all tasks would share the launcher's interpreter lock. Beam starts whichever `python` is on the PATH."""
-    programs = os.path.dirname(sys.executable)
-    if shutil.which("python", path=programs):
-        os.environ["PATH"] = os.pathsep.join([programs, os.environ.get("PATH", os.defpath)])
-        options.view_as(DebugOptions).add_experiment("use_loopback_process_worker")
+@functools.cache
+def _local_pool() -> tuple[object, str]:
+    return spark_workers.start_pool()
 
 
 def _local_cores(master: str) -> int | None:

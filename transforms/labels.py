@@ -2,7 +2,9 @@
 
 import pickle
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import apache_beam as beam
 
@@ -10,6 +12,7 @@ from imaging_io import storage
 from imaging_io.errors import UsageError
 from imaging_io.labels import LabelSpec, LabelTable, resolve_names
 from transforms.label_settings import LabelSettings
+from transforms.step import storage_options
 
 # A side input may be fetched anew for every bundle, so a table from a larger file is read by each process instead.
 _CARRIED_BYTES = 2**20
@@ -75,4 +78,10 @@ class ReadLabels(beam.PTransform):
         self._spec = label_spec(settings)
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection[Labels]:
-        return begin | beam.Create([self._spec], reshuffle=False) | beam.Map(read_labels)
+        spec = begin | beam.Create([self._spec], reshuffle=False)
+        return spec | "Read" >> beam.Map(_read_on_worker, storage_options(begin.pipeline.options))
+
+
+def _read_on_worker(spec: LabelSpec | None, options: Mapping[str, Any]) -> Labels:
+    storage.configure(options)  # this may be the first step that a cluster's worker runs
+    return read_labels(spec)
