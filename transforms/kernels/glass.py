@@ -11,7 +11,7 @@ Colour = tuple[int, int, int]
 WHITE: Colour = (245, 245, 245)
 GREY_WEIGHTS = (0.2125, 0.7154, 0.0721)  # ITU-R BT.709, as scikit-image has them
 _DIMMEST_GLASS = 170
-_PROBES = 40_000
+_PROBES = 16_000
 
 
 def is_dark(glass: Colour) -> bool:
@@ -31,9 +31,10 @@ def find_glass(image: np.ndarray, absent: np.ndarray | None = None) -> Colour:
     pixels, roughness = _probe(image, absent)
     if not len(pixels):
         return WHITE
-    dimmest, brightest = pixels.min(axis=1), pixels.max(axis=1)
+    red, green, blue = pixels.T
+    dimmest, brightest = np.minimum(np.minimum(red, green), blue), np.maximum(np.maximum(red, green), blue)
     tint = brightest - dimmest
-    pink = np.minimum(pixels[:, 0], pixels[:, 2]) - pixels[:, 1] > 10
+    pink = np.minimum(red, blue) - green > 10
     clear = (dimmest >= _DIMMEST_GLASS) & (tint <= 40) & ~pink & (roughness <= 4)
     # Scanners fill what they skipped with pure white, which outshines the real glass beside it.
     filler = dimmest >= 254

@@ -64,7 +64,7 @@ def is_other_stain(found: np.ndarray) -> bool:
 
 
 def tissue_density(found: np.ndarray) -> np.ndarray | None:
-    """Leaves out glass, and the ink, dirt and pigment that the mask was too coarse to see. None if too little is left."""
+    """Leaves out glass, and the ink and dirt that the mask was too coarse to see. None if too little is left."""
     red, green, blue = found
     tissue = (green > _STAINED) & (red < 1.15 * green) & (blue < green) & (np.minimum(red, blue) < 0.85 * green)
     return found.compress(tissue, axis=1) if np.count_nonzero(tissue) >= _LEAST_PIXELS else None

@@ -58,7 +58,8 @@ def find_tissue(overview: np.ndarray, mpp: float, absent: np.ndarray | None = No
     if absent is not None:
         mask &= ~absent
     removed = marked & ~mask
-    artefacts["dust"] = (artefacts["dust"] | clean) & ~pen_or_edge
+    fringe = masks.grow(mask, max(2, round(2 * _SPECK_RADIUS / mpp)))  # the tissue's own ragged rim is not dust
+    artefacts["dust"] = (artefacts["dust"] | clean) & ~pen_or_edge & ~fringe
     return TissueMap(mask, glass, {name: found & removed for name, found in artefacts.items()})
 
 
@@ -77,9 +78,13 @@ def _tinted_and_shaded(overview: np.ndarray, mpp: float, glass: Colour) -> tuple
     if (side := 2 * int(OVERVIEW_MPP / mpp / 2) + 1) > 1:
         overview = cv2.blur(overview, (side, side))  # a finer overview is noisier than faded tissue is tinted
     red, green, blue = 255 / np.array(glass)
-    weights = [[red / 2, -green, blue / 2, 0], [-red / 3, -green / 3, -blue / 3, 255], [0, -green, 0, 255]]
+    weights = [[red / 2, -green, blue / 2, 128], [-red / 3, -green / 3, -blue / 3, 255], [0, -green, 0, 255]]
     tint, shade, green_loss = cv2.split(cv2.transform(overview, np.array(weights)))
-    return (tint >= _FAINTEST_TINT) & (green_loss > _FAINTEST_TINT), shade >= _FAINTEST_SHADE
+    # Noise tints glass green as often as pink, and no stain does, so the green tail measures the noise.
+    on_glass = tint[::5, ::5][shade[::5, ::5] <= 3]
+    noise = 128 - int(np.percentile(on_glass, 1)) if len(on_glass) > 100 else 0
+    tinted = (tint >= 128 + max(_FAINTEST_TINT, noise + 1)) & (green_loss > _FAINTEST_TINT)
+    return tinted, shade >= _FAINTEST_SHADE
 
 
 def _glowing(overview: np.ndarray, background: Colour) -> np.ndarray:

@@ -46,7 +46,7 @@ def normalized(image, recipe=None, glass=GLASS, **more):
 @pytest.mark.parametrize("stain", ["macenko", "vahadane"])
 def test_recovers_known_stains(stain):
     fit = fit_normalizer([two_stains()], GLASS, Recipe(stain=stain)).source.stains
-    assert fit.vectors.T == pytest.approx(np.array([HAEMATOXYLIN, EOSIN]), abs=0.05)
+    np.testing.assert_allclose(fit.vectors.T, [HAEMATOXYLIN, EOSIN], atol=0.05)
     assert fit.strengths == pytest.approx([1.4 * 1.3, 0.7 * 1.37], rel=0.1)
 
 

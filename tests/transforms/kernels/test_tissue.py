@@ -49,6 +49,10 @@ def test_a_plain_frame_has_no_tissue(shape, level):
     assert not find_tissue(noisy(np.full((*shape, 3), level), 0.7), MPP).mask.any()
 
 
+def test_noisy_glass_is_not_faded_tissue():
+    assert overlap(find_tissue(noisy(overview(), 3), MPP).mask, SECTION) > 0.97
+
+
 def test_finds_many_small_cores():
     cores = np.any([disc(SHAPE, (x, y), 14) for x in range(30, 620, 50) for y in range(30, 460, 50)], axis=0)
     assert overlap(find_tissue(overview(cores), MPP).mask, cores) > 0.93
