@@ -23,6 +23,7 @@ from transforms.slide_settings import SlideSettings
 
 SLIDES_PER_PART = 16
 _OTHER_FILES_PER_PART = 10_000
+_BEYOND_LIMIT = SourceError("limit", "Its slide lies beyond --limit.", "skipped")
 _SLIDE_FEATURES = {
     "slide_id": Feature("bytes"),
     "x": Feature("int64"),
@@ -67,11 +68,13 @@ def _settle(run: Run, _: bytes, files: Sequence[FileInfo | str], labels: Labels)
     cohort = settle_slides(names, labels.table(), settings, [*COMMON_FEATURES, *own_features], earlier.placements())
     features = own_features | cohort.features
     earlier.check_features(features)
-    sources = [_source(slide, settled, features) for slide, settled in zip(slides, cohort.slides, strict=True)]
-    pending = [s for s in sources if not earlier.is_done(s.batch.outcomes[0].source, s.batch.outcomes[0].stamp)]
-    taken = pending[: settings.limit]
-    notes = [f"--limit took {len(taken):,} of {len(pending):,} slides."] if len(taken) < len(pending) else []
-    run.note("cohort", cohort.facts | {"notes": cohort.facts["notes"] + notes})
+    pairs = zip(slides, cohort.slides, strict=True)
+    pending = [
+        (slide, settled) for slide, settled in pairs if not earlier.is_done(settled.path, _stamp(slide, settled))
+    ]
+    taken = [_source(slide, settled, features) for slide, settled in pending[: settings.limit]]
+    others += [(file, _BEYOND_LIMIT) for slide, _ in pending[len(taken) :] for file in slide.files]
+    run.note("cohort", cohort.facts)
     for number, source in enumerate(taken):
         yield replace(source, batch=replace(source.batch, part=number // SLIDES_PER_PART, order=(number,)))
     first_part = -(-len(taken) // SLIDES_PER_PART)
@@ -99,10 +102,13 @@ def _check_listing(
             )
 
 
+def _stamp(slide: SlideFiles, settled: SettledSlide) -> str:
+    return stamp(slide.files, settled.labels, settled.mpp)
+
+
 def _source(slide: SlideFiles, settled: SettledSlide, features: Mapping[str, Feature]) -> SlideSource:
     slide_id = slide.slide_id.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
-    identity = stamp(slide.files, settled.labels, settled.mpp)
-    outcome = Outcome(settled.path, stamp=identity, facts={"slide_id": slide_id, "split": settled.split})
+    outcome = Outcome(settled.path, stamp=_stamp(slide, settled), facts={"slide_id": slide_id, "split": settled.split})
     companion = SourceError("companion", f"It is part of the slide {settled.path}.", "skipped")
     outcomes = (outcome, *(Outcome(file.path).stopped(companion) for file in slide.files[1:]))
     batch = Batch(outcomes, split=settled.split, group=settled.group, features=features)

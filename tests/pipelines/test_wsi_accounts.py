@@ -93,7 +93,8 @@ def test_two_slides_with_one_id_are_refused(slides, tmp_path, capsys):
     shutil.copytree(slides, slides / "rescans", ignore=shutil.ignore_patterns("[bc].svs", "rescans"))
     run_job(wsi, tmp_path / "out", expect=2, input=slides)
     assert "rescans/a.svs both have the slide id 'a'" in capsys.readouterr().err
-    assert len(run_job(wsi, tmp_path / "out", input=slides, exclude="rescans", limit=2).records) == 4
+    out = run_job(wsi, tmp_path / "out", input=slides, exclude="rescans", limit=2)
+    assert out.verdicts == {"a.svs": ("ok", ""), "b.svs": ("ok", ""), "c.svs": ("skipped", "limit")}
 
 
 def test_plan_only_counts_and_writes_nothing(slides, tmp_path, capsys):
