@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from imaging_io import storage
-from imaging_io.encodings import decode_image, image_shape
+from imaging_io.encodings import decode_image
 from imaging_io.errors import UsageError
-from imaging_io.index import fetch_images, read_index
+from imaging_io.index import read_index, stored_images
 from imaging_io.manifest import Feature, Manifest, finished_manifest
 from imaging_io.shards import measure_shard
 
@@ -150,8 +150,7 @@ class Dataset:
     def images(self, rows: pa.Table, layout: str | None) -> Iterator[np.ndarray]:
         """The decoded images of these index rows, each in memory of its own."""
         feature = self.features["image"]
-        shapes = zip(*(side.to_pylist() for side in image_shape(rows, len(feature.shape))), strict=True)
-        for data, shape in zip(itertools.chain.from_iterable(fetch_images(self.folder, rows)), shapes, strict=True):
+        for data, shape in stored_images(self.folder, rows, feature):
             image = decode_image(data, feature.encoding, feature.layout, feature.type, shape)
             image = image if image.flags.writeable else image.copy("K")
             yield image.transpose(-1, *range(image.ndim - 1)) if layout == "chw" else image

@@ -1,5 +1,6 @@
 """Reading a dataset's index, and the images that its rows point to."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,8 +10,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from imaging_io import storage
+from imaging_io.encodings import image_shape
 from imaging_io.errors import UsageError
-from imaging_io.manifest import INDEX_COLUMNS, Manifest
+from imaging_io.manifest import INDEX_COLUMNS, Feature, Manifest
 from imaging_io.shards import LOCATION_COLUMNS, arrow_schema, read_images
 
 # Images are fetched a run at a time. Locally a run fits the CPU's cache; on an object store it hides the latency.
@@ -67,6 +69,12 @@ def index_chunks(folder: str, manifest: Manifest, size: int) -> Iterator[pa.Tabl
 
 def _mismatch(folder: str) -> UsageError:
     return UsageError(f"The index of {folder} does not match its dataset.json. Copy the dataset again, or rebuild it.")
+
+
+def stored_images(folder: str, rows: pa.Table, image: Feature) -> Iterator[tuple[bytes, tuple[int, ...]]]:
+    """The encoded image of each of these index rows, and its shape."""
+    shapes = zip(*(side.to_pylist() for side in image_shape(rows, len(image.shape))), strict=True)
+    return zip(itertools.chain.from_iterable(fetch_images(folder, rows)), shapes, strict=True)
 
 
 def fetch_images(folder: str, rows: pa.Table) -> Iterator[list[bytes]]:

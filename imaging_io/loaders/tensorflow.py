@@ -1,31 +1,37 @@
-"""A dataset as a tf.data.Dataset. Python fetches runs of encoded images, and TensorFlow's threads decode them."""
+"""A dataset as a tf.data.Dataset. Python fetches runs of images, and TensorFlow's threads decode JPEG and PNG."""
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from imaging_io.encodings import image_shape, stored_dtype, stored_shape
-from imaging_io.index import fetch_images
+from imaging_io.encodings import PICTURE_ENCODINGS, decode_image
+from imaging_io.index import stored_images
 from imaging_io.loaders.feed import Feed, tensor_type
 from imaging_io.manifest import Feature
 
 _DTYPES = {"int64": tf.int64, "float": tf.float32, "bytes": tf.string}
+_RUN_BYTES, _RUN_RECORDS = 10 * 2**20, 64  # enough to hide the cost of a call into Python
+_ALIGNMENT = 64  # TensorFlow adopts an array that is aligned so, and copies any other
 
 
 def tensorflow_dataset(feed: Feed) -> tf.data.Dataset:
     image, epochs = feed.dataset.features["image"], itertools.count()
-    specs = {name: _spec(feed.features.get(name)) for name in feed.columns(feed.dataset.index.slice(0, 0))}
-    signature = (tf.TensorSpec([None], tf.string), tf.TensorSpec([None, len(image.shape)], tf.int64), specs)
+    is_picture = image.encoding in PICTURE_ENCODINGS
+    signature = (
+        tf.TensorSpec([None], tf.string) if is_picture else tf.TensorSpec([None, *image.shape], image.type),
+        {name: _spec(feed.features.get(name)) for name in feed.columns(feed.dataset.index.slice(0, 0))},
+    )
 
-    def record(data: tf.Tensor, shape: tf.Tensor, features: dict[str, tf.Tensor]) -> Any:
-        pixels = _decode(data, shape, image)
+    def record(stored: tf.Tensor, features: dict[str, tf.Tensor]) -> Any:
+        pixels = _decode_picture(stored, image) if is_picture else stored
         return (pixels, features[feed.label]) if feed.label else {"image": pixels, **features}
 
     runs = tf.data.Dataset.from_generator(lambda: _runs(feed, next(epochs)), output_signature=signature)
-    records = runs.prefetch(2).unbatch().map(record, num_parallel_calls=tf.data.AUTOTUNE)
+    records = runs.prefetch(2).unbatch().map(record, num_parallel_calls=tf.data.AUTOTUNE if is_picture else None)
     return records.apply(tf.data.experimental.assert_cardinality(len(feed)))
 
 
@@ -35,29 +41,32 @@ def _spec(feature: Feature | None) -> tf.TensorSpec:
     return tf.TensorSpec([None, *feature.shape], _DTYPES[tensor_type(feature)])
 
 
-def _runs(feed: Feed, epoch: int) -> Iterator[tuple[np.ndarray, np.ndarray, dict[str, Any]]]:
-    dataset = feed.dataset
-    ragged = any(None in feature.shape for feature in feed.features.values())
+def _runs(feed: Feed, epoch: int) -> Iterator[tuple[np.ndarray, dict[str, Any]]]:
+    dataset, image = feed.dataset, feed.dataset.features["image"]
+    is_picture = image.encoding in PICTURE_ENCODINGS
+    # Arrays of different shapes cannot share a tensor, so such records go one by one.
+    ragged = any(None in feature.shape for feature in (*feed.features.values(), *([] if is_picture else [image])))
     for rows in dataset.blocks(feed.positions(epoch)):
-        shapes = np.stack(image_shape(rows, len(dataset.features["image"].shape)), axis=1)
-        columns, start = feed.columns(rows), 0
-        runs = fetch_images(dataset.folder, rows)
-        # Lists of different lengths cannot share a tensor, so such records go one by one.
-        for images in ([image] for run in runs for image in run) if ragged else runs:
-            span = slice(start, start := start + len(images))
-            yield np.array(images, object), shapes[span], {name: column[span] for name, column in columns.items()}
+        size = 1 if ragged else int(np.clip(_RUN_BYTES // rows["length"].to_numpy().max(), 1, _RUN_RECORDS))
+        columns, stored = feed.columns(rows), stored_images(dataset.folder, rows, image)
+        for start in range(0, len(rows), size):
+            run = list(itertools.islice(stored, size))
+            images = np.array([data for data, _ in run], object) if is_picture else _stack(run, image)
+            yield images, {name: column[start : start + size] for name, column in columns.items()}
 
 
-def _decode(data: tf.Tensor, shape: tf.Tensor, image: Feature) -> tf.Tensor:
-    if image.encoding == "jpeg":
-        # TensorFlow's default is a rougher transform, which would not give the other loaders' pixels.
-        pixels = tf.io.decode_jpeg(data, dct_method="INTEGER_ACCURATE")
-    elif image.encoding == "png":
-        pixels = tf.io.decode_png(data, dtype=tf.as_dtype(image.type))
-    else:
-        numbers = tf.io.decode_raw(data, tf.as_dtype(stored_dtype(image.type, image.encoding).name))
-        sides = tuple(shape[axis] if side is None else side for axis, side in enumerate(image.shape))
-        pixels = tf.cast(tf.reshape(numbers, stored_shape(sides, image.layout)), image.type)
-        if image.layout == "chw":
-            pixels = tf.transpose(pixels, [*range(1, len(sides)), 0])
-    return tf.ensure_shape(pixels, image.shape)
+def _stack(run: Sequence[tuple[bytes, tuple[int, ...]]], image: Feature) -> np.ndarray:
+    shape = (len(run), *run[0][1])
+    size = math.prod(shape) * np.dtype(image.type).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    stack = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(image.type).reshape(shape)
+    for place, (data, sides) in zip(stack, run, strict=True):
+        place[...] = decode_image(data, image.encoding, image.layout, image.type, sides)
+    return stack
+
+
+def _decode_picture(data: tf.Tensor, image: Feature) -> tf.Tensor:
+    if image.encoding == "png":
+        return tf.ensure_shape(tf.io.decode_png(data, dtype=tf.as_dtype(image.type)), image.shape)
+    # TensorFlow's default is a rougher transform, which would not give the other loaders' pixels.
+    return tf.ensure_shape(tf.io.decode_jpeg(data, dct_method="INTEGER_ACCURATE"), image.shape)

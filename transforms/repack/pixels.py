@@ -1,6 +1,5 @@
 """A record's pixels on their way from one dataset to another."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from imaging_io.encodings import PICTURE_ENCODINGS, decode_image, encode_image, image_shape, stored_dtype
-from imaging_io.index import fetch_images
+from imaging_io.index import stored_images
 from imaging_io.manifest import Feature
 from transforms.batch import EncodedImage
 
@@ -25,8 +24,7 @@ class Recoding:
     def images(self, rows: pa.Table) -> Iterator[EncodedImage]:
         """The images of these index rows in the new form. They are not decoded where it is the old one."""
         old, dtype = self.old, np.dtype(self.old.type)
-        shapes = zip(*(side.to_pylist() for side in image_shape(rows, len(old.shape))), strict=True)
-        for data, shape in zip(itertools.chain.from_iterable(fetch_images(self.folder, rows)), shapes, strict=True):
+        for data, shape in stored_images(self.folder, rows, old):
             if old == self.new:
                 yield EncodedImage(data, dtype, shape)
             else:
