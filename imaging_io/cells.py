@@ -56,8 +56,9 @@ def to_numbers(cells: pa.Array) -> np.ndarray:
 
 def doubtful_comma(numbers: pa.Array, delimiter: str) -> int | None:
     """The first of a column's numbers whose comma may not be a decimal comma: it may mark thousands, or a list."""
-    commas = matches(numbers, ",")
-    if not commas.any():
+    if not len(numbers) or b"," not in numbers.buffers()[-1].to_pybytes():  # far quicker than a look at each cell
+        return None
+    if not (commas := matches(numbers, ",")).any():
         return None
     like_thousands = matches(numbers, r"^[-+]?[1-9]\d{0,2},\d{3}$")[commas].all()
     if delimiter == "," or matches(numbers, r"\.").any() or (like_thousands and delimiter != ";"):

@@ -100,6 +100,13 @@ def test_a_folder_of_parquet_with_a_vector_column_and_a_model_applied_to_new_row
     assert applied["pc1"].to_pylist() == pytest.approx([by_hand[5, 0]], abs=1e-12)
 
 
+def test_wide_rows_merge_through_files_that_are_then_swept(tmp_path):
+    rows = np.random.default_rng(0).standard_normal((60, 400))
+    pq.write_table(pa.table({"v": rows.tolist()}), tmp_path / "t.parquet", row_group_size=20)
+    assert_scores(run(tmp_path / "out", input=tmp_path / "t.parquet", workers=2)[0], standardized_pca(rows, 2)[0])
+    assert list((tmp_path / "out" / "_work").iterdir()) == []
+
+
 def test_overwrite_leaves_only_the_new_scores_and_a_failed_fit_leaves_the_old(tmp_path):
     output = tmp_path / "out"
     pq.write_table(pa.table({"v": ROWS.tolist()}), tmp_path / "t.parquet", row_group_size=100)
@@ -133,6 +140,7 @@ def test_others_files_are_never_overwritten(tmp_path, name):
         ("a,b\n1,2\n3,5\n", {"components": 3}, "more than the 2 column(s)"),
         ("a,b\n1,2\n3,\n", {"missing": "drop"}, "at least two complete rows"),
         ("a,b\n", {}, "no rows"),
+        ("name,a,b\nx,1,2\ny,3,5\nTotal,4,7\n", {}, "row 4, says 'Total'"),
         ("a,b\n1,2\n1,2\n", {}, "Every column is constant"),
         ("a,b\n1e200,2\n-1e200,3\n", {}, "Column a has numbers too large"),
         ("a,b\nx,y\nz,w\n", {}, "no numeric column"),
@@ -145,7 +153,7 @@ def test_others_files_are_never_overwritten(tmp_path, name):
             "row 2 (from 0), column v: the cell is missing or not a list of 2",
         ),
         ({"a": [1, None, 3], "b": [1.0, 2.0, 4.0]}, {}, "row 1 (from 0), column a"),
-        ({"v": [[0.0] * 4097] * 2}, {}, "the limit is 4,096"),
+        ({"v": [[0.0] * 2561] * 2}, {}, "the limit is 2,560"),
         ("PAR1 cut short", {}, "cannot be read as Parquet"),
     ],
 )

@@ -1,17 +1,22 @@
 """Fits the scaling and the principal components, in one pass over the rows."""
 
+import io
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import apache_beam as beam
 import numpy as np
 
+from imaging_io import storage
 from imaging_io.errors import UsageError
 from transforms.kernels.pca import SCREE_LENGTH, Moments, Standardized, principal_axes, standardize
+from transforms.pca import output
 from transforms.pca.model import Model
 from transforms.pca.parts import Part
 from transforms.pca.settings import DEFAULT_COMPONENTS, PCASettings
 from transforms.step import Step
+
+_SHUFFLED_BYTES = 2**20
 
 Scaling = tuple[Sequence[str], Standardized]  # with the columns' names
 
@@ -29,7 +34,7 @@ class Standardize(beam.PTransform):
         return (
             parts
             | "Read" >> Step(folder, _fitted_batches)
-            | beam.CombineGlobally(_MomentsFn())
+            | beam.CombineGlobally(_MomentsFn(folder))
             | "Scale" >> Step(folder, _scale, beam.pvalue.AsSingleton(names), self._settings.standardize)
         )
 
@@ -45,24 +50,46 @@ class FitPCA(beam.PTransform):
         return scaling | Step(self._settings.output, _fit, self._settings.components or DEFAULT_COMPONENTS)
 
 
-class _MomentsFn(beam.CombineFn):
-    """None stands for no rows."""
+class _Spilled(NamedTuple):
+    rows: int
+    path: str
 
-    def create_accumulator(self) -> None:
+    def load(self) -> Moments:
+        stacked = np.load(io.BytesIO(storage.read_bytes(self.path)))
+        return Moments(self.rows, stacked[0].copy(), stacked[1].copy(), stacked[2:])
+
+
+_Accumulator = Moments | _Spilled | None  # None stands for no rows
+
+
+class _MomentsFn(beam.CombineFn):
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def create_accumulator(self) -> _Accumulator:
         return None
 
-    def add_input(self, moments: Moments | None, batch: np.ndarray) -> Moments | None:
+    def add_input(self, moments: _Accumulator, batch: np.ndarray) -> _Accumulator:
         with np.errstate(over="ignore", invalid="ignore"):  # refused at the end, by column
             return self.merge_accumulators([moments, Moments.of(batch)])
 
-    def merge_accumulators(self, accumulators: Iterable[Moments | None]) -> Moments | None:
+    def compact(self, moments: _Accumulator) -> _Accumulator:
+        """A large one travels as a file, since a runner holds those of all bundles in memory at once."""
+        if not isinstance(moments, Moments) or moments.products.nbytes <= _SHUFFLED_BYTES:
+            return moments
+        with storage.create(path := output.new_spill_path(self._folder)) as stream:
+            np.save(stream, np.vstack([moments.origin, moments.offset, moments.products]))
+        return _Spilled(moments.count, path)
+
+    def merge_accumulators(self, accumulators: Iterable[_Accumulator]) -> Moments | None:
         merged = None
-        for moments in filter(None, accumulators):
+        for accumulator in filter(None, accumulators):
+            moments = accumulator.load() if isinstance(accumulator, _Spilled) else accumulator
             merged = moments.merge(merged) if merged else moments
         return merged
 
-    def extract_output(self, moments: Moments | None) -> Any:
-        return moments
+    def extract_output(self, moments: _Accumulator) -> Any:
+        return self.merge_accumulators([moments])
 
 
 def _fitted_batches(part: Part) -> Iterator[np.ndarray]:

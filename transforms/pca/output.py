@@ -1,6 +1,7 @@
 """The files of a PCA job's folder. model.json is written last, so its presence means complete."""
 
 import re
+import uuid
 
 from imaging_io import storage
 from imaging_io.errors import UsageError
@@ -9,10 +10,8 @@ from transforms.pca.model import MODEL_NAME, Model
 from transforms.pca.settings import PCASettings
 
 PLOT_NAME = "pca.png"
-_OURS = re.compile(
-    rf"(model\.json|pca\.png|scores/scores-\d+\.parquet|{WORK_FOLDER}/(features-\d+\.parquet|refusal\.txt))"
-    r"(\.\w+\.partial)?"
-)
+_WORK_FILES = rf"{WORK_FOLDER}/(features-\d+\.parquet|moments-\w+\.npy|refusal\.txt)"
+_OURS = re.compile(rf"(model\.json|pca\.png|scores/scores-\d+\.parquet|{_WORK_FILES})(\.\w+\.partial)?")
 
 
 def scores_path(output: str, number: int) -> str:
@@ -22,6 +21,10 @@ def scores_path(output: str, number: int) -> str:
 def staged_path(output: str, number: int) -> str:
     """Features that were costly to parse or decode, kept between the two passes."""
     return storage.join(output, WORK_FOLDER, f"features-{number:06}.parquet")
+
+
+def new_spill_path(output: str) -> str:
+    return storage.join(output, WORK_FOLDER, f"moments-{uuid.uuid4().hex}.npy")
 
 
 def check_output(settings: PCASettings) -> None:

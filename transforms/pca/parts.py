@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from imaging_io import cells, storage
 from imaging_io.errors import UsageError, is_environment_fault
 
-_BATCH_VALUES = 2**19
+_BATCH_VALUES = 2**20
 _MIN_BATCH_ROWS, _MAX_BATCH_ROWS = 1024, 65536
 
 

@@ -8,8 +8,8 @@ from transforms.job_settings import JobSettings
 from transforms.settings import setting
 
 DEFAULT_COMPONENTS = 2
-# The covariance of this many columns takes 134 MB, and a worker holds a few such matrices.
-MAX_COLUMNS = 4096
+# Enough for the widest embeddings in use. Their covariance takes 52 MB, and a worker holds several.
+MAX_COLUMNS = 2560
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,7 @@ from transforms.pca.settings import PCASettings
 
 _PIECE_BYTES = 16 * 2**20
 _PART_VALUES = 2**23
+_TOTAL = re.compile(r"(grand |sub)?(totals?|sum|mean):?", re.IGNORECASE)
 _NOT_A_CELL = cells.MISSING | cells.PLACEHOLDERS
 # From narrow to wide.
 CARRIED_TYPES = (pa.null(), pa.int64(), pa.float64(), pa.string())
@@ -114,6 +115,7 @@ class TextSource:
             return Part(self.columns, staged_path, 0)
         text = pa.concat_batches([block.cells for block in blocks])
         whole = TextBlock(text, np.concatenate([block.rows for block in blocks]))
+        _check_last_row(piece, whole)
         numbers = {name: self._numbers(piece, whole, name) for name in self.columns.names}
         carried = {name: text[name] for name in self.columns.carried.names if name not in numbers}
         fits = {name: _narrowest_type(name, column, piece.delimiter) for name, column in carried.items()}
@@ -177,6 +179,16 @@ def _check_headerless(layout: TableLayout, first: TextBlock) -> None:
         raise UsageError(
             f"The first row of {layout.path} may be data, or a header of numbers. Pass --header=true or --header=false."
         )
+
+
+def _check_last_row(layout: TableLayout, block: TextBlock) -> None:
+    """A spreadsheet's totals would outweigh all real rows."""
+    for column in block.cells.columns:
+        word = column[-1].as_py()
+        if _TOTAL.fullmatch(word) and pc.equal(column, word).true_count == 1:
+            raise UsageError(
+                f"{layout.path}, row {block.rows[-1]}, says {word!r}, so it seems to sum up the others. Delete that row."
+            )
 
 
 def _narrowest_type(name: str, text: pa.Array, delimiter: str) -> pa.DataType:
