@@ -130,3 +130,8 @@ def _start_gcs(port, proxy, stack):
 
     stack.enter_context(create_server("127.0.0.1", port, in_memory=True, default_bucket=BUCKET))
     return {"project": f"test-{port}"}  # new options, so that no client of an earlier server is kept
+
+
+def upload(folder, url):
+    for file in storage.walk(str(folder)):
+        storage.write_bytes(file.path.replace(str(folder), url, 1), storage.read_bytes(file.path))

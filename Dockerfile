@@ -1,0 +1,23 @@
+# One image for Dataflow's workers and for the Flex Template launcher. docs/scale.md has the commands.
+ARG LAUNCHER_TAG=latest
+FROM gcr.io/dataflow-templates-base/python311-template-launcher-base:${LAUNCHER_TAG} AS launcher
+
+# The tag is the apache-beam version in requirements.txt. The image brings Beam's gcp and aws extras.
+FROM apache/beam_python3.11_sdk:2.79.0
+COPY --from=launcher /opt/google/dataflow/python_template_launcher /opt/google/dataflow/python_template_launcher
+
+WORKDIR /opt/microtome
+COPY requirements.txt ./
+RUN pip install --no-cache-dir --requirement requirements.txt
+COPY pyproject.toml README.md ./
+COPY imaging_io imaging_io
+COPY transforms transforms
+COPY pipelines pipelines
+RUN pip install --no-cache-dir --no-deps /opt/microtome
+
+# Which job the launcher starts: wsi, dicom, pca or repack. Workers are the same for all.
+ARG PIPELINE=wsi
+ENV FLEX_TEMPLATE_PYTHON_PY_FILE=/opt/microtome/pipelines/${PIPELINE}.py
+
+# The workers' entry point. The Flex Template service starts the launcher by its own path.
+ENTRYPOINT ["/opt/apache/beam/boot"]

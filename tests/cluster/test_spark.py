@@ -1,0 +1,110 @@
+"""The real commands on real Spark. Their records must equal the local runner's."""
+
+import json
+import os
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+from pipelines import demo_ct, demo_slides, dicom, pca, wsi
+from tests.cluster.spark_cluster import MASTER, MASTER_URL, spark_cluster
+from tests.commands import contents, finish, run_command, started, survivors, wait_for
+from tests.object_stores import object_store, upload
+
+SPARK = ["--runner=SparkRunner", f"--spark_job_server_jar={os.environ['SPARK_JOB_SERVER_JAR']}"]
+ON_LOCAL = [*SPARK, "--spark_master_url=local[2]"]
+ON_CLUSTER = [
+    *SPARK,
+    f"--spark_master_url={MASTER_URL}",
+    "--environment_type=EXTERNAL",
+    "--environment_config=localhost:50000",
+    "--num_workers=2",
+]
+SPLITS = "--splits=train=0.6,test=0.4"
+
+
+@pytest.fixture(scope="module")
+def hosts(tmp_path_factory):
+    with spark_cluster(tmp_path_factory.mktemp("cluster")) as running:
+        yield running
+
+
+@pytest.fixture(autouse=True)
+def driver_address(request, monkeypatch):
+    monkeypatch.setenv("SPARK_LOCAL_IP", MASTER if "hosts" in request.fixturenames else "127.0.0.1")
+
+
+def local_contents(job, output, *flags):
+    assert job.main([*flags, f"--output={output}"]) == 0
+    return contents(output)
+
+
+def test_slides_on_local_spark_from_and_to_s3(tmp_path):
+    folder, table = demo_slides.write_cohort(tmp_path / "in", patients=3)
+    expected = local_contents(wsi, tmp_path / "local", f"--input={folder}", f"--labels_csv={table}", SPLITS)
+    with object_store("s3") as store:
+        upload(tmp_path / "in", store.root)
+        flags = [f"--input={store.root}/slides", f"--labels_csv={store.root}/slides.csv", f"--output={store.root}/out"]
+        with started("wsi", *flags, SPLITS, *store.flags, *ON_LOCAL) as job:
+            assert "Traceback" not in finish(job)
+            wait_for(lambda: not survivors(job), seconds=10)
+        assert contents(f"{store.root}/out") == expected
+
+
+def check_dicom(tmp_path, runner):
+    scans, table = demo_ct.write_ct_study(tmp_path)
+    (scans / "exam-1" / "003.dcm").write_bytes((scans / "exam-1" / "003.dcm").read_bytes()[:-3000])
+    flags = [f"--input={scans}", f"--labels_csv={table}", "--preset=rsna", "--max_failed=0.1", SPLITS]
+    run_command("dicom", *flags, f"--output={tmp_path}/spark", *runner)
+    assert contents(tmp_path / "spark") == local_contents(dicom, tmp_path / "local", *flags)
+    accounts = (tmp_path / "spark" / "sources.csv").read_text()
+    assert accounts == (tmp_path / "local" / "sources.csv").read_text()
+    assert accounts.count(",failed,") == 1
+
+
+def test_dicom_on_local_spark(tmp_path):
+    check_dicom(tmp_path, ON_LOCAL)
+
+
+def test_a_refusal_on_a_worker_reaches_the_user(tmp_path):
+    for folder in ("a", "b"):
+        (tmp_path / folder).mkdir()
+        demo_slides.write_svs(tmp_path / folder / "same.svs", demo_slides.draw_tissue(512, 512))
+    flags = [f"--input={tmp_path}/a,{tmp_path}/b", f"--output={tmp_path}/out"]
+    printed = run_command("wsi", *flags, *ON_LOCAL, expect=2)
+    assert "same" in printed.rpartition("error: ")[2]
+    assert "Traceback" not in printed
+
+
+def test_dicom_on_the_cluster(hosts, tmp_path):
+    check_dicom(tmp_path, ON_CLUSTER)
+
+
+def test_one_slide_reaches_both_executors_and_outlives_one(hosts, tmp_path):
+    demo_slides.write_svs(tmp_path / "one.svs", demo_slides.draw_tissue(3072, 2304))
+    flags = [f"--input={tmp_path}/one.svs", "--overlap=228"]  # the overlap makes many units of a small slide
+    expected = local_contents(wsi, tmp_path / "local", *flags)
+    shards = len(list((tmp_path / "local").glob("*/*.tfrecord")))
+
+    output = tmp_path / "spark"
+    with started("wsi", *flags, f"--output={output}", *ON_CLUSTER) as job:
+        wait_for(lambda: all(host.wrote(output) for host in hosts) or job.poll() is not None, seconds=240)
+        assert all(host.wrote(output) for host in hosts)
+        hosts[0].executor().kill()
+        assert sum(len(host.wrote(output)) for host in hosts) < shards
+        finish(job)
+    assert contents(output) == expected
+    assert len(list(output.glob("train/*"))) == shards
+
+
+def test_pca_on_the_cluster(hosts, tmp_path):
+    rows = np.random.default_rng(0).normal(size=(500, 4)) @ np.triu(np.ones((4, 4)))
+    np.savetxt(tmp_path / "table.csv", rows, delimiter=",", header="a,b,c,d", comments="")
+    assert pca.main([f"--input={tmp_path}/table.csv", f"--output={tmp_path}/local"]) == 0
+    run_command("pca", f"--input={tmp_path}/table.csv", f"--output={tmp_path}/spark", *ON_CLUSTER)
+    local, spark = (pq.read_table(tmp_path / name / "scores") for name in ("local", "spark"))
+    assert len(spark) == 500
+    assert spark.equals(local)
+    local, spark = (json.loads((tmp_path / name / "model.json").read_text()) for name in ("local", "spark"))
+    assert spark["explained_variance_ratio"] == local["explained_variance_ratio"]
