@@ -82,7 +82,7 @@ def _tinted_and_shaded(overview: np.ndarray, mpp: float, glass: Colour) -> tuple
     tint, shade, green_loss = cv2.split(cv2.transform(overview, np.array(weights)))
     # Noise tints glass green as often as pink, and no stain does, so the green tail measures the noise.
     on_glass = tint[::5, ::5][shade[::5, ::5] <= 3]
-    noise = 128 - int(np.percentile(on_glass, 1)) if len(on_glass) > 100 else 0
+    noise = 128 - int(np.percentile(on_glass, 4)) if len(on_glass) > 100 else 0
     tinted = (tint >= 128 + max(_FAINTEST_TINT, noise + 1)) & (green_loss > _FAINTEST_TINT)
     return tinted, shade >= _FAINTEST_SHADE
 
