@@ -13,7 +13,8 @@ from transforms.units import PROBLEMS_SHOWN, Plan, worst_problems
 def print_plan(run: Run) -> None:
     plan = Plan.read(run) or Plan()
     print(f"Plan for {run.settings.output} (nothing was written)")
-    print(f"  sources   {_statuses(plan.sources)}")
+    if plan.sources:  # repack plans records, not sources
+        print(f"  sources   {_statuses(plan.sources)}")
     print(f"  expected  {plan.records:,} records, about {readable_size(plan.bytes)}")
     print(f"  splits    {', '.join(f'{name} {records:,}' for name, records in plan.splits.items()) or 'none'}")
     _print_notes(run.noted().get("notes", ()))
