@@ -6,6 +6,7 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.pvalue import AsSingleton
 
+from imaging_io.listing import as_file
 from transforms.batch import Batch
 from transforms.dicom_cohort import choose_key, count_matches, settle, summarise
 from transforms.dicom_decode import decode_unit
@@ -34,6 +35,7 @@ class ReadDicom(beam.PTransform):
         labels = AsSingleton(self._labels or files.pipeline | ReadLabels(settings))
         series = (
             files
+            | "Find" >> run.step(lambda _, file: [as_file(file)])
             | "Chunk" >> beam.ParDo(ChunkFiles(run)).with_output_types(Any)
             | beam.Reshuffle()
             | "ReadHeaders" >> run.step(read_headers, labels, yields=tuple[str, Any])

@@ -1,7 +1,7 @@
 """Fills a unit's batch with stored values."""
 
-import itertools
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,7 +18,7 @@ from transforms.dicom_geometry import volume_grid
 from transforms.dicom_plan import Record, Work
 from transforms.dicom_planes import Scan, as_channels
 from transforms.dicom_preview import preview_of
-from transforms.dicom_series import Packed, id_of
+from transforms.dicom_series import Packed, id_of, try_each
 from transforms.dicom_settings import DicomSettings
 from transforms.run import Run
 
@@ -51,15 +51,14 @@ def _read_block(frames: Sequence[Frame]) -> tuple[np.ndarray, dict[str, SourceEr
     """A plane for each frame, and the error of each file that could not be read."""
     format = frames[0].instance.format
     dtype = np.result_type(*{frame.instance.format.dtype for frame in frames})
-    block, errors = np.empty((len(frames), format.rows, format.columns), dtype), {}
-    by_file = sorted(range(len(frames)), key=lambda row: (frames[row].path, frames[row].offset))
-    for path, group in itertools.groupby(by_file, lambda row: frames[row].path):
-        rows = list(group)
-        try:
-            read_stored([frames[row] for row in rows], [block[row] for row in rows])
-        except SourceError as error:
-            errors[path] = error
-    return block, errors
+    block, rows_of = np.empty((len(frames), format.rows, format.columns), dtype), defaultdict(list)
+    for row, frame in enumerate(frames):
+        rows_of[frame.path].append(row)
+
+    def read(path: str) -> None:
+        read_stored([frames[row] for row in rows_of[path]], [block[row] for row in rows_of[path]])
+
+    return block, {path: error for path, error in try_each(read, rows_of).items() if error}
 
 
 def _shared_features(record: Record, frame: Frame, work: Work, settings: DicomSettings) -> dict[str, Any]:

@@ -40,7 +40,10 @@ def rescale_plane(
         out = np.empty(stored.shape, np.int16 if _stays_whole(stored, frame, settings) else np.float32)
     _, slope, intercept, lut, padding, *_ = frame.calibration
     entries = (lut[0], np.frombuffer(lut[1], np.uint16)) if lut else None
-    return rescale(stored, slope, intercept, floor=_floor(frame, settings), padding=padding, lut=entries, out=out)
+    # Where the values will only be rounded, float32 must not come first: it can tip one that is close to a half.
+    whole = settings.dtype == "int16" and not settings.spacing and not settings.shape()
+    floor = _floor(frame, settings)
+    return rescale(stored, slope, intercept, floor=floor, padding=padding, lut=entries, whole=whole, out=out)
 
 
 def _floor(frame: Frame, settings: DicomSettings) -> float | None:

@@ -68,6 +68,10 @@ class SeriesPlan:
     features: Mapping[str, Feature] | None = None
     keywords: tuple[str, ...] = ()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Plans wait in a shuffle while --balance counts them."""
+        return _unpack_plan, (Packed(vars(self)),)
+
     @property
     def split(self) -> str:
         return self.place.seat.split if self.place else ""
@@ -93,6 +97,10 @@ class SeriesPlan:
 
     def outcome(self, path: str, **details: Any) -> Outcome:
         return Outcome(path, stamp=(self.stamps or {})[path], **details)
+
+
+def _unpack_plan(fields: Packed[dict[str, Any]]) -> SeriesPlan:
+    return SeriesPlan(**fields.unpack())
 
 
 def plan_series(run: Run, packed: Packed[Series], labels: Labels, cohort: Cohort) -> Iterator[SeriesPlan]:

@@ -1,16 +1,19 @@
 """From listed files to series: each header is parsed once, and what planning needs of it is grouped and ordered."""
 
+import functools
 import pickle
 import posixpath
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
+from imaging_io import storage
 from imaging_io.dicom.copies import find_copies
 from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.header import Selection, read_header
@@ -18,7 +21,6 @@ from imaging_io.dicom.keywords import TAGS
 from imaging_io.dicom.series import stacks
 from imaging_io.errors import SourceError
 from imaging_io.labels import LabelTable
-from imaging_io.listing import as_file
 from imaging_io.storage import FileInfo
 from imaging_io.tables import find_column
 from transforms.batch import Outcome
@@ -31,6 +33,7 @@ T = TypeVar("T")
 # What a label table may be keyed by unasked, from fine to coarse.
 ID_KEYWORDS = ("SOPInstanceUID", "SeriesInstanceUID", "AccessionNumber", "StudyInstanceUID", "PatientID")
 _CHUNK_FILES = 128
+_REMOTE_READS = 8
 # A trial must not wait for every header of a large archive.
 _TRIAL_FILES_PER_SERIES = 5000
 
@@ -69,6 +72,7 @@ class Series(NamedTuple):
         return {frame.path: frame for stack in self.stacks for frame in stack}
 
 
+@functools.cache
 def keyword_named(name: str | None) -> str | None:
     return find_column(name, TAGS) if name else None
 
@@ -95,8 +99,7 @@ class ChunkFiles(beam.DoFn):
         self._chunk: Chunk = []
         self._taken, self._folder = 0, ""
 
-    def process(self, listed: FileInfo | str) -> Iterator[Chunk]:
-        file = as_file(listed)
+    def process(self, file: FileInfo) -> Iterator[Chunk]:
         if limit := self._run.settings.limit:
             folder = posixpath.dirname(file.path)
             if self._taken >= limit * _TRIAL_FILES_PER_SERIES and folder != self._folder:
@@ -113,18 +116,33 @@ class ChunkFiles(beam.DoFn):
         del self._earlier
 
 
+def try_each(read: Callable[[str], T], paths: Collection[str]) -> dict[str, T | SourceError]:
+    """What each file gives, or why it cannot. Remote files are read several at a time, since each means a wait."""
+
+    def attempt(path: str) -> T | SourceError:
+        try:
+            return read(path)
+        except SourceError as error:
+            return error
+
+    if not any(map(storage.is_remote, paths)):
+        return {path: attempt(path) for path in paths}
+    with ThreadPoolExecutor(_REMOTE_READS) as pool:
+        return dict(zip(paths, pool.map(attempt, paths), strict=True))
+
+
 def read_headers(run: Run, chunk: Chunk, labels: Labels) -> Iterator[tuple[str, Packed[_Found]]]:
     settings: DicomSettings = run.settings
     selection = Selection(
         settings.modalities(), settings.filters(), keywords(settings, labels.table()), settings.assume_rescale
     )
     found: dict[tuple[str, ...], _Found] = defaultdict(_Found)
+    files = {file.path: file for file, _ in chunk}
+    headers = try_each(lambda path: read_header(files[path], selection), files)
     for file, settled in chunk:
-        try:
-            frames = read_header(file, selection)
-        except SourceError as error:
+        if isinstance(frames := headers[file.path], SourceError):
             if settled is None:  # a narrower filter does not undo what the dataset holds
-                found[chunk[0][0].path,].left_out.append(Outcome(file.path).stopped(error))
+                found[chunk[0][0].path,].left_out.append(Outcome(file.path).stopped(frames))
             continue
         # With the patient and the study, since careless anonymisers give many series one UID.
         series = found[

@@ -91,15 +91,17 @@ def _refuse_failed_copy(file: FileInfo) -> None:
 def _frames(file: FileInfo, stream: BinaryIO, selection: Selection) -> list[Frame]:
     data = read_data_set(stream, file.size, selection.tags)
     elements = data.elements
-    _require_pixels(data)
+    modality = _modality(data)
+    _screen(data, modality, selection)
     layers = _frame_elements(elements)
-    _screen(data, layers[0], selection)
+    for keyword, pattern in selection.filters:
+        if not re.search(pattern, layers[0].text(keyword)):
+            raise SourceError("filtered_out", f"Its {keyword} does not match --series_filter.", "skipped")
     format = pixel_format(elements, data.syntax)
     sop_uid = elements.code("SOPInstanceUID") or data.meta.code("MediaStorageSOPInstanceUID")
     series_uid = elements.code("SeriesInstanceUID") or _stand_in_series_uid(file, elements)
     instance = Instance(file, series_uid, sop_uid, len(layers), format)
     known = {"SOPInstanceUID": sop_uid, "SeriesInstanceUID": series_uid, "TransferSyntaxUID": data.syntax}
-    is_ct = elements.code("Modality").upper() == "CT"
     # A classic multi-frame image gives the position of its first frame only.
     has_positions = len(layers) == 1 or layers[0] is not layers[1]
     return [
@@ -107,7 +109,7 @@ def _frames(file: FileInfo, stream: BinaryIO, selection: Selection) -> list[Fram
             instance,
             number,
             *span,
-            calibration(layer, format, is_ct, selection.assumed_rescale),
+            calibration(layer, format, modality == "CT", selection.assumed_rescale),
             _plane(layer.numbers("ImageOrientationPatient", 6), _spacing(layer)),
             layer.numbers("ImagePositionPatient", 3) if has_positions else None,
             _phase(layer),
@@ -122,21 +124,29 @@ def _sop_class(data: DataSet) -> str:
     return data.elements.code("SOPClassUID") or data.meta.code("MediaStorageSOPClassUID")
 
 
-def _require_pixels(data: DataSet) -> None:
-    if data.pixel_length is not None:
-        return
+def _modality(data: DataSet) -> str:
+    is_ct_class = f"{_sop_class(data)}.".startswith(f"{_STORAGE_CLASSES}2.")
+    return data.elements.code("Modality").upper() or ("CT" if is_ct_class else "")
+
+
+def _without_pixels(data: DataSet) -> SourceError:
     sop_class = _sop_class(data)
     name = UID(sop_class, validation_mode=IGNORE).name
     if not data.has_preamble and not sop_class.startswith("1."):
-        raise SourceError("not_dicom", "Not a DICOM file.", "skipped")
+        return SourceError("not_dicom", "Not a DICOM file.", "skipped")
     if "Image Storage" in name or _STORAGE_CLASSES.startswith(sop_class) or not re.fullmatch(r"[\d.]+", sop_class):
-        raise SourceError("truncated", "The file is cut or damaged before its pixel data. Copy or export it again.")
-    raise SourceError("not_an_image", f"Holds no image: {name}.", "skipped")
+        return SourceError("truncated", "The file is cut or damaged before its pixel data. Copy or export it again.")
+    return SourceError("not_an_image", f"Holds no image: {name}.", "skipped")
 
 
-def _screen(data: DataSet, elements: Elements, selection: Selection) -> None:
+def _screen(data: DataSet, modality: str, selection: Selection) -> None:
     """Skips the images that would pollute a training set, or that were not asked for."""
-    modality, image_type = elements.code("Modality").upper(), elements.code("ImageType").upper()
+    elements, image_type = data.elements, data.elements.code("ImageType").upper()
+    if data.pixel_length is None:
+        error = _without_pixels(data)
+        # A broken image does not count as a failure if it was not wanted anyway.
+        if error.status == "skipped" or modality in selection.modalities or not re.fullmatch("[A-Z]{2,}", modality):
+            raise error
     if modality not in selection.modalities:
         remedy = f" Pass --modality={modality[:16]} to take it." if modality.isalnum() else ""
         raise SourceError("other_modality", f"Its modality is {modality[:16] or 'missing'}.{remedy}", "skipped")
@@ -151,9 +161,6 @@ def _screen(data: DataSet, elements: Elements, selection: Selection) -> None:
     photometric = elements.code("PhotometricInterpretation")
     if (elements.word("SamplesPerPixel") or 1) != 1 or photometric == "PALETTE COLOR":
         raise SourceError("colour_image", "A colour image; only greyscale is read.", "skipped")
-    for keyword, pattern in selection.filters:
-        if not re.search(pattern, elements.text(keyword)):
-            raise SourceError("filtered_out", f"Its {keyword} does not match --series_filter.", "skipped")
 
 
 def _frame_elements(elements: Elements) -> list[Elements]:

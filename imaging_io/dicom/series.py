@@ -11,6 +11,7 @@ from imaging_io.dicom.frames import Frame, Plane
 
 _SAME_POSITION_MM = 0.01
 _SAME_PLANE = 1e-3  # in a direction cosine, or in mm of pixel spacing
+_PLANES_COMPARED = 64  # the latest ones; in a rotating series, every frame has a new plane
 
 
 class Geometry(NamedTuple):
@@ -26,9 +27,10 @@ class Geometry(NamedTuple):
 
     @property
     def is_even(self) -> bool:
-        """Allows for positions that were rounded when written."""
-        gaps = self.gaps
-        return not len(gaps) or float(np.ptp(gaps)) <= max(0.021, 0.02 * float(np.median(gaps)))
+        """Whether each slice is within a tenth of a gap of its even place. Positions are rounded when written."""
+        heights = self.offsets[:, 0]
+        even, gap = np.linspace(0, heights[-1], len(heights), retstep=True)
+        return len(heights) < 3 or bool(np.abs(heights - even).max() <= gap / 10)
 
     @property
     def tilt(self) -> float:
@@ -83,7 +85,9 @@ def _by_grid(frames: Iterable[Frame]) -> Iterable[list[Frame]]:
     groups = defaultdict(list)
     for frame in frames:
         if frame.plane not in nearest:
-            nearest[frame.plane] = next((known for known in planes[::-1] if _alike(known, frame.plane)), frame.plane)
+            nearest[frame.plane] = next(
+                (known for known in planes[:-_PLANES_COMPARED:-1] if _alike(known, frame.plane)), frame.plane
+            )
             if nearest[frame.plane] is frame.plane:
                 planes.append(frame.plane)
         format = frame.instance.format

@@ -25,19 +25,21 @@ def rescale(
     floor: float | None = AIR,
     padding: tuple[int, int] | None = None,
     lut: tuple[int, np.ndarray] | None = None,
+    whole: bool = False,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
     """One frame in HU, with padding and whatever lies below the floor set to the floor. None means no floor.
 
-    `lut` is a Modality LUT, as its first stored value and its entries. The result is float32; `out` may be int16
-    where `stays_whole` says so.
+    `lut` is a Modality LUT, as its first stored value and its entries. `whole` rounds the exact values. The result
+    is float32; `out` may be int16 where `stays_whole` says so.
     """
     out = np.empty(stored.shape, np.float32) if out is None else out
     if floor is not None and out.dtype == np.int16:
-        cv2.max(stored.view(np.int16), floor - intercept, dst=out)
+        stored.view(np.int16).clip(np.int16(floor - intercept), np.int16(_INT16.max), out=out)  # faster than maximum
         out += np.int16(intercept)
     else:
-        out[...] = _mapped(stored, slope, intercept, lut)
+        values = _mapped(stored, slope, intercept, lut)
+        out[...] = np.rint(values) if whole else values
         if floor is not None:
             np.maximum(out, np.float32(floor), out=out)
     if padding and floor is not None:

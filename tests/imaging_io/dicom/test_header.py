@@ -25,6 +25,7 @@ def rewritten(path, old, new):
     ("elements", "expected"),
     [
         ({"Modality": "MR"}, ("skipped", "other_modality")),
+        ({"Modality": "SM", "NumberOfFrames": 500_000}, ("skipped", "other_modality")),
         ({"ImageType": ["ORIGINAL", "PRIMARY", "LOCALIZER"]}, ("skipped", "localizer")),
         ({"SOPClassUID": uid.SecondaryCaptureImageStorage}, ("skipped", "secondary_capture")),
         ({"ImageType": ["DERIVED", "SECONDARY", "SCREEN SAVE"]}, ("skipped", "secondary_capture")),

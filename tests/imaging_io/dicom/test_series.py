@@ -63,6 +63,7 @@ def test_warnings(frame):
     assert geometry_warnings([frame(z, z) for z in (0, 2, 4, 8, 10)]) == [
         "Uneven gaps of 2 to 4 mm: 1 slice(s) seem to be missing"
     ]
+    assert geometry_warnings([frame(n, n + 0.02 * max(n - 50, 0)) for n in range(100)])  # the drift adds up
     tilted = Plane((1, 0, 0, 0, 0.8660254, -0.5), (1, 2))
     assert geometry_warnings([frame(z, z, plane=tilted) for z in range(3)]) == [
         "Pixels are not square (1 x 2 mm)",
