@@ -4,7 +4,7 @@ import csv
 import io
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 from imaging_io import storage
 
@@ -27,14 +27,13 @@ def read_ledger(path: str) -> Iterator[Row]:
         yield from map(json.loads, stream)
 
 
-def write_sources_csv(path: str, rows: Iterable[Row], extra_columns: Sequence[str]) -> None:
+def write_sources_csv(stream: BinaryIO, rows: Iterable[Row], extra_columns: Sequence[str]) -> None:
     columns = [*COLUMNS, *extra_columns]
-    with storage.create(path) as stream:
-        text = io.TextIOWrapper(stream, encoding="utf-8", errors="backslashreplace", newline="")
-        writer = csv.writer(text)
-        writer.writerow(columns)
-        writer.writerows([_as_text(row.get(column)) for column in columns] for row in rows)
-        text.detach()  # flushes, and leaves closing to storage
+    text = io.TextIOWrapper(stream, encoding="utf-8", errors="backslashreplace", newline="")
+    writer = csv.writer(text)
+    writer.writerow(columns)
+    writer.writerows([_as_text(row.get(column)) for column in columns] for row in rows)
+    text.detach()  # flushes, and leaves closing to the caller
 
 
 def _as_text(cell: Any) -> Any:

@@ -87,8 +87,10 @@ def _assemble(run: Run, parts: Sequence[Part], accounts: Accounts | None) -> Man
         facts=facts,
     )
     _check_present(run, manifest)
-    write_sources_csv(run.path(SOURCES_NAME), read_ledger(run.path(ledger)), extra_columns)
-    write_report(run, manifest)
+    # Neither replaces the standing dataset's until both are written, so that a failure leaves that one true.
+    with storage.create(run.path(SOURCES_NAME)) as stream:
+        write_sources_csv(stream, read_ledger(run.path(ledger)), extra_columns)
+        write_report(run, manifest)
     return manifest
 
 
