@@ -62,7 +62,10 @@ class Join:
 
     def notes(self, rows: np.ndarray) -> list[str]:
         """Sentences for the closing summary, given every source's row."""
-        notes = [f"Labels were joined on {self.key.column}, by {self.key.kind.replace('_', ' ')}."]
+        column, kind = self.key
+        notes = [
+            f"Labels were joined on {column}." if column == kind else f"Labels were joined on {column}, by {kind}."
+        ]
         if unmatched := self.unmatched(rows):
             notes.append(f"{unmatched:,} of the {len(self.table):,} rows in the label table matched no source.")
         for name, feature in self.features.items():

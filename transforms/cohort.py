@@ -130,14 +130,16 @@ class _MemberBuilder:
         labelled = self.join is None or len(rows) > 0
         keys = [] if self.settings.ignore_patients else self._patient_keys(subject, rows)
         ties = self._ties(subject, rows)
+        kind = "series" if "series" in subject.ids else "slide"
         if not keys and not ties and labelled and self.divides:
+            by_name = " take the patient from the name with --patient_regex," if kind == "slide" else ""
             raise UsageError(
                 f"The patient of {subject.name} is not known, so splitting could put one patient on both sides. Fill "
-                "in a patient column, name one with --group_by, take the patient from the name with --patient_regex, "
-                "or pass --group_by=slide if every such slide is from a different patient."
+                f"in a patient column, name one with --group_by,{by_name} "
+                f"or pass --group_by={kind} if every such {kind} is from a different patient."
             )
         if not keys:  # then the column named is the patient
-            keys, ties = ties or [group_key("slide", subject.ids.get("slide") or subject.name)], []
+            keys, ties = ties or [group_key(kind, subject.ids.get(kind) or subject.name)], []
         classes = subject.classes
         if classes is None and self.join and self.join.table.spec.stratify:
             classes = self.join.values(self.join.table.spec.stratify, rows)

@@ -3,6 +3,7 @@ import pytest
 from imaging_io.errors import UsageError
 from imaging_io.manifest import Feature
 from tests.label_tables import CohortFlags, labels_of, settle, splits_of
+from transforms.cohort import Subject, seat_subjects
 from transforms.slide_cohort import SlideName, settle_slides
 
 HALVES = "train=0.5,test=0.5"
@@ -107,6 +108,13 @@ def test_a_dicom_slide_is_grouped_by_its_header():
     cohort = settle_slides(slides, None, CohortFlags(splits=HALVES), (), {})
     assert_together(cohort, 2)
     assert cohort.facts["grouped_by"] == "PatientID"
+
+
+def test_a_series_with_no_patient_is_known_by_its_uid_wherever_it_lies():
+    here, there = (Subject(path, ids={"study": None, "series": "1.2"}) for path in ("/a/1.dcm", "/b/1.dcm"))
+    assert len({seat_subjects([one], None, CohortFlags(), {}).seats[0].group for one in (here, there)}) == 1
+    with pytest.raises(UsageError, match="--group_by=series"):
+        seat_subjects([here], None, CohortFlags(splits=HALVES), {})
 
 
 def test_stratify_may_go_by_a_column_that_is_not_stored(tmp_path):

@@ -187,7 +187,7 @@ def _check_last_row(layout: TableLayout, block: TextBlock) -> None:
         word = column[-1].as_py()
         if _TOTAL.fullmatch(word) and pc.equal(column, word).true_count == 1:
             raise UsageError(
-                f"{layout.path}, row {block.rows[-1]}, says {word!r}, so it seems to sum up the others. Delete that row."
+                f"{layout.path}, row {block.rows[-1]}, says {word!r}, so it seems to sum up the others. Delete it."
             )
 
 
