@@ -5,10 +5,10 @@ python -m benchmarks.repack [--records 200000]
 
 import argparse
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.datasets import make_dataset, tissue_images
 from benchmarks.measure import Cost, measure, microtome, print_table
 
 PER_SLIDE = 2000
@@ -21,6 +21,17 @@ JOBS = {
 ALL_AT_ONCE = {"shuffle": True, "row_numbers": True, "splits": "train=0.8,test=0.2", "shard_mb": 16}
 
 
+def make(folder: Path, side: int, encoding: str, records: int) -> Path:
+    """In a process of its own, since a command's peak memory starts from that of the process which launches it."""
+    script = (
+        "import sys; from benchmarks.datasets import *; "
+        f"make_dataset(Path(sys.argv[1]), tissue_images({side}), {encoding!r}, {-(-records // PER_SLIDE)}, "
+        f"{min(records, PER_SLIDE)})"
+    )
+    measure([sys.executable, "-c", script, folder])
+    return folder
+
+
 def repack(source: Path, **flags: object) -> Cost:
     output = source.with_name("repacked")
     cost = measure(microtome("repack", input=source, output=output, **flags))
@@ -29,9 +40,9 @@ def repack(source: Path, **flags: object) -> Cost:
 
 
 def time_jobs(scratch: Path) -> None:
-    images, records = tissue_images(), 20 * PER_SLIDE
-    start_up = repack(make_dataset(scratch / "one", images, "jpeg", 1, 1))
-    source = make_dataset(scratch / "jpeg", images, "jpeg", 20, PER_SLIDE)
+    records = 20 * PER_SLIDE
+    start_up = repack(make(scratch / "one", 256, "jpeg", 1))
+    source = make(scratch / "jpeg", 256, "jpeg", records)
     size = sum(path.stat().st_size for path in source.glob("train/*"))
     costs = {"cp -r": measure(["cp", "-r", source / "train", scratch / "copy"])}
     shutil.rmtree(scratch / "copy")
@@ -45,7 +56,7 @@ def compare_memory(scratch: Path, records: int) -> None:
     """Small images, since it is the number of records that could make memory grow."""
     rows = []
     for count in (records, 10 * records):
-        source = make_dataset(scratch / "small", tissue_images(8), "raw", count // PER_SLIDE, PER_SLIDE)
+        source = make(scratch / "small", 8, "raw", count)
         cost = repack(source, **ALL_AT_ONCE)
         rows.append([f"{count:,}", cost.cpu, round(cost.peak_mb)])
         shutil.rmtree(source)
