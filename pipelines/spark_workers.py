@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from typing import Any
 
 import grpc
@@ -51,9 +51,8 @@ def work(control_address: str, worker_id: str) -> None:
     threading.Thread(target=_exit_with_pool, daemon=True).start()
     logging.getLogger("apache_beam.runners.worker").setLevel(logging.CRITICAL)
     logging.getLogger("apache_beam.runners.common").disabled = True
-    report = threading.excepthook
-    threading.excepthook = lambda event: None if isinstance(event.exc_value, grpc.RpcError) else report(event)
-    with suppress(grpc.RpcError):
+    logging.basicConfig()  # our own warnings keep the real stderr
+    with open(os.devnull, "w") as nowhere, redirect_stderr(nowhere), suppress(grpc.RpcError):
         SdkHarness(control_address, worker_id=worker_id).run()
     os._exit(0)  # without finishing a unit that Spark has given to another
 

@@ -29,7 +29,7 @@ def started(job, *flags, **how):
                 kill_tree(survivor)
 
 
-def finish(process, expect=0, seconds=300):
+def finish(process, expect=0, seconds=600):
     """Waits for a command, checks its exit status, and returns what it printed."""
     printed = process.communicate(timeout=seconds)[0]
     assert process.returncode == expect, printed

@@ -74,7 +74,7 @@ def test_a_refusal_on_a_worker_reaches_the_user(tmp_path):
     flags = [f"--input={tmp_path}/a,{tmp_path}/b", f"--output={tmp_path}/out"]
     printed = run_command("wsi", *flags, *ON_LOCAL, expect=2)
     assert "same" in printed.rpartition("error: ")[2]
-    assert "Traceback" not in printed
+    assert "Traceback" not in printed, printed
 
 
 def test_dicom_on_the_cluster(hosts, tmp_path):
