@@ -120,8 +120,10 @@ def _start_s3(port, proxy, stack):
     server.start()
     stack.callback(server.stop)
     connection = http.client.HTTPConnection("127.0.0.1", port)
-    connection.request("PUT", f"/{BUCKET}")
-    assert connection.getresponse().status == 200
+    for method, path in (("POST", "/moto-api/reset"), ("PUT", f"/{BUCKET}")):  # its objects outlive a server
+        connection.request(method, path)
+        assert connection.getresponse().status == 200
+        connection.close()
     return {"s3_endpoint_url": proxy.url, "s3_access_key_id": "test", "s3_secret_access_key": "a-test-secret"}
 
 
