@@ -21,6 +21,7 @@ from transforms.slide_settings import SlideSettings
 from transforms.stain import STAIN_SAMPLES, measure_stain
 
 _MAX_INK_SHARE = 0.02  # a little ink spoils a tile, however much tissue it has
+_LEAST_STAINED_SHARE = 0.03  # one wall of a fat cell covers more
 _GLASS_LEVELS = 10  # how far from the glass's colour a pixel of the overview may be, and still be plain glass
 _NO_TISSUE = SourceError(
     "no_tissue",
@@ -89,8 +90,9 @@ def _find_tiles(
         marks = {f"dropped_{name}": mask for name, mask in tissue.artefacts.items()} | {"damaged": overview.damaged}
         marked = {name: _shares(grid, mask, overview) for name, mask in marks.items()}
         kept &= marked["dropped_ink"] + marked["dropped_edge"] <= _MAX_INK_SHARE
+        kept &= ~_blank(grid, tissue, overview, settings.tissue_threshold)
         # A tile counts against the check that covers most of it, if it might have been kept but for the checks.
-        missed = ~kept & (shares + sum(marked.values()) >= threshold)
+        missed = ~kept & (shares + sum(marked.values()) >= threshold) & (sum(marked.values()) > 0)
         blamed = np.argmax(list(marked.values()), axis=0)
         lost = {name: missed & (blamed == number) for number, name in enumerate(marked)}
     elif own is None and settings.tissue_filter == "edges":
@@ -106,6 +108,21 @@ def _find_tiles(
     counts["planned"] = len(tiles) * grid.samples_per_tile + counts.get("damaged", 0)
     cell_features = {"tissue": shares[tiles].repeat(grid.samples_per_tile)}
     return replace(plan, cells=grid.cells(tiles).astype(np.int32), cell_features=cell_features).counted(counts)
+
+
+def _blank(grid: Grid, tissue: TissueMap, overview: Overview, threshold: float) -> np.ndarray:
+    """Tiles that only lie in a filled gap or a fat cell. Rims are left out: the overview smears walls into them."""
+    rim = grid.tile_size // 8
+    x, y = (round(rim * scale) for scale in grid.scale)
+    middles = replace(
+        grid,
+        origin=(grid.origin[0] + x, grid.origin[1] + y),
+        extent=np.subtract(grid.extent, np.multiply(2 * rim, grid.scale)).tolist(),
+        tile_size=grid.tile_size - 2 * rim,
+        overlap=grid.overlap - 2 * rim,
+    )
+    whole, middle = (each.tile_shares(tissue.stained, overview.downsample) for each in (grid, middles))
+    return (middle < _LEAST_STAINED_SHARE) & (whole < threshold)
 
 
 def _shares(grid: Grid, mask: np.ndarray | None, overview: Overview) -> np.ndarray:

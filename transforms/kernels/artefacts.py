@@ -1,7 +1,8 @@
 """Tells pen ink, coverslip edges and dirt from tissue, by colour, texture and shape.
 
 Both haematoxylin and eosin absorb green most, so ratios of optical density single out what is neither, however
-strong or faded it is. Lengths are in microns, and densities are natural logarithms against the slide's glass.
+strong or faded it is. A picture's stated resolution is often a guess, so lengths are in pixels of a small view, where
+a mark may as well be a nucleus as a pen's dot. Densities are natural logarithms against the slide's glass.
 """
 
 import cv2
@@ -10,128 +11,154 @@ import numpy as np
 from transforms.kernels import masks
 from transforms.kernels.glass import Colour, density
 
-_WORKING_MPP = 16.0  # coarse enough that single nuclei and red cells average out
+_VIEW_PIXELS = 150_000
+_MOST_SHRINKING = 4  # keeps a fine pen a few pixels wide on the largest slides
 _MARKED = 0.08  # the density of the faintest mark that is judged
-_INK_HALO = 32.0
 _ROUGH = 1.5  # grey levels: tissue of any stain has more texture than this, and ink on glass has less
+_HALO = 2  # pixels of the view, as are the next three
+_LONG = 30
+_BROAD = 7  # half the width of a dot that no nucleus matches
+_REACH = 40
 
 
 class _View:
-    """An overview at the working resolution."""
+    """An overview at the working size."""
 
-    def __init__(self, overview: np.ndarray, mpp: float, glass: Colour) -> None:
-        factor = max(1, min(round(_WORKING_MPP / mpp), min(overview.shape[:2]) // 64))
+    def __init__(self, overview: np.ndarray, glass: Colour) -> None:
+        factor = max(1, min(round((overview.size / 3 / _VIEW_PIXELS) ** 0.5), _MOST_SHRINKING))
         size = max(1, overview.shape[1] // factor), max(1, overview.shape[0] // factor)
         whole = overview[: size[1] * factor, : size[0] * factor]  # whole multiples take OpenCV's fast path
         image = cv2.resize(whole, size, interpolation=cv2.INTER_AREA)
-        self.mpp = mpp * factor
-        self.red, self.green, self.blue = cv2.split(density(image, glass))
+        median = cv2.medianBlur(image, 3)  # keeps edges and slopes, so only true texture is left over
+        self.grain = cv2.absdiff(image, median)
+        self.rough = cv2.blur(cv2.extractChannel(self.grain, 1).astype(np.float32), (5, 5)) > _ROUGH
+        self.red, self.green, self.blue = cv2.split(density(median, glass))
         self.most = np.maximum(np.maximum(self.red, self.green), self.blue)
         self.least = np.minimum(np.minimum(self.red, self.green), self.blue)
         self.marked = self.most > _MARKED
-        self._image = image
-        self.texture = self.texture_of(channel=1)
 
-    def texture_of(self, channel: int) -> np.ndarray:
-        """A median filter keeps edges and slopes, so only true texture is left over."""
-        levels = cv2.extractChannel(self._image, channel)
-        return cv2.blur(cv2.absdiff(levels, cv2.medianBlur(levels, 3)).astype(np.float32), (5, 5))
-
-    def pixels(self, microns: float) -> int:
-        return max(1, round(microns / self.mpp))
+    def excess(self, tissue: np.ndarray) -> list[np.ndarray]:
+        """Density beyond the usual tissue's. Ink is a filter, so where it lies on tissue this is its own colour."""
+        return [channel - _usual(channel, tissue) for channel in (self.red, self.green, self.blue)]
 
 
-def find_artefacts(overview: np.ndarray, mpp: float, glass: Colour) -> tuple[dict[str, np.ndarray], bool]:
+class _Pieces:
+    """The connected pieces of a mask, less its specks. Each measure has a value for each piece."""
+
+    def __init__(self, mask: np.ndarray) -> None:
+        self._mask = masks.wide_parts(mask, 1)
+        self._where = np.flatnonzero(self._mask)
+        count, labels = masks.pieces(self._mask)
+        self._piece = labels.take(self._where)
+        self.area = np.bincount(self._piece, minlength=count).clip(1)
+        depth = cv2.distanceTransform(self._mask.view(np.uint8), cv2.DIST_L2, 3)
+        self.half_width = np.ones(count, np.float32)
+        np.maximum.at(self.half_width, self._piece, depth.take(self._where).clip(0, max(mask.shape)))
+        self.long = (self.area > 2 * _LONG * self.half_width) & (self.area > 9 * self.half_width**2)  # a disc has 3.14
+        self.broad = self.half_width > _BROAD
+        # Near 1 for a band of one width with smooth sides, 0.5 for a disc, and less for what is ragged.
+        self.evenness = 1 / (self.mean(depth < 1.2) * self.half_width).clip(1e-3)
+        slenderness = self.area / self.half_width**2
+        self.line = (self.evenness > 0.65) & (slenderness > 25) & (self.area > 4 * _LONG * self.half_width)
+        self.disc = self.broad & (self.evenness > 0.45) & (abs(slenderness - np.pi) < 1.2)
+
+    def __bool__(self) -> bool:
+        return len(self._where) > 0
+
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        return np.bincount(self._piece, values.take(self._where), len(self.area)) / self.area
+
+    def mask(self, chosen: np.ndarray) -> np.ndarray:
+        mask = np.zeros_like(self._mask)
+        mask.put(self._where, chosen[self._piece])
+        return mask
+
+
+def find_artefacts(overview: np.ndarray, glass: Colour) -> tuple[dict[str, np.ndarray], bool]:
     """Masks of ink, edge and dust that do not overlap, and whether the tissue has some other stain than H&E."""
-    view = _View(overview, mpp, glass)
+    view = _View(overview, glass)
     grey = view.marked & (view.least > 0.75 * view.most)
     cold = view.marked & ~grey & (view.red > 1.15 * view.green + 0.02)  # green and blue
     purple = view.marked & ~grey & (view.green > 1.1 * np.maximum(view.red, view.blue))
-    rough = view.texture > _ROUGH
-    other_stain = _has_other_stain(view, purple, rough)
+    other_stain = _has_other_stain(view, purple)
     if other_stain:
         # Any colour may be tissue here, so only what is flat or thin can go.
-        tissue = masks.grow(masks.wide_parts(view.marked & rough, view.pixels(16)), view.pixels(48))
+        tissue = masks.grow(masks.wide_parts(view.marked & view.rough, 1), 3)
         cold, grey = cold & ~tissue, grey & ~tissue
-        pen = masks.wide_parts(cold | (grey & (view.least > 0.5)), view.pixels(32))
+        pen = masks.wide_parts(cold | (grey & (view.least > 0.5)), 2)
     else:
-        tissue = purple & rough
+        tissue = purple & view.rough
         pen = _dark_ink(view, cold, grey, tissue) | _red_ink(view, tissue)
-    ink = masks.grow(pen, view.pixels(_INK_HALO))
+    ink = masks.grow(pen, _HALO)
     # A dark line is a coverslip's edge if it is finer than a pen.
-    broad = masks.grow(masks.wide_parts(pen, view.pixels(80)), view.pixels(128))
-    edge = _long_pieces(grey & ~(ink & broad), view.pixels(1000))
-    edge = masks.grow(edge, 1) | (masks.grow(edge, 2 * view.pixels(_INK_HALO)) & ink & ~broad)
+    broad = masks.grow(masks.wide_parts(pen, 6), 8)
+    edge = _long_pieces(grey & ~(ink & broad), 2 * _LONG)
+    edge = masks.grow(edge, 1) | (masks.grow(edge, 2 * _HALO) & ink & ~broad)
     found = {"ink": ink & ~edge, "edge": edge, "dust": (grey | cold) & ~ink & ~edge}
     return {name: masks.resized(mask, overview.shape) for name, mask in found.items()}, other_stain
 
 
-def _has_other_stain(view: _View, purple: np.ndarray, rough: np.ndarray) -> bool:
+def _has_other_stain(view: _View, purple: np.ndarray) -> bool:
     """Whether much of what has the texture of tissue is neither pink nor purple, nor as dark as ink."""
-    textured = view.marked & rough
-    foreign = textured & ~purple & (view.most > 0.15) & (view.most < 1.5) & (view.texture > 1.5 * _ROUGH)
-    foreign = masks.wide_parts(foreign, view.pixels(16))
-    more_than_dirt = min(view.pixels(150) ** 2, foreign.size // 8)
+    textured = view.marked & view.rough
+    foreign = masks.wide_parts(textured & ~purple & (view.most > 0.15) & (view.most < 1.5), 2)
+    more_than_dirt = min(200, foreign.size // 8)
     return bool(np.count_nonzero(foreign) > max(0.5 * np.count_nonzero(textured & purple), more_than_dirt))
 
 
 def _dark_ink(view: _View, cold: np.ndarray, grey: np.ndarray, tissue: np.ndarray) -> np.ndarray:
-    """Green, blue and black. The densest nuclei still pass blue light, but black dims all three colours."""
-    darker_than_tissue = 1.5 * _typical(view.least, tissue)
-    opaque = (view.least > max(1.1, darker_than_tissue)) & (view.least > 0.61 * view.most)
-    dimmed = (view.least > max(0.55, darker_than_tissue)) & (view.least > 0.56 * view.most)
-    # Blue ink over pink tissue is navy: the hue of pure haematoxylin, but over whole stretches.
-    blueness = view.red / np.maximum(view.green, _MARKED)
-    bluer = (blueness > max(0.8, _typical(blueness, tissue) + 0.25)) & (view.red > 0.4)
-    navy = bluer & (blueness > 1.03) & (view.red > 1.2)
-    sure = masks.wide_parts(opaque | (grey & (view.least > 0.5)), view.pixels(32))
-    sure |= masks.wide_parts(cold | navy, view.pixels(24))
-    return _spread(view, sure, dimmed | bluer)
+    """Green, blue and black. The more a colour is like that of nuclei, the more its mark must look like a pen's."""
+    red, green, blue = view.excess(tissue)
+    # The densest nuclei still pass blue light, but black dims all three colours.
+    dimmed = (np.minimum(red, blue) > 0.25) & (view.least > 0.56 * view.most)
+    black = (dimmed & (blue > 0.7 * green) & (red > 0.6 * green)) | (grey & (view.least > 0.5))
+    # Blue ink over pink tissue has the hue of haematoxylin.
+    bluer = (red > 0.3) & (red > np.minimum(1.1 * green, 0.8 * green + 0.2)) & (view.red > 0.75 * view.green)
+    navy = bluer & (view.red > 1.2) & ((view.red > 1.03 * view.green) | (view.red > 2.2))
+    ink = masks.wide_parts(cold & (view.red > 1.4 * view.green + 0.15), 1)
+    if dark := _Pieces(black | navy | (cold & (view.red > 0.25))):
+        ink |= dark.mask(dark.long | dark.broad)
+        ink |= masks.wide_parts(black, 1) & masks.grow(ink, _REACH)  # where the pen skipped
+    if bluish := _Pieces(bluer):
+        ink |= bluish.mask(bluish.line)  # a disc may be a lymphoid follicle
+    return _spread(ink, dimmed | bluer | black | cold)
 
 
 def _red_ink(view: _View, tissue: np.ndarray) -> np.ndarray:
-    """Red that is more orange than this slide's eosin, and that lies as a pen leaves it and not as blood does."""
-    orange = view.blue / np.maximum(view.green, _MARKED)
-    eosin = _typical(orange, tissue)
-    reddish = (view.green > 0.25) & (view.red < 0.42 * view.green)
-    scarlet = reddish & (orange > max(0.68, eosin + 0.06))
-    pure = reddish & (orange > 0.64) & (view.red < 0.15 * view.green) & (view.texture < 2 * _ROUGH)
-    red = masks.wide_parts(scarlet | pure, view.pixels(40))
-    pen = _pen_strokes(view, red, _typical(view.texture, tissue))
+    """Strokes and dots that are smoother than the tissue, and flat marks on bare glass. Blood is grainy or ragged."""
+    red, green, blue = view.excess(tissue)
+    reddish = (np.minimum(green, blue) > 0.2) & (red < 0.4 * green) & (blue > 0.6 * green)
+    reddish &= view.blue > 0.55 * view.green
+    pure = (view.green > 0.25) & (view.red < 0.25 * view.green) & (view.blue > 0.64 * view.green)
+    reddish |= pure & (~view.rough | (blue - red > 0.35))  # on glass, or pale and covering
+    if not (marks := _Pieces(reddish)):
+        return np.zeros_like(reddish)
+    # Red ink dims the tissue's texture, in green light and in blue.
+    usual = cv2.mean(view.grain, tissue.view(np.uint8))
+    grain, blue_grain = (marks.mean(view.grain[..., channel]) / max(_ROUGH, usual[channel]) for channel in (1, 2))
+    beyond_deep_eosin = marks.mean(view.blue) > 0.64 * marks.mean(view.green)
+    scarlet = beyond_deep_eosin & (marks.mean(blue - np.minimum(red, 0)) > 0.5)
+    stroke = marks.long & (grain < np.where(marks.evenness > 0.55, 0.9, 0.6))
+    dot = marks.broad & (np.maximum(grain, blue_grain) < np.where(marks.disc, 0.43, 0.3))
+    on_glass = (marks.mean(masks.grow(~view.marked, 4)) > 0.05) & (marks.mean(view.grain[..., 0]) < _ROUGH)
+    flat = on_glass & (marks.long | marks.broad) & (grain < 1)
+    pen = marks.mask((scarlet & (stroke | dot)) | marks.line | flat)
     if not pen.any():
         return pen
-    pen = red & masks.grow(pen, view.pixels(3000))  # other inks cut a stroke into short pieces
-    deep = (view.green > 1.4 * _typical(view.green, tissue)) & (view.red < 0.5 * view.green)
-    return _spread(view, pen, deep & (orange > eosin))
+    # Other inks cut a stroke into short pieces, and darken it where they cross.
+    pen |= marks.mask(scarlet | on_glass) & masks.grow(pen, 3 * _REACH)
+    return _spread(pen, reddish | ((blue > 0.3) & (blue > 0.65 * green) & (red < 0.6 * green)))
 
 
-def _pen_strokes(view: _View, red: np.ndarray, tissue_texture: float) -> np.ndarray:
-    """The pieces that are long, broad and smoother than tissue, or flat and on bare glass. Blood is neither."""
-    if not red.any():
-        return red
-    count, labels = masks.pieces(red)
-    piece = labels[red]
-    area = np.bincount(piece, minlength=count).clip(1)
-    texture = np.bincount(piece, view.texture[red], count) / area
-    half_width = np.zeros(count, np.float32)
-    np.maximum.at(half_width, piece, cv2.distanceTransform(red.view(np.uint8), cv2.DIST_L2, 3)[red].clip(0, 1e4))
-    on_glass = np.bincount(labels[masks.grow(~view.marked, view.pixels(48) + 1)], minlength=count) > 0.05 * area
-    cut_off = np.bincount(np.concatenate([labels[0], labels[-1], labels[:, 0], labels[:, -1]]), minlength=count) > 0
-    stroke = (half_width * view.mpp > 60) & (cut_off | (area > 9 * half_width**2))  # a disc has 3.14
-    smooth = texture < np.where(on_glass, 1.1, 0.75) * tissue_texture
-    flat = np.bincount(piece, view.texture_of(channel=0)[red], count) / area < _ROUGH
-    return red & ((stroke & (smooth | (texture < _ROUGH))) | (on_glass & flat)).take(labels)
-
-
-def _spread(view: _View, ink: np.ndarray, likely: np.ndarray) -> np.ndarray:
+def _spread(ink: np.ndarray, likely: np.ndarray) -> np.ndarray:
     """Follows sure ink into the fainter parts of its stroke, for a short way."""
     if not ink.any():
         return ink
-    return masks.touching(ink | (masks.wide_parts(likely, 1) & masks.grow(ink, view.pixels(1000))), ink)
+    return masks.touching(ink | (masks.wide_parts(likely, 1) & masks.grow(ink, _REACH)), ink)
 
 
-def _typical(values: np.ndarray, where: np.ndarray) -> float:
-    chosen = values[::3, ::3][where[::3, ::3]]
+def _usual(values: np.ndarray, where: np.ndarray) -> float:
+    chosen = values[::5, ::5][where[::5, ::5]]
     return float(np.median(chosen)) if len(chosen) else 0.0
 
 

@@ -39,7 +39,7 @@ def find_glass(image: np.ndarray, absent: np.ndarray | None = None) -> Colour:
     # Scanners fill what they skipped with pure white, which outshines the real glass beside it.
     filler = dimmest >= 254
     scanned = clear & ~filler & (tint <= 12) & (roughness <= 2) & (dimmest < 250)
-    if scanned.sum() > 0.15 * (~filler).sum() + 0.002 * len(pixels):
+    if scanned.sum() > 0.05 * (~filler).sum() + 0.002 * len(pixels):
         clear &= ~filler
     if clear.mean() < 0.02 and np.median(dimmest) < 25:
         return _colour(np.minimum(np.percentile(pixels, 2, axis=0), 40))

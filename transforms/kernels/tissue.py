@@ -15,12 +15,13 @@ MIN_OVERVIEW_PIXELS = 100_000
 MAX_OVERVIEW_PIXELS = 8_000_000
 
 _SMALLEST_FRAME = 1500.0  # microns: in a smaller frame all lengths shrink too, or one gap would span it
-_FAT_CELL_RADIUS = 64.0  # microns, as are the next two
-_SPECK_RADIUS = 16.0
-_GAP_RADIUS = 24.0
+_FAT_CELL_RADIUS = 75.0  # microns
+_SPECK_RADIUS = 2  # pixels, as is the next: in microns, too fine a stated resolution would join or erase small cores
+_GAP_RADIUS = 3
 _DENSE = 40  # grey levels of green lost
 _LEAST_PERCENT_WALL = 10  # of a fat cell's surroundings
 _FAINTEST_TINT = 5  # grey levels by which green must fall below the mean of red and blue
+_FAINTEST_SHADED_TINT = 8  # the same where it is also dim, as glass is on one side of a coverslip's edge
 _FAINTEST_SHADE = 14  # grey levels by which anything else must fall below the glass
 
 
@@ -28,6 +29,7 @@ class TissueMap(NamedTuple):
     mask: np.ndarray
     glass: Colour
     artefacts: dict[str, np.ndarray]  # ink, edge and dust: what each check removed from the mask
+    stained: np.ndarray  # the part of the mask that shows something: not its filled gaps and fat cells
 
 
 def overview_downsample(size: tuple[int, int], mpp: float, sample_footprint: float) -> float:
@@ -45,31 +47,35 @@ def find_tissue(overview: np.ndarray, mpp: float, absent: np.ndarray | None = No
         overview = overview.copy()
         overview[absent] = glass
     if is_dark(glass):
-        stained = marked = _glowing(overview, glass)
+        stained = marked = seen = _glowing(overview, glass)
         artefacts = {name: np.zeros_like(stained) for name in ("ink", "edge", "dust")}
     else:
-        artefacts, other_stain = find_artefacts(overview, mpp, glass)
+        artefacts, other_stain = find_artefacts(overview, glass)
         tinted, shaded = _tinted_and_shaded(overview, mpp, glass)
         marked = tinted | shaded
         stained = marked if other_stain else tinted
+        seen = overview[..., 1] < glass[1] - _FAINTEST_TINT  # unblurred, so that no colour seeps onto the glass
     pen_or_edge = artefacts["ink"] | artefacts["edge"]
     clean = stained & ~pen_or_edge & ~artefacts["dust"]
     mask = _solid(clean, clean & (overview[..., 1] < glass[1] - _DENSE), mpp) & ~pen_or_edge
     if absent is not None:
         mask &= ~absent
     removed = marked & ~mask
-    fringe = masks.grow(mask, max(2, round(2 * _SPECK_RADIUS / mpp)))  # the tissue's own ragged rim is not dust
+    fringe = masks.grow(mask, 2 * _SPECK_RADIUS)  # the tissue's own ragged rim is not dust
     artefacts["dust"] = (artefacts["dust"] | clean) & ~pen_or_edge & ~fringe
-    return TissueMap(mask, glass, {name: found & removed for name, found in artefacts.items()})
+    return TissueMap(mask, glass, {name: found & removed for name, found in artefacts.items()}, mask & stained & seen)
 
 
 def _solid(stained: np.ndarray, dense: np.ndarray, mpp: float) -> np.ndarray:
     """Fills small gaps and fat cells, and drops specks. A lumen has thick walls, unlike fat, and stays open."""
-    speck, gap, cell = (max(1, round(microns / mpp)) for microns in (_SPECK_RADIUS, _GAP_RADIUS, _FAT_CELL_RADIUS))
+    coarseness = max(1, mpp / OVERVIEW_MPP)
+    radii = _SPECK_RADIUS / coarseness, _GAP_RADIUS / coarseness, _FAT_CELL_RADIUS / mpp
+    speck, gap, cell = (max(1, round(radius)) for radius in radii)
     walls = stained & ~masks.grow(masks.wide_parts(dense, speck), 2 * speck)
     # Lone specks must not be joined up as if they were the walls of fat cells.
     walls &= cv2.blur(walls.view(np.uint8) * np.uint8(100), (2 * cell + 1,) * 2) >= _LEAST_PERCENT_WALL
-    solid = masks.close_gaps(masks.wide_parts(stained, 1) | masks.close_gaps(walls, cell), gap)
+    gaps = ~(masks.wide_parts(stained, 1) | masks.close_gaps(walls, cell))
+    solid = ~masks.touching(gaps, masks.wide_parts(gaps, gap))  # a gap that opens onto glass is glass
     return masks.wide_parts(solid, speck)
 
 
@@ -84,7 +90,8 @@ def _tinted_and_shaded(overview: np.ndarray, mpp: float, glass: Colour) -> tuple
     on_glass = tint[::5, ::5][shade[::5, ::5] <= 3]
     noise = 128 - int(np.percentile(on_glass, 4)) if len(on_glass) > 100 else 0
     tinted = (tint >= 128 + max(_FAINTEST_TINT, noise + 1)) & (green_loss > _FAINTEST_TINT)
-    return tinted, shade >= _FAINTEST_SHADE
+    shaded = shade >= _FAINTEST_SHADE
+    return tinted & (~shaded | (tint >= 128 + _FAINTEST_SHADED_TINT)), shaded
 
 
 def _glowing(overview: np.ndarray, background: Colour) -> np.ndarray:

@@ -58,12 +58,32 @@ def test_finds_many_small_cores():
     assert overlap(find_tissue(overview(cores), MPP).mask, cores) > 0.93
 
 
+@pytest.mark.parametrize("mpp", [0.25, 2, 32])
+def test_close_cores_stay_apart_at_any_stated_resolution(mpp):
+    cores = np.any([disc(SHAPE, (x, y), 7) for x in range(100, 400, 22) for y in range(100, 300, 22)], axis=0)
+    mask = find_tissue(overview(cores), mpp).mask
+    assert mask[cores].mean() > 0.9
+    assert not mask[~grow(cores, 2)].any()
+
+
+def test_a_narrow_margin_of_glass_beside_white_filler_is_the_glass():
+    image = overview(glass=(241, 235, 239))
+    image[~disc(SHAPE, (240, 240), 202)] = 255
+    assert overlap(find_tissue(image, MPP).mask, SECTION) > 0.99
+
+
+def test_dim_glass_under_a_coverslip_is_not_faded_tissue():
+    image = overview(strength=0)
+    image[:, :300] = noisy(np.full((480, 300, 3), (228, 223, 229)), 0.7)
+    assert not find_tissue(image, MPP).mask.any()
+
+
 def test_fat_is_tissue_but_a_lumen_is_not():
     walls = np.zeros(SHAPE, bool)
     walls[::11] = walls[:, ::11] = True
     fat, lumen = disc(SHAPE, (500, 240), 120) & ~SECTION, disc(SHAPE, (200, 240), 9)
     mask = find_tissue(overview(SECTION * ~lumen + 0.15 * (walls & fat)), MPP).mask
-    assert mask[shrink(fat, 11)].all()
+    assert mask[shrink(fat, 12)].all()
     assert mask[lumen].mean() < 0.2
 
 
@@ -76,6 +96,22 @@ def test_pen_is_ink_on_tissue_and_on_glass(pen, opaque, ends):
     assert not found.mask[stroke].any()
     assert found.artefacts["ink"][stroke].mean() > 0.99
     assert found.mask[SECTION & ~grow(stroke, 12)].mean() > 0.99
+
+
+@pytest.mark.parametrize("mpp", [0.25, 32])
+@pytest.mark.parametrize("colour", [*PENS.values(), (110, 190, 150), (90, 140, 215), (235, 90, 100), (115, 112, 115)])
+def test_fine_lines_and_rings_on_tissue_are_ink_at_any_stated_resolution(colour, mpp):
+    ring = disc(SHAPE, (170, 200), 40) & ~disc(SHAPE, (170, 200), 28)
+    marks = line(SHAPE, (130, 330), (350, 310), 7) | ring
+    found = find_tissue(marked(overview(), marks, colour), mpp)
+    assert not found.mask[marks].any()
+    assert found.mask[SECTION & ~grow(marks, 12)].mean() > 0.99
+
+
+@pytest.mark.parametrize("colour", [*PENS.values(), (235, 90, 100)])
+def test_a_dot_wholly_on_tissue_is_ink(colour):
+    dot = disc(SHAPE, (240, 240), 20)
+    assert find_tissue(marked(overview(), dot, colour), 0.5).artefacts["ink"][dot].all()
 
 
 @pytest.mark.parametrize("pen", PENS)
@@ -142,7 +178,9 @@ def test_overview_is_coarse_for_slides_fine_for_pictures_and_bounded():
         ("histolab_tiles/high-nuclei-score-red-pen-level1.png", 2, [(100, 400)], [(260, 80)]),
     ],
 )
-def test_real_slides_at_model_labelled_points(sample_data, name, mpp, tissue, not_tissue):
+@pytest.mark.parametrize("assumed", [None, 0.5])
+def test_real_slides_at_model_labelled_points(sample_data, name, mpp, assumed, tissue, not_tissue):
+    mpp = assumed or mpp
     image = np.asarray(Image.open(sample_data / "he_images" / name).convert("RGB"))
     shrunk = 1 / overview_downsample(image.shape[1::-1], mpp, 256)
     mask = find_tissue(cv2.resize(image, None, fx=shrunk, fy=shrunk, interpolation=cv2.INTER_AREA), mpp / shrunk).mask
