@@ -11,7 +11,7 @@ from imaging_io.manifest import Feature
 from pipelines.demo_slides import draw_tissue
 from pipelines.local_runner import LocalRunner
 from transforms.batch import Batch, EncodedImage, Outcome, Sample
-from transforms.slide_settings import SlideSettings
+from transforms.slides.settings import SlideSettings
 from transforms.splits import group_key
 from transforms.write import WriteDataset
 

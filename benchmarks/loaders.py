@@ -24,7 +24,7 @@ from benchmarks.measure import print_table
 from imaging_io import open_dataset
 from imaging_io.shards import SHARD_FORMATS, write_shard
 from transforms.records import to_records
-from transforms.slide_settings import SlideSettings
+from transforms.slides.settings import SlideSettings
 
 BATCH, REPEATS = 32, 7
 SLIDES, PER_SLIDE = 8, 128

@@ -19,7 +19,7 @@ from imaging_io.slides import open_slide
 from transforms.kernels.normalizer import fit_normalizer
 from transforms.kernels.sharpness import sharpness
 from transforms.kernels.tissue import find_tissue, overview_downsample
-from transforms.stain import STAIN_SAMPLES
+from transforms.slides.stain import STAIN_SAMPLES
 
 
 def cpu_seconds(work: Callable[[], object]) -> float:

@@ -38,7 +38,7 @@ def draw_tissue(width: int, height: int, seed: int = 0, lab: str = "north", tumo
     amounts = np.dstack([haematoxylin, eosin * (1 - 0.45 * nuclei) * (1 + 0.05 * grain)]) * section[..., None]
     stains, glass = LABS[lab]
     density = cv2.transform(cv2.GaussianBlur(amounts.astype(np.float32), (0, 0), 0.9), -np.transpose(stains))
-    return cv2.convertScaleAbs(cv2.exp(density) * np.float32(glass))
+    return cv2.convertScaleAbs(cv2.exp(density) * np.array(glass, np.float32))
 
 
 def write_svs(path: Path, image: np.ndarray, mpp: float = 0.5) -> None:

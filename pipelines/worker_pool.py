@@ -157,7 +157,7 @@ def _serve(pipe: Connection) -> None:
             descriptor, request, elements = bundle
             manager.register_process_bundle_descriptor(descriptor)
             try:
-                reply = ("done", *_process(handler, request, elements))
+                reply: tuple[Any, ...] = ("done", *_process(handler, request, elements))
             except Exception as error:
                 reply = ("error", _portable(error))
             pipe.send(reply)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pipelines.dataset_job import dataset_command
-from transforms.slide_settings import SlideSettings
+from transforms.slides.settings import SlideSettings
 
 if TYPE_CHECKING:
     import apache_beam as beam

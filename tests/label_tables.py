@@ -6,7 +6,7 @@ from imaging_io.labels import LabelTable
 from transforms.label_settings import LabelSettings, SplitSettings
 from transforms.labels import label_spec
 from transforms.settings import setting
-from transforms.slide_cohort import SlideName, settle_slides
+from transforms.slides.cohort import SlideName, settle_slides
 
 RESERVED = ("id", "image", "height", "width", "group", "slide_id", "mpp", "x", "y")
 

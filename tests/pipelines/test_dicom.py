@@ -123,7 +123,7 @@ def test_the_report_shows_series_and_their_warnings(messy):
 
 
 def test_records_do_not_depend_on_workers_or_chunks(messy, tmp_path, monkeypatch):
-    monkeypatch.setattr("transforms.dicom_series._CHUNK_FILES", 2)
+    monkeypatch.setattr("transforms.dicom.series._CHUNK_FILES", 2)
     again = run_job(dicom, tmp_path / "out", expect=3, input=messy[0], workers=3)
     np.testing.assert_equal(again.records, messy[1].records)
     assert again.sources == messy[1].sources
@@ -163,7 +163,7 @@ def test_the_rsna_preset_is_the_classic_recipe(tmp_path):
 
 
 def test_neighbors_are_decoded_once_and_pass_over_a_broken_file(tmp_path, monkeypatch):
-    from transforms import dicom_decode
+    from transforms.dicom import decode as dicom_decode
 
     files = write_series(tmp_path / "in", 0, slices=6)
     files[4].write_bytes(files[4].read_bytes()[:-1])

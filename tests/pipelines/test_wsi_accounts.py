@@ -76,7 +76,7 @@ def test_the_tables_resolution_beats_the_files_and_the_flags(slides, tmp_path):
 
 @pytest.mark.parametrize(("tiles", "status", "records"), [([20], "ok", 127), ([20, 100], "failed", 0)])
 def test_damaged_samples_are_dropped_up_to_one_per_cent(tmp_path, monkeypatch, tiles, status, records):
-    monkeypatch.setattr("transforms.slide_plan.BATCH_BYTES", 32 * 64 * 64 * 3)  # so that some units are sound
+    monkeypatch.setattr("transforms.slides.plan.BATCH_BYTES", 32 * 64 * 64 * 3)  # so that some units are sound
     path = write_svs(tmp_path / "a.svs", picture(1024, 512), tile=64)
     flags = {"input": path, "sample_size": 64, "stain": "none", "encoding": "raw"}
     whole = {record["id"]: record["image"] for record in run_job(wsi, tmp_path / "whole", **flags).records}

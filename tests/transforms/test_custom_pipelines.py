@@ -66,7 +66,7 @@ def test_a_step_can_fail_one_source(run_with):
 
 
 def test_a_source_that_loses_a_unit_leaves_no_records(run_with, monkeypatch):
-    monkeypatch.setattr("transforms.slide_plan.BATCH_BYTES", 1)
+    monkeypatch.setattr("transforms.slides.plan.BATCH_BYTES", 1)
     out = run_with(beam.Filter(lambda batch: batch.order != (1, 1)), expect=3)
     assert out.verdicts["b.svs"] == ("failed", "missing_unit")
     assert [record["slide_id"] for record in out.records] == ["a", "a"]

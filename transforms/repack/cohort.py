@@ -17,7 +17,7 @@ from transforms.cohort import FOLD, Seating, Subject, seat_subjects
 from transforms.label_settings import UNLABELLED
 from transforms.repack.relabel import Chunks, TableRows, join_records
 from transforms.repack.settings import ROW, RepackSettings
-from transforms.slide_cohort import SlideName, patients_from_names
+from transforms.slides.cohort import SlideName, patients_from_names
 from transforms.splits import Placement, group_key
 
 _ID_COLUMNS = {"slide": "slide_id", "series": "series_uid", "study": "study_uid"}

@@ -9,7 +9,7 @@ import pyarrow as pa
 from imaging_io.labels import Join, Key, LabelTable
 from imaging_io.manifest import Manifest
 from imaging_io.tables import find_column
-from transforms.slide_cohort import SlideName, join_slides
+from transforms.slides.cohort import SlideName, join_slides
 from transforms.splits import group_key
 
 Chunks = Callable[[], Iterator[pa.Table]]  # index rows, from the start at each call

@@ -2,7 +2,7 @@ import pytest
 
 from imaging_io.errors import UsageError
 from pipelines import dicom
-from transforms.dicom_settings import WINDOWS, DicomSettings
+from transforms.dicom.settings import WINDOWS, DicomSettings
 
 
 def settings(**given):

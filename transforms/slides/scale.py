@@ -8,7 +8,7 @@ import numpy as np
 from imaging_io.errors import SourceError
 from imaging_io.slides import Plane, Slide
 from transforms.kernels.grid import Grid
-from transforms.slide_settings import SlideSettings
+from transforms.slides.settings import SlideSettings
 
 # Outside these lie the defaults of image editors (72 dpi is 353 microns a pixel) and mistakes of unit.
 PLAUSIBLE_MPP = (0.04, 40.0)

@@ -10,15 +10,15 @@ from imaging_io.errors import SourceError
 from imaging_io.slides import Overview, Slide, open_slide
 from transforms.kernels.grid import Grid
 from transforms.kernels.tissue import TissueMap, find_tissue, overview_downsample
-from transforms.read_slide import SlideSource
-from transforms.regions import select_regions, user_mask
 from transforms.run import Run
-from transforms.slide_decode import screen
-from transforms.slide_plan import SlidePlan, read_samples
-from transforms.slide_preview import slide_preview
-from transforms.slide_scale import Scale, choose_scale
-from transforms.slide_settings import SlideSettings
-from transforms.stain import STAIN_SAMPLES, measure_stain
+from transforms.slides.decode import screen
+from transforms.slides.plan import SlidePlan, read_samples
+from transforms.slides.preview import slide_preview
+from transforms.slides.read import SlideSource
+from transforms.slides.regions import select_regions, user_mask
+from transforms.slides.scale import Scale, choose_scale
+from transforms.slides.settings import SlideSettings
+from transforms.slides.stain import STAIN_SAMPLES, measure_stain
 
 _MAX_INK_SHARE = 0.02  # a little ink spoils a tile, however much tissue it has
 _LEAST_STAINED_SHARE = 0.03  # one wall of a fat cell covers more

@@ -12,9 +12,9 @@ import transforms.step  # noqa: F401  (registers the coder of Batch)
 from imaging_io.dicom.frames import Frame
 from imaging_io.errors import SourceError, UsageError
 from transforms.batch import Batch, Sample
-from transforms.dicom_geometry import slice_layout, volume_grid
-from transforms.dicom_planes import Scan, map_planes
-from transforms.dicom_settings import DicomSettings
+from transforms.dicom.geometry import slice_layout, volume_grid
+from transforms.dicom.planes import Scan, map_planes
+from transforms.dicom.settings import DicomSettings
 from transforms.kernels.hounsfield import rescale, stays_whole
 from transforms.kernels.resample import resample
 from transforms.kernels.resize import Layout, resize

@@ -8,13 +8,13 @@ import apache_beam as beam
 
 from imaging_io import storage
 from transforms.batch import Batch, Unit
-from transforms.read_slide import SlideSource
 from transforms.run import Run
-from transforms.slide_decode import decode_samples
-from transforms.slide_plan import SlidePlan
-from transforms.slide_planner import plan_slide
-from transforms.slide_settings import SlideSettings
-from transforms.stain import check_stain_target
+from transforms.slides.decode import decode_samples
+from transforms.slides.plan import SlidePlan
+from transforms.slides.planner import plan_slide
+from transforms.slides.read import SlideSource
+from transforms.slides.settings import SlideSettings
+from transforms.slides.stain import check_stain_target
 from transforms.thin import Thin
 from transforms.units import DecodeUnits, DispatchUnits
 

@@ -8,12 +8,12 @@ from apache_beam.pvalue import AsSingleton
 
 from imaging_io.listing import as_file
 from transforms.batch import Batch
-from transforms.dicom_cohort import choose_key, count_matches, settle, summarise
-from transforms.dicom_decode import decode_unit
-from transforms.dicom_mean import MeasureMean
-from transforms.dicom_plan import cut_units, plan_series
-from transforms.dicom_series import ChunkFiles, order_series, read_headers
-from transforms.dicom_settings import DicomSettings
+from transforms.dicom.cohort import choose_key, count_matches, settle, summarise
+from transforms.dicom.decode import decode_unit
+from transforms.dicom.mean import MeasureMean
+from transforms.dicom.plan import cut_units, plan_series
+from transforms.dicom.series import ChunkFiles, order_series, read_headers
+from transforms.dicom.settings import DicomSettings
 from transforms.labels import Labels, ReadLabels
 from transforms.run import Run
 from transforms.thin import Thin

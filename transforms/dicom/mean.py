@@ -11,9 +11,9 @@ import numpy as np
 from imaging_io import storage
 from imaging_io.errors import UsageError
 from transforms.batch import Unit
-from transforms.dicom_decode import decode_unit
-from transforms.dicom_pixels import rescale_batch, resize_batch, window_batch
-from transforms.dicom_settings import DicomSettings
+from transforms.dicom.decode import decode_unit
+from transforms.dicom.pixels import rescale_batch, resize_batch, window_batch
+from transforms.dicom.settings import DicomSettings
 from transforms.earlier import Earlier
 from transforms.label_settings import TRAIN
 from transforms.run import Run

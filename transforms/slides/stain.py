@@ -13,7 +13,7 @@ from transforms.batch import Batch
 from transforms.kernels.glass import WHITE, Colour
 from transforms.kernels.normalizer import Appearance, Normalizer, Recipe, fit_normalizer, fit_target
 from transforms.kernels.stain_fit import TARGETS
-from transforms.stain_settings import StainSettings
+from transforms.slides.stain_settings import StainSettings
 
 STAIN_SAMPLES = 24
 MAX_TARGET_PIXELS = 50_000_000

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Literal
 from imaging_io.errors import UsageError
 from transforms.job_settings import ScanSettings
 from transforms.label_settings import LabelSettings, SplitSettings
-from transforms.regions import RegionSettings
 from transforms.settings import setting
-from transforms.stain_settings import StainSettings
+from transforms.slides.regions import RegionSettings
+from transforms.slides.stain_settings import StainSettings
 
 MAX_TILE_SIZE = 4096  # one tile must fit in a batch
 

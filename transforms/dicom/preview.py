@@ -7,8 +7,8 @@ import numpy as np
 
 from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.series import geometry
-from transforms.dicom_pixels import rescale_plane
-from transforms.dicom_settings import WINDOWS, DicomSettings
+from transforms.dicom.pixels import rescale_plane
+from transforms.dicom.settings import WINDOWS, DicomSettings
 from transforms.kernels.window import cast, header_window, window
 from transforms.previews import Preview, picture
 

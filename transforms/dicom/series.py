@@ -24,7 +24,7 @@ from imaging_io.labels import LabelTable
 from imaging_io.storage import FileInfo
 from imaging_io.tables import find_column
 from transforms.batch import Outcome
-from transforms.dicom_settings import DicomSettings
+from transforms.dicom.settings import DicomSettings
 from transforms.earlier import Earlier, Settled
 from transforms.labels import Labels
 from transforms.run import Run, digest

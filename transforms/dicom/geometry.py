@@ -8,7 +8,7 @@ from typing import Any
 from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.series import Geometry, geometry
 from imaging_io.errors import SourceError
-from transforms.dicom_settings import MAX_OUTPUT_SIDE, DicomSettings
+from transforms.dicom.settings import MAX_OUTPUT_SIDE, DicomSettings
 from transforms.kernels.resample import Grid, plan_grid
 from transforms.kernels.resize import Layout, plan_layout
 

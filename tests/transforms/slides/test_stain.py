@@ -7,8 +7,8 @@ from pipelines import wsi
 from tests.jobs import run_job
 from tests.stained import DAB, PENS, difference, line, marked, noisy, pixel_noise, section, texture, two_stains
 from transforms.kernels.normalizer import Normalizer
-from transforms.stain import check_stain_target
-from transforms.stain_settings import StainSettings
+from transforms.slides.stain import check_stain_target
+from transforms.slides.stain_settings import StainSettings
 
 
 def run_on(image, folder, name="out", **flags):

@@ -15,11 +15,11 @@ from imaging_io.errors import SourceError
 from imaging_io.manifest import Feature
 from transforms.batch import BATCH_BYTES, Batch, Outcome, Unit
 from transforms.cohort import FOLD
-from transforms.dicom_cohort import Cohort, Place, SeriesLabels
-from transforms.dicom_geometry import check_stack, record_shape
-from transforms.dicom_preview import describe_stack
-from transforms.dicom_series import Packed, Series, keywords
-from transforms.dicom_settings import DicomSettings
+from transforms.dicom.cohort import Cohort, Place, SeriesLabels
+from transforms.dicom.geometry import check_stack, record_shape
+from transforms.dicom.preview import describe_stack
+from transforms.dicom.series import Packed, Series, keywords
+from transforms.dicom.settings import DicomSettings
 from transforms.earlier import stamp
 from transforms.labels import Labels
 from transforms.run import Run

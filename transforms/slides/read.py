@@ -16,10 +16,10 @@ from transforms.batch import Batch, Outcome
 from transforms.earlier import Earlier, stamp
 from transforms.labels import Labels, ReadLabels
 from transforms.records import COMMON_FEATURES
-from transforms.regions import check_regions, region_features
 from transforms.run import Run
-from transforms.slide_cohort import SettledSlide, SlideName, settle_slides
-from transforms.slide_settings import SlideSettings
+from transforms.slides.cohort import SettledSlide, SlideName, settle_slides
+from transforms.slides.regions import check_regions, region_features
+from transforms.slides.settings import SlideSettings
 
 SLIDES_PER_PART = 16
 _OTHER_FILES_PER_PART = 10_000

@@ -12,7 +12,7 @@ from imaging_io.errors import SourceError
 from imaging_io.slides import Slide
 from imaging_io.storage import FileInfo
 from transforms.batch import BATCH_BYTES, Batch
-from transforms.slide_scale import Scale
+from transforms.slides.scale import Scale
 
 # Why a slide has no samples, by the check that dropped its last ones.
 _NOTHING_LEFT = {

@@ -10,8 +10,8 @@ from imaging_io.slides import open_slide
 from transforms.batch import Batch, Sample
 from transforms.kernels.classic_filter import classic_tissue
 from transforms.kernels.sharpness import sharpness
-from transforms.slide_plan import SlidePlan, read_tiles
-from transforms.slide_settings import SlideSettings
+from transforms.slides.plan import SlidePlan, read_tiles
+from transforms.slides.settings import SlideSettings
 
 
 def decode_samples(settings: SlideSettings, batch: Batch, plan: SlidePlan) -> Batch:

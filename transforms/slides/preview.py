@@ -7,8 +7,8 @@ import numpy as np
 
 from imaging_io.slides import Overview, Slide
 from transforms.previews import Preview, picture, shrink
-from transforms.slide_plan import SlidePlan
-from transforms.slide_settings import SlideSettings
+from transforms.slides.plan import SlidePlan
+from transforms.slides.settings import SlideSettings
 
 _THUMBNAIL_SIDE = 400
 _SHOWN_SAMPLES = 4

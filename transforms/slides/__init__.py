@@ -1,0 +1,1 @@
+"""The transforms of the slide job, and the planning and decoding behind them."""
