@@ -83,7 +83,8 @@ def _dataset(hounsfield: np.ndarray, patient: int, number: int) -> Dataset:
     image.file_meta = FileMetaDataset()
     image.file_meta.TransferSyntaxUID = uid.JPEGLosslessSV1
     names = {"StudyInstanceUID": "study", "SeriesInstanceUID": "series", "SOPInstanceUID": f"image {number}"}
-    image.update({keyword: uid.generate_uid(entropy_srcs=[f"{name} of {patient}"]) for keyword, name in names.items()})
+    for keyword, name in names.items():
+        setattr(image, keyword, uid.generate_uid(entropy_srcs=[f"{name} of {patient}"]))
     image.SOPClassUID, image.Modality, image.ImageType = uid.CTImageStorage, "CT", ["ORIGINAL", "PRIMARY", "AXIAL"]
     image.PatientID, image.InstanceNumber = f"DEMO-{patient + 1}", number + 1
     image.ImageOrientationPatient, image.PixelSpacing = [1, 0, 0, 0, 1, 0], [_PIXEL_MM, _PIXEL_MM]

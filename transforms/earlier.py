@@ -1,7 +1,9 @@
 """What --mode=append must know of the dataset that it adds to."""
 
 import io
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -16,26 +18,27 @@ from transforms.run import Run, digest
 from transforms.splits import Placement, with_aliases
 
 
-def stamp(*identity: Any) -> str:
-    """For Outcome.stamp: changes with a source's files (FileInfo) or labels."""
-    return digest(*identity)
+def stamp(*identity: Any, place: Any = None) -> str:
+    """For Outcome.stamp. `identity` is a source's files (FileInfo) and labels, and `place` what others make of it."""
+    return f"{digest(*identity)}/{digest(place)}"
 
 
 class Settled(NamedTuple):
     """What an earlier run made of a source."""
 
     in_dataset: bool
-    records: int
+    records: int | Fraction  # the files of a volume each have a share of it
     stamp: str
 
     def is_done(self, source: str, current_stamp: str) -> bool:
-        """Whether the source must not be read again."""
-        if self.in_dataset and self.stamp != current_stamp:
+        """Whether the source is as it was, its place aside."""
+        is_same = self.stamp.partition("/")[0] == current_stamp.partition("/")[0]
+        if self.in_dataset and not is_same:
             raise UsageError(
                 f"{source} is in the dataset, but the file or its labels have changed since. --mode=append only adds: "
                 "leave it out with --exclude, or use --mode=overwrite."
             )
-        return self.stamp == current_stamp
+        return is_same
 
 
 class Earlier:
@@ -79,8 +82,15 @@ class Earlier:
 
     @cached_property
     def _settled(self) -> dict[str, Settled]:
+        files_of = Counter(row.get("volume") for row in self.rows() if row["status"] == "ok")
+
+        def settled(row: Row) -> Settled:
+            in_dataset, volume = row["status"] == "ok", row.get("volume")
+            records = Fraction(1, files_of[volume]) if in_dataset and volume else row["records"]
+            return Settled(in_dataset, records, row["stamp"])
+
         return {
-            row["source"]: Settled(row["status"] == "ok", row["records"], row["stamp"])
+            row["source"]: settled(row)
             for row in self.rows()
             if row["status"] in ("ok", "empty") or row["reason"] == "thinned"
         }

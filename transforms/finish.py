@@ -12,9 +12,8 @@ import apache_beam as beam
 from imaging_io import storage
 from imaging_io.errors import StorageError, UsageError
 from imaging_io.ledger import COLUMNS, SOURCES_NAME, STATUSES, Row, read_ledger, write_ledger, write_sources_csv
-from imaging_io.listing import is_excluded
 from imaging_io.manifest import WORK_FOLDER, Manifest, Shard, merge_features
-from transforms.earlier import Earlier
+from transforms.carry_over import CarriedOver
 from transforms.job_settings import DatasetSettings
 from transforms.parts import Part, Written, finish_part
 from transforms.report import write_report
@@ -61,15 +60,14 @@ def _commit(run: Run, _: bytes, parts: list[Part], accounts: Accounts | None) ->
 
 def _assemble(run: Run, parts: Sequence[Part], accounts: Accounts | None) -> Manifest:
     """Writes all that the manifest will list, and returns it."""
-    earlier = Earlier(run)
-    base = earlier.manifest
+    carried = CarriedOver(run, parts)
+    base = carried.manifest
     ledger = f"index/_sources-{run.fingerprint}.jsonl"
-    rows = _rows(run, earlier, parts)
+    rows = carried.rows()
     statuses, extra_columns = _write_accounts(run, ledger, accounts(run, rows) if accounts else rows)
-    splits: dict[str, list[Shard]] = defaultdict(
-        list, {name: list(s) for name, s in base.splits.items()} if base else {}
-    )
-    for split, shard in (entry for part in parts for entry in part.shards):
+    index, old_shards = carried.contents()
+    splits: dict[str, list[Shard]] = defaultdict(list)
+    for split, shard in (*old_shards, *(entry for part in parts for entry in part.shards)):
         splits[split].append(shard)
     facts = _facts(run, base.facts if base else {})
     failures = statuses["failed"] - facts.get("inherited_failures", 0)  # repack does not judge its input's again
@@ -81,7 +79,7 @@ def _assemble(run: Run, parts: Sequence[Part], accounts: Accounts | None) -> Man
         splits={name: tuple(splits[name]) for name in sorted(splits, key=lambda name: (name != "train", name))},
         sources={status: statuses[status] for status in STATUSES},
         too_many_failed=failures > run.settings.max_failed * (statuses.total() - statuses["skipped"]),
-        index=(*(base.index if base else ()), *(part.index for part in parts if part.index)),
+        index=(*index, *(part.index for part in parts if part.index)),
         ledger=ledger,
         generation=run.generation,
         facts=facts,
@@ -92,26 +90,6 @@ def _assemble(run: Run, parts: Sequence[Part], accounts: Accounts | None) -> Man
         write_sources_csv(stream, read_ledger(run.path(ledger)), extra_columns)
         write_report(run, manifest)
     return manifest
-
-
-def _rows(run: Run, earlier: Earlier, parts: Sequence[Part]) -> Iterator[Row]:
-    """The earlier rows that this run does not replace, then its own."""
-    replaced = {row["source"] for part in parts for row in read_ledger(part.ledger)} if run.appending else set()
-    for row in earlier.rows():
-        if row["source"] in replaced:
-            if row["records"]:
-                raise UsageError(f"{row['source']} is already in the dataset. Leave it out, or use --mode=overwrite.")
-            continue
-        if row["status"] == "failed" and _is_withdrawn(run, row["source"]):
-            detail = f"It failed in an earlier run ({row['reason']}), and has since been removed or excluded."
-            row |= {"status": "skipped", "reason": "withdrawn", "detail": detail}
-        yield row
-    for part in parts:
-        yield from read_ledger(part.ledger)
-
-
-def _is_withdrawn(run: Run, source: str) -> bool:
-    return is_excluded(source, getattr(run.settings, "exclude", ())) or storage.stat(source) is None
 
 
 def _write_accounts(run: Run, ledger: str, rows: Iterable[Row]) -> tuple[Counter[str], list[str]]:

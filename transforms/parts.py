@@ -44,13 +44,18 @@ def finish_part(run: Run, grouped: tuple[int, Iterable[Written]]) -> Iterator[Pa
     ledger = run.work_path("parts", f"{number}.jsonl")
     write_ledger(ledger, (rows[source] for source in sorted(rows)))
     features = merge_features(*(receipt.features for receipt in kept))
-    index = f"index/index-{run.fingerprint}-{number:05}.parquet" if kept else None
-    if index:
-        table = pa.concat_tables([receipt.index for receipt in kept], promote_options="default")
-        with storage.create(run.path(index)) as stream:
-            pq.write_table(table, stream, compression="zstd")
+    tables = [receipt.index for receipt in kept]
+    index = write_index(run, number, pa.concat_tables(tables, promote_options="default")) if kept else None
     shards = [(receipt.split, shard) for receipt in kept for shard in receipt.shards]
     yield Part(number, ledger, index, shards, features)
+
+
+def write_index(run: Run, number: int, table: pa.Table) -> str:
+    """Returns the file's name within the dataset."""
+    name = f"index/index-{run.fingerprint}-{number:05}.parquet"
+    with storage.create(run.path(name)) as stream:
+        pq.write_table(table, stream, compression="zstd")
+    return name
 
 
 def _judge_sources(receipts: Sequence[Receipt], without_units: Sequence[Outcome]) -> dict[str, Row]:

@@ -4,6 +4,7 @@ import shutil
 from collections import Counter, defaultdict
 
 import numpy as np
+import pytest
 
 from imaging_io import open_dataset
 from pipelines import dicom
@@ -116,10 +117,36 @@ def test_append_adds_only_new_and_mended_files(tmp_path):
     records = {record["sop_uid"]: record for record in after.records}
     assert len(records) == len(after.records) == 16 and records["1.3.1.1"]["slice_index"] == 1
     assert np.array_equal(records["1.3.1.1"]["image"], np.dstack([noise(100 + n) - 1024 for n in range(3)]))
-    assert all(path.stat().st_mtime_ns == written for path, written in shards.items())
+    assert np.array_equal(records["1.3.1.2"]["image"], np.dstack([noise(101 + n) - 1024 for n in range(3)]))
+    assert [path.stat().st_mtime_ns == written for path, written in shards.items() if path.exists()] == [True]
 
     first[2].write_bytes(first[2].read_bytes())
     run_job(dicom, tmp_path / "out", 2, **flags)
+
+
+@pytest.mark.parametrize(("kept_bytes", "shards_kept"), [(-9, 1), (200, 0)], ids=["pixels", "header"])
+def test_append_remakes_a_series_only_if_its_slices_move(tmp_path, kept_bytes, shards_kept):
+    broken = write_series(tmp_path / "in", 1, slices=6)[1]
+    whole = broken.read_bytes()
+    broken.write_bytes(whole[:kept_bytes])
+    labels = write_table(tmp_path / "l.csv", ["image", "pe"], [[f"1.3.1.{n}", int(n != 3)] for n in range(6)])
+    flags = {"input": tmp_path / "in", "labels_csv": labels, "keep_fraction": "pe:0=0"}
+    shards = set((run_job(dicom, tmp_path / "out", 3, **flags).folder / "train").iterdir())
+    broken.write_bytes(whole)
+    output = run_job(dicom, tmp_path / "out", mode="append", **flags)
+    assert sorted((r["sop_uid"], r["slice_index"]) for r in output.records) == [
+        (f"1.3.1.{n}", n) for n in (0, 1, 2, 4, 5)
+    ]
+    assert sum(shard.exists() for shard in shards) == shards_kept
+    open_dataset(str(output.folder)).verify()
+
+
+def test_a_limit_does_not_hide_an_earlier_failure(tmp_path):
+    write_series(tmp_path / "in", 2, 1, RescaleSlope=None)
+    run_job(dicom, tmp_path / "out", 3, input=tmp_path / "in")
+    write_series(tmp_path / "in", 1, 1)
+    output = run_job(dicom, tmp_path / "out", 3, input=tmp_path / "in", mode="append", limit=1, assume_rescale="1,0")
+    assert output.verdicts == {"1-0.dcm": ("ok", ""), "2-0.dcm": ("failed", "no_rescale")}
 
 
 def test_an_unfinished_run_resumes(tmp_path):

@@ -74,8 +74,13 @@ def test_native_volumes_their_labels_and_a_broken_slice(tmp_path):
     assert reasons == ["", "truncated", "not_a_volume", "no_geometry", "too_large"]
 
     broken.write_bytes(whole)
+    partly = run_job(dicom, tmp_path / "out", 3, mode="append", exclude="2-4.dcm", **flags)
+    assert partly.verdicts["2-2.dcm"] == ("failed", "series_in_dataset")
+    np.testing.assert_equal(partly.records, [even, bridged])
     appended = run_job(dicom, tmp_path / "out", 3, mode="append", **flags)
-    assert len(appended.records) == 2 and appended.verdicts["2-2.dcm"] == ("failed", "volume_in_dataset")
+    assert appended.verdicts["2-2.dcm"] == ("ok", "") and not appended.sources["2-0.dcm"].get("warning")
+    np.testing.assert_equal(appended.records, run_job(dicom, tmp_path / "fresh", 3, **flags).records)
+    assert np.array_equal(appended.records[1]["image"][2, ..., 0], noise(202) - 1024)
 
 
 def ids(number):

@@ -15,11 +15,12 @@ from imaging_io.errors import SourceError
 from imaging_io.manifest import Feature
 from transforms.batch import Batch, Outcome, Sample
 from transforms.dicom.geometry import volume_grid
-from transforms.dicom.plan import Record, Work
 from transforms.dicom.planes import Scan, as_channels
 from transforms.dicom.preview import preview_of
+from transforms.dicom.records import Record
 from transforms.dicom.series import Packed, id_of, try_each
 from transforms.dicom.settings import DicomSettings
+from transforms.dicom.units import Work
 from transforms.run import Run
 
 # A list has no absent items. One of whole numbers has no stand-in for them either, so it is absent as a whole.

@@ -11,9 +11,10 @@ from transforms.batch import Batch
 from transforms.dicom.cohort import choose_key, count_matches, settle, summarise
 from transforms.dicom.decode import decode_unit
 from transforms.dicom.mean import MeasureMean
-from transforms.dicom.plan import cut_units, plan_series
+from transforms.dicom.plan import plan_series
 from transforms.dicom.series import ChunkFiles, order_series, read_headers
 from transforms.dicom.settings import DicomSettings
+from transforms.dicom.units import cut_units
 from transforms.labels import Labels, ReadLabels
 from transforms.run import Run
 from transforms.thin import Thin

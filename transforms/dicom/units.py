@@ -1,0 +1,94 @@
+"""Cuts a series' plan into units of work."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from imaging_io.dicom.frames import Frame
+from imaging_io.dicom.series import geometry_warnings
+from transforms.batch import BATCH_BYTES, Batch, Unit
+from transforms.dicom.geometry import record_shape
+from transforms.dicom.plan import SeriesPlan
+from transforms.dicom.preview import describe_stack
+from transforms.dicom.records import Record
+from transforms.dicom.series import Packed
+from transforms.dicom.settings import DicomSettings
+from transforms.run import Run
+
+_UNIT_BYTES = 15e6
+
+
+class Work(NamedTuple):
+    """What a unit decodes."""
+
+    records: Sequence[Record]
+    frames: dict[int, Frame]  # by index within the stack; neighbours too
+    depth: int  # of the stack
+    keywords: tuple[str, ...]
+    preview: Mapping[str, str] | None  # facts, if this unit pictures its stack for the report
+
+
+def cut_units(run: Run, plan: SeriesPlan) -> Iterator[Unit]:
+    """Units of about 15 MB, each of one stack."""
+    if plan.left_out:
+        yield Unit(Batch(tuple(plan.left_out), plan.place.part if plan.place else 0, split=plan.split))
+    if plan.place is None:
+        return
+    settings: DicomSettings = run.settings
+    wanted = sorted([*plan.records, *plan.remade], key=lambda record: (record.stack, record.level))
+    by_stack = {number: list(group) for number, group in itertools.groupby(wanted, lambda record: record.stack)}
+    sizes = {number: _record_bytes(plan.stacks[number], settings) for number in by_stack}
+    cuts = {number: list(_cut(plan, records, settings, sizes[number])) for number, records in by_stack.items()}
+    units_of = Counter(path for chunks in cuts.values() for chunk in chunks for path in plan.paths(chunk))
+    for number, chunks in cuts.items():
+        stack = plan.stacks[number]
+        facts = {"warning": "; ".join(warnings)} if (warnings := geometry_warnings(stack)) else {}
+        facts |= {"volume": chunks[0][0].id} if settings.unit == "volume" else {}
+        for position, records in enumerate(chunks):
+            frames = {at: f for record in records for at, f in record.frames(plan.stacks, settings.neighbors).items()}
+            outcomes = tuple(
+                plan.outcome(path, units=units_of[path], facts=facts, merged=settings.unit == "volume" and order > 0)
+                for order, path in enumerate(plan.paths(records))
+            )
+            inputs = [(index, frame.instance.file, frame.number) for index, frame in frames.items()]
+            name = run.unit_name(inputs, records, plan.split, plan.place.seat.group, len(stack), facts)
+            batch = Batch(
+                outcomes,
+                plan.place.part,
+                (plan.place.rank, number, position),
+                name,
+                plan.split,
+                plan.place.seat.group,
+                features=plan.features or {},
+            )
+            preview = describe_stack(stack) if position == len(chunks) // 2 else None
+            work = Work(records, frames, len(stack), plan.keywords, preview)
+            yield Unit(batch, Packed(work), len(records), len(records) * sizes[number])
+
+
+def _record_bytes(stack: Sequence[Frame], settings: DicomSettings) -> int:
+    return math.prod(record_shape(stack, settings)) * np.dtype(settings.dtype).itemsize
+
+
+def _cut(plan: SeriesPlan, records: list[Record], settings: DicomSettings, size: int) -> Iterator[Sequence[Record]]:
+    stack = plan.stacks[records[0].stack]
+    format, span = stack[0].instance.format, 2 * settings.neighbors + 1
+    # Neighbours at a unit's edges are decoded twice, so such units are longer.
+    by_output = min(_UNIT_BYTES * span / size, BATCH_BYTES / (size * 4 / np.dtype(settings.dtype).itemsize))
+    frames_held = BATCH_BYTES / (4 * format.rows * format.columns)
+    by_input = frames_held - span + 1 if len(records) == len(stack) else frames_held / span
+    most = max(1, int(min(by_output, by_input)))
+
+    def own_file(record: Record) -> str | None:
+        """A multi-frame file that fails takes its shards with it, so it shares none."""
+        frame = stack[record.level or 0]
+        return frame.path if frame.instance.frames > 1 else None
+
+    for _, group in itertools.groupby(records, own_file):
+        alike = list(group)
+        count = math.ceil(len(alike) / most)
+        yield from (alike[len(alike) * at // count : len(alike) * (at + 1) // count] for at in range(count))
