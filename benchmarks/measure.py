@@ -1,12 +1,10 @@
 """Times whole commands, with all of their child processes."""
 
 import os
-import resource
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +13,15 @@ ROOT = Path(__file__).resolve().parent.parent
 _ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1"
 )
+# A child's peak memory starts at its parent's, so the parent is a bare interpreter.
+_TIMER = """
+import os, sys, time
+started = time.perf_counter()
+child = os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, 2, 1)])
+_, status, usage = os.wait4(child, 0)
+print(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
+sys.exit(os.waitstatus_to_exitcode(status))
+"""
 
 
 class Cost(NamedTuple):
@@ -50,16 +57,11 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
 
 def _run(command: list[str]) -> Cost:
     with tempfile.TemporaryFile("w+") as log:
-        started = time.perf_counter()
-        process = subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT, env=os.environ | _ONE_THREAD)
-        _, status, usage = os.wait4(process.pid, 0)
-        wall, process.returncode = time.perf_counter() - started, os.waitstatus_to_exitcode(status)
+        timer = [sys.executable, "-S", "-c", _TIMER, *command]
+        report = subprocess.run(timer, stdout=subprocess.PIPE, stderr=log, cwd=ROOT, env=os.environ | _ONE_THREAD)
         log.seek(0)
         output = log.read()
-    if process.returncode:
-        raise SystemExit(f"{' '.join(command)} ended with status {process.returncode}:\n{output[-3000:]}")
-    return Cost(wall, usage.ru_utime + usage.ru_stime, _megabytes(usage), output)
-
-
-def _megabytes(usage: resource.struct_rusage) -> float:
-    return usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    if report.returncode:
+        raise SystemExit(f"{' '.join(command)} ended with status {report.returncode}:\n{output[-3000:]}")
+    wall, cpu, peak = map(float, report.stdout.split())
+    return Cost(wall, cpu, peak / (1e6 if sys.platform == "darwin" else 1e3), output)

@@ -1,5 +1,10 @@
 """One module per job, each run as `python -m pipelines.NAME`. `run` launches a pipeline of your own."""
 
+import logging
+
 from pipelines.dataset_job import run
 
 __all__ = ["run"]
+
+# Without its gcp extra, Beam warns on import that it cannot use BigQuery.
+logging.getLogger().addFilter(lambda record: not str(record.msg).startswith("apitools not found"))

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import pickle
 import platform
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -16,6 +17,8 @@ from imaging_io.manifest import WORK_FOLDER
 from transforms.batch import Batch
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+_options_of: weakref.WeakKeyDictionary[beam.Pipeline, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 def refusal_path(output: str) -> str:
@@ -39,7 +42,9 @@ class Step(beam.PTransform):
         self._output, self._fn, self._args, self._yields = output, fn, args, yields
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
-        dofn = _StepFn(self._output, self._fn, storage_options(elements.pipeline.options))
+        if (pipeline := elements.pipeline) not in _options_of:  # Beam builds its whole parser each time it is asked
+            _options_of[pipeline] = storage_options(pipeline.options)
+        dofn = _StepFn(self._output, self._fn, _options_of[pipeline])
         return elements | "Run" >> beam.ParDo(dofn, *self._args).with_output_types(self._yields)
 
 

@@ -18,6 +18,8 @@ _LISTS = {"bytes": 1, "float": 2, "int64": 3}
 
 
 def _varint(number: int) -> bytes:
+    if number <= 0x7F:
+        return number.to_bytes()
     groups = bytearray()
     while number > 0x7F:
         groups.append(number & 0x7F | 0x80)
@@ -31,23 +33,33 @@ def _field(number: int, start: bytes, rest: int = 0) -> bytes:
     return _varint(number << 3 | 2) + _varint(len(start) + rest) + start
 
 
-def _entry(name: str, kind: str, values: bytes, rest: int = 0) -> bytes:
+@functools.lru_cache(maxsize=4096)
+def _entry(name: str, kind: str, length: int) -> bytes:
+    """All of a feature but its last `length` bytes, which are one text or image, or its packed numbers."""
+    return _list_start(name, kind, _field(_VALUES, b"", length), length)
+
+
+def _list_start(name: str, kind: str, values: bytes, rest: int = 0) -> bytes:
     feature = _field(_FEATURE, _field(_LISTS[kind], values, rest), rest)
     return _field(_ENTRY, _field(_KEY, name.encode()) + feature, rest)
 
 
 def _list_entry(name: str, kind: str, values: Sequence[Any]) -> bytes:
-    if kind == "bytes":
-        return _entry(name, kind, b"".join(_field(_VALUES, value.encode()) for value in values))
+    if kind == "bytes" and len(values) != 1:
+        return _list_start(name, kind, b"".join(_field(_VALUES, value.encode()) for value in values))
+    packed = values[0].encode() if kind == "bytes" else _packed(name, kind, values)
+    return _entry(name, kind, len(packed)) + packed
+
+
+def _packed(name: str, kind: str, values: Sequence[Any]) -> bytes:
     try:
         packed = struct.pack(f"<{len(values)}{'f' if kind == 'float' else 'q'}", *values)
     except (OverflowError, struct.error):
         raise UsageError(
             f"The feature {name!r} has a value that a TFRecord's {kind} cannot hold. Store it as text."
         ) from None
-    if kind == "int64":  # a negative number goes as its two's complement
-        packed = b"".join(map(_varint, struct.unpack(f"<{len(values)}Q", packed)))
-    return _entry(name, kind, _field(_VALUES, packed))
+    # A negative number goes as its two's complement.
+    return packed if kind == "float" else b"".join(map(_varint, struct.unpack(f"<{len(values)}Q", packed)))
 
 
 def _masked(crc: int) -> bytes:
@@ -66,7 +78,7 @@ def _write(sink: Sink, records: Sequence[Record], features: Features) -> list[Sp
             for name, kind in kinds.items()
             if (value := record.get(name)) is not None
         ]
-        entries.append(_entry("image", "bytes", _field(_VALUES, b"", len(image)), len(image)))
+        entries.append(_entry("image", "bytes", len(image)))
         start = _field(_FEATURES, b"".join(entries), len(image))
         length = struct.pack("<Q", len(start) + len(image))
         sink.write(length + _masked(crc32c(length)) + start)

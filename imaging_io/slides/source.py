@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from imaging_io import storage
 from imaging_io.slides.planes import Level
 
 COPY_AGAIN = "Copy or export the slide again."
+_LOCAL_RUN = 64  # tiles
 
 # From a tile's bytes and a reduction of 1, 2, 4 or 8 to uint8 pixels with 1, 3 or 4 (RGBA) channels.
 # The flag allows a rough reduction, good enough for an overview, where that is faster.
@@ -31,7 +32,7 @@ class TileSource(ABC):
     icc_profile: bytes | None = None
 
     @abstractmethod
-    def fetch(self, level: int, tiles: list[int]) -> list[Any]:
+    def fetch(self, level: int, tiles: list[int]) -> Iterable[Any]:
         """What `decode` needs for each of these tiles; None for one that the file leaves out."""
 
     @abstractmethod
@@ -58,7 +59,14 @@ class RangeSource(TileSource):
 
     tables: Sequence[TileTable]
 
-    def fetch(self, level: int, tiles: list[int]) -> list[Any]:
+    def fetch(self, level: int, tiles: list[int]) -> Iterable[Any]:
+        # An object store wants few, long requests. From a disk, a short run is still in the CPU's cache when decoded.
+        if storage.is_remote(self.tables[level].paths[0]):
+            return self._read(level, tiles)
+        runs = (tiles[start : start + _LOCAL_RUN] for start in range(0, len(tiles), _LOCAL_RUN))
+        return (tile for run in runs for tile in self._read(level, run))
+
+    def _read(self, level: int, tiles: list[int]) -> list[Any]:
         table = self.tables[level]
         # No codec needs this much, so a corrupt length cannot fill the memory.
         most = 16 * math.prod(self.levels[level].tile) + 2**24

@@ -5,7 +5,8 @@ import functools
 import cv2
 import numpy as np
 
-from transforms.kernels.stain_fit import StainFit, affine, expose, strengths_of
+from transforms.kernels.exposure import affine, expose
+from transforms.kernels.stain_fit import StainFit, strengths_of
 from transforms.kernels.stain_vectors import macenko_vectors
 
 

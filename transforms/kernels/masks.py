@@ -36,10 +36,13 @@ def touching(mask: np.ndarray, seeds: np.ndarray) -> np.ndarray:
     seeds = seeds & mask
     if not seeds.any():
         return seeds
+    # Only the other pixels, and the seeds beside them, are looked up: the seeds may be nearly all of a large mask.
+    rest = mask & ~seeds
     count, labels = pieces(mask)
-    seeded = np.zeros(count, bool)
-    seeded[labels[seeds]] = True
-    return seeded.take(labels)
+    seeded, where = np.zeros(count, bool), np.flatnonzero(rest)
+    seeded[labels.take(np.flatnonzero(seeds & grow(rest, 1)))] = True
+    seeds.put(where, seeded[labels.take(where)])
+    return seeds
 
 
 def resized(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

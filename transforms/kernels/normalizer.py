@@ -13,7 +13,8 @@ import numpy as np
 from imaging_io.errors import SourceError
 from transforms.kernels import stain_fit
 from transforms.kernels.classic_macenko import classic_macenko
-from transforms.kernels.glass import GREY_WEIGHTS, WHITE, Colour, density, find_glass, is_dark
+from transforms.kernels.exposure import DensityMap
+from transforms.kernels.glass import GREY_WEIGHTS, WHITE, Colour, find_glass, is_dark
 from transforms.kernels.reinhard import ColourStatistics, ReinhardMap, colour_statistics, typical_statistics
 from transforms.kernels.stain_fit import TARGETS, StainFit
 
@@ -108,7 +109,7 @@ class Normalizer:
             found = stain_fit.sample_density([image], source.glass, _SAMPLE_PIXELS)
             if own := _measure(found, source.glass, recipe, target.stains):
                 colour_map = _colour_map(recipe, own, target)
-        return colour_map(density(image, source.glass))
+        return colour_map(image)
 
     @functools.cached_property
     def _slide_map(self) -> Callable[[np.ndarray], np.ndarray]:
@@ -189,15 +190,14 @@ def _rounded(arrays: Any) -> Any:
 
 
 def _colour_map(recipe: Recipe, source: Appearance, target: Appearance) -> Callable[[np.ndarray], np.ndarray]:
-    """From an image of optical densities to the normalised RGB image."""
+    """From an RGB image to the normalised one."""
     white = np.array(target.glass, np.float64)
     if recipe.stain == "reinhard":
         # Tissue with no haematoxylin must not be pulled to the colour of tissue that has it.
         share = source.stains.seen[0]
         wanted = (share * aim + (1 - share) * own for aim, own in zip(target.colours, source.colours, strict=True))
-        return ReinhardMap(source.colours, ColourStatistics(*wanted), white)
-    matrix = stain_fit.affine(-stain_fit.density_map(source.stains, target.stains), np.log(white))
-    return lambda found: stain_fit.expose(cv2.transform(found, matrix))
+        return ReinhardMap(source.colours, ColourStatistics(*wanted), source.glass, white)
+    return DensityMap(stain_fit.density_map(source.stains, target.stains), source.glass, white)
 
 
 def _check_image(image: np.ndarray) -> None:

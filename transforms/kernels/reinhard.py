@@ -8,7 +8,9 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from transforms.kernels.stain_fit import MAX_GAIN, StainFit, affine, expose
+from transforms.kernels.exposure import affine, expose
+from transforms.kernels.glass import Colour, density
+from transforms.kernels.stain_fit import MAX_GAIN, StainFit
 
 _AXES = np.array([[1, 1, 1], [1, 1, -2], [1, -1, 0]]) / np.sqrt([[3], [6], [2]])
 
@@ -33,7 +35,8 @@ def typical_statistics(target: StainFit) -> ColourStatistics:
 class ReinhardMap:
     """The plain shift would paint glass, so it fades in from nothing at glass to all of it in pale tissue."""
 
-    def __init__(self, source: ColourStatistics, target: ColourStatistics, white: np.ndarray) -> None:
+    def __init__(self, source: ColourStatistics, target: ColourStatistics, glass: Colour, white: np.ndarray) -> None:
+        self._glass = glass
         matrix = _AXES.T * np.minimum(target.spread / source.spread, MAX_GAIN) @ _AXES
         wanted = target.mean * min(1, MAX_GAIN * source.mean[0] / target.mean[0])
         shift = _AXES.T @ wanted - matrix @ _AXES.T @ source.mean
@@ -42,9 +45,9 @@ class ReinhardMap:
         self._linear = affine(-matrix, np.log(white))
         self._shift = affine(-np.outer(shift, np.ones(3)) / (3 * self._knee), 0)
 
-    def __call__(self, density: np.ndarray) -> np.ndarray:
-        """The RGB image for an image of optical densities, which it overwrites."""
-        log_levels = cv2.transform(density, self._linear)
-        cv2.threshold(density, self._knee, 0, cv2.THRESH_TRUNC, density)
-        cv2.add(log_levels, cv2.transform(density, self._shift), log_levels)
+    def __call__(self, image: np.ndarray) -> np.ndarray:
+        found = density(image, self._glass)
+        log_levels = cv2.transform(found, self._linear)
+        cv2.threshold(found, self._knee, 0, cv2.THRESH_TRUNC, found)
+        cv2.add(log_levels, cv2.transform(found, self._shift), log_levels)
         return expose(log_levels)

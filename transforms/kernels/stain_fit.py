@@ -130,13 +130,3 @@ def _bounded(matrix: np.ndarray, colour: np.ndarray) -> np.ndarray:
 def _basis(vectors: np.ndarray) -> np.ndarray:
     normal = np.cross(vectors[:, 0], vectors[:, 1])
     return np.column_stack([vectors, normal / np.linalg.norm(normal)])
-
-
-def expose(log_levels: np.ndarray) -> np.ndarray:
-    """Natural logarithms of grey levels to uint8. Overwrites its argument."""
-    return cv2.convertScaleAbs(cv2.exp(log_levels, log_levels))
-
-
-def affine(matrix: np.ndarray, offset: np.ndarray | float) -> np.ndarray:
-    """The 3 x 4 matrix that cv2.transform takes."""
-    return np.column_stack([matrix, np.broadcast_to(offset, 3)]).astype(np.float32)
