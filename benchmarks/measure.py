@@ -40,7 +40,8 @@ def measure(command: Sequence[object], repeats: int = 1, before: Callable[[], ob
     for _ in range(repeats):
         before()
         os.sync()  # so that no run pays for writing out the last one's files
-        runs.append(_run([str(word) for word in command]))
+        _warm(words := [str(word) for word in command])
+        runs.append(_run(words))
     return Cost(*(statistics.median(run[field] for run in runs) for field in range(3)), runs[-1].output)
 
 
@@ -53,6 +54,15 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
     for row in (header, ["---"] * len(header), *rows):
         print("|", " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row), "|")
     print(flush=True)
+
+
+def _warm(command: list[str]) -> None:
+    """Reads the files and folders that a command names, so that every tool finds them in the page cache."""
+    for path in (Path(word.rpartition("=")[2]) for word in command if "/" in word):
+        for file in filter(Path.is_file, [path, *path.rglob("*")]):
+            with file.open("rb") as stream:
+                while stream.read(2**20):
+                    pass
 
 
 def _run(command: list[str]) -> Cost:

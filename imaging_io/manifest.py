@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from imaging_io import storage
@@ -41,7 +41,7 @@ class Feature:
         return replace(self, shape=shape, classes=classes)
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value not in (None, False)}
+        return {name: value for name, value in vars(self).items() if value not in (None, False)}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
