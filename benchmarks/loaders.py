@@ -27,7 +27,7 @@ from transforms.records import to_records
 from transforms.slides.settings import SlideSettings
 
 BATCH, REPEATS = 32, 7
-SLIDES, PER_SLIDE = 8, 128
+SLIDES, PER_SLIDE = 8, 256
 
 
 def race(*runs: Callable[[], object]) -> list[tuple[float, float]]:

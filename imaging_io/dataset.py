@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from imaging_io import storage
-from imaging_io.encodings import decode_image
+from imaging_io.encodings import PICTURE_ENCODINGS, decode_image
 from imaging_io.errors import UsageError
 from imaging_io.index import read_index, stored_images
 from imaging_io.manifest import Feature, Manifest, finished_manifest
@@ -148,21 +148,22 @@ class Dataset:
         return (self.index.take(positions[at : at + _BLOCK_ROWS]) for at in range(0, len(positions), _BLOCK_ROWS))
 
     def images(self, rows: pa.Table, layout: str | None) -> Iterator[np.ndarray]:
-        """The decoded images of these index rows, each in memory of its own."""
+        """The decoded images of these index rows. Raw ones share a few megabytes of memory with their neighbours."""
         feature = self.features["image"]
         for data, shape in stored_images(self.folder, rows, feature):
             image = decode_image(data, feature.encoding, feature.layout, feature.type, shape)
-            image = image if image.flags.writeable else image.copy("K")
             yield image.transpose(-1, *range(image.ndim - 1)) if layout == "chw" else image
 
     def _records(self, positions: np.ndarray) -> Iterator[dict[str, Any]]:
         names = [name for name in self.features if name != "image"]
         lists = [name for name in names if self.features[name].shape]
+        is_raw = "image" in self.features and self.features["image"].encoding not in PICTURE_ENCODINGS
         for rows in self.blocks(positions):
             images = self.images(rows, self.features["image"].layout)
             for image, record in zip(images, rows.select(names).to_pylist(), strict=True):
                 arrays = {name: np.array(record[name]) for name in lists if record[name] is not None}
-                yield {"image": image, **record, **arrays}
+                # A record that the caller keeps must not keep its neighbours' pixels too.
+                yield {"image": image.copy("K") if is_raw else image, **record, **arrays}
 
     def _having(self, name: str, value: str) -> "Dataset":
         if name in self.features and len(found := self.filter(pc.field(name) == value)):

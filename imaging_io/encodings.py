@@ -71,13 +71,20 @@ def encode_image(image: np.ndarray, encoding: str, layout: str = "hwc") -> Encod
 def decode_image(
     data: Encoded, encoding: str | None, layout: str | None, dtype: DTypeLike, shape: tuple[int, ...]
 ) -> np.ndarray:
-    """The inverse of `encode_image`, in any layout. A raw image is a read-only view of `data`."""
+    """The inverse of `encode_image`, in any layout. A raw image is a view of `data`."""
     if encoding == "jpeg":
         return simplejpeg.decode_jpeg(data, "GRAY" if shape[-1] == 1 else "RGB").reshape(shape)
     if encoding == "png":
         return imagecodecs.png_decode(data).reshape(shape)
-    array = np.frombuffer(data, stored_dtype(dtype, encoding)).reshape(stored_shape(shape, layout))
-    return (np.moveaxis(array, 0, -1) if layout == "chw" else array).astype(dtype, copy=False)
+    return decode_arrays(data, encoding, layout, dtype, shape)[0]
+
+
+def decode_arrays(
+    data: Encoded, encoding: str | None, layout: str | None, dtype: DTypeLike, shape: tuple[int, ...]
+) -> np.ndarray:
+    """Raw or vector images of one shape, which lie end to end, as one array."""
+    arrays = np.frombuffer(data, stored_dtype(dtype, encoding)).reshape(-1, *stored_shape(shape, layout))
+    return (np.moveaxis(arrays, 1, -1) if layout == "chw" else arrays).astype(dtype, copy=False)
 
 
 def _interleaved(image: np.ndarray, dtype: np.dtype) -> np.ndarray:

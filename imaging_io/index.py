@@ -1,10 +1,11 @@
 """Reading a dataset's index, and the images that its rows point to."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -18,6 +19,7 @@ from imaging_io.shards import LOCATION_COLUMNS, arrow_schema, read_images
 # Images are fetched a run at a time. Locally a run fits the CPU's cache; on an object store it hides the latency.
 _LOCAL_RUN_BYTES, _REMOTE_RUN_BYTES = 2 * 2**20, 32 * 2**20
 _REMOTE_THREADS = 16
+_ALIGNMENT = 64  # TensorFlow adopts an array that is aligned so, and copies any other
 
 
 def index_schema(manifest: Manifest) -> pa.Schema:
@@ -71,32 +73,42 @@ def _mismatch(folder: str) -> UsageError:
     return UsageError(f"The index of {folder} does not match its dataset.json. Copy the dataset again, or rebuild it.")
 
 
-def stored_images(folder: str, rows: pa.Table, image: Feature) -> Iterator[tuple[bytes, tuple[int, ...]]]:
+def stored_images(folder: str, rows: pa.Table, image: Feature) -> Iterator[tuple[memoryview, tuple[int, ...]]]:
     """The encoded image of each of these index rows, and its shape."""
     shapes = zip(*(side.to_pylist() for side in image_shape(rows, len(image.shape))), strict=True)
-    return zip(itertools.chain.from_iterable(fetch_images(folder, rows)), shapes, strict=True)
+    return zip((data for run in fetch_runs(folder, rows) for data in run.images), shapes, strict=True)
 
 
-def fetch_images(folder: str, rows: pa.Table) -> Iterator[list[bytes]]:
+class ImageRun(NamedTuple):
+    block: np.ndarray  # the bytes of the images, end to end
+    images: list[memoryview]
+
+
+def fetch_runs(folder: str, rows: pa.Table, local_bytes: int = _LOCAL_RUN_BYTES) -> Iterator[ImageRun]:
     """The encoded images of these index rows, in their order, a few megabytes at a time."""
     places = list(zip(*(rows[name].to_pylist() for name in ("shard", *LOCATION_COLUMNS)), strict=True))
-    limit = _REMOTE_RUN_BYTES if storage.is_remote(folder) else _LOCAL_RUN_BYTES
+    limit = _REMOTE_RUN_BYTES if storage.is_remote(folder) else local_bytes
     start = size = 0
     for end, (_, _, length, _) in enumerate(places, 1):
         size += length
         if size >= limit or end == len(places):
-            yield _fetch(folder, places[start:end])
+            yield _fetch(folder, places[start:end], size)
             start, size = end, 0
 
 
-def _fetch(folder: str, places: Sequence[tuple[str, int, int, int]]) -> list[bytes]:
-    wanted = defaultdict(list)
+def _fetch(folder: str, places: Sequence[tuple[str, int, int, int]], size: int) -> ImageRun:
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    run = ImageRun(memory[-memory.ctypes.data % _ALIGNMENT :][:size], [])
+    locations, buffers, rest = defaultdict(list), defaultdict(list), run.block.data
     for shard, offset, length, crc in places:
-        wanted[shard].append((offset, length, crc))
+        image, rest = rest[:length], rest[length:]
+        run.images.append(image)
+        locations[shard].append((offset, length, crc))
+        buffers[shard].append(image)
 
-    def read(shard: str) -> Iterator[bytes]:
-        return iter(read_images(storage.join(folder, shard), wanted[shard]))
+    def read(shard: str) -> None:
+        read_images(storage.join(folder, shard), locations[shard], buffers[shard])
 
     with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
-        images = dict(zip(wanted, (pool.map if storage.is_remote(folder) else map)(read, wanted), strict=True))
-    return [next(images[shard]) for shard, *_ in places]
+        list((pool.map if storage.is_remote(folder) else map)(read, locations))
+    return run

@@ -1,21 +1,20 @@
 """A dataset as a tf.data.Dataset. Python fetches runs of images, and TensorFlow's threads decode JPEG and PNG."""
 
 import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import tensorflow as tf
 
-from imaging_io.encodings import PICTURE_ENCODINGS, decode_image
-from imaging_io.index import stored_images
+from imaging_io.encodings import PICTURE_ENCODINGS, decode_arrays, image_shape
+from imaging_io.index import ImageRun, fetch_runs
 from imaging_io.loaders.feed import Feed, tensor_type
 from imaging_io.manifest import Feature
 
 _DTYPES = {"int64": tf.int64, "float": tf.float32, "bytes": tf.string}
-_RUN_BYTES, _RUN_RECORDS = 10 * 2**20, 64  # enough to hide the cost of a call into Python
-_ALIGNMENT = 64  # TensorFlow adopts an array that is aligned so, and copies any other
+_PICTURE_RUN_BYTES, _ARRAY_RUN_BYTES = 2**20, 16 * 2**20  # enough to hide the cost of a call into Python
 
 
 def tensorflow_dataset(feed: Feed) -> tf.data.Dataset:
@@ -31,8 +30,9 @@ def tensorflow_dataset(feed: Feed) -> tf.data.Dataset:
         return (pixels, features[feed.label]) if feed.label else {"image": pixels, **features}
 
     runs = tf.data.Dataset.from_generator(lambda: _runs(feed, next(epochs)), output_signature=signature)
-    records = runs.prefetch(2).unbatch().map(record, num_parallel_calls=tf.data.AUTOTUNE if is_picture else None)
-    return records.apply(tf.data.experimental.assert_cardinality(len(feed)))
+    records = runs.prefetch(2).unbatch().apply(tf.data.experimental.assert_cardinality(len(feed)))
+    # Last, so that TensorFlow fuses it with the caller's batch().
+    return records.map(record, num_parallel_calls=tf.data.AUTOTUNE)
 
 
 def _spec(feature: Feature | None) -> tf.TensorSpec:
@@ -44,25 +44,24 @@ def _spec(feature: Feature | None) -> tf.TensorSpec:
 def _runs(feed: Feed, epoch: int) -> Iterator[tuple[np.ndarray, dict[str, Any]]]:
     dataset, image = feed.dataset, feed.dataset.features["image"]
     is_picture = image.encoding in PICTURE_ENCODINGS
-    # Arrays of different shapes cannot share a tensor, so such records go one by one.
-    ragged = any(None in feature.shape for feature in (*feed.features.values(), *([] if is_picture else [image])))
     for rows in dataset.blocks(feed.positions(epoch)):
-        size = 1 if ragged else int(np.clip(_RUN_BYTES // rows["length"].to_numpy().max(), 1, _RUN_RECORDS))
-        columns, stored = feed.columns(rows), stored_images(dataset.folder, rows, image)
-        for start in range(0, len(rows), size):
-            run = list(itertools.islice(stored, size))
-            images = np.array([data for data, _ in run], object) if is_picture else _stack(run, image)
-            yield images, {name: column[start : start + size] for name, column in columns.items()}
+        columns, end = feed.columns(rows), 0
+        shapes = np.column_stack(image_shape(rows, len(image.shape))).tolist()
+        for run in _fetch(feed, rows, is_picture):
+            start, end = end, end + len(run.images)
+            if is_picture:
+                images = np.array([bytes(data) for data in run.images], object)
+            else:
+                images = decode_arrays(run.block.data, image.encoding, image.layout, image.type, tuple(shapes[start]))
+            yield images, {name: column[start:end] for name, column in columns.items()}
 
 
-def _stack(run: Sequence[tuple[bytes, tuple[int, ...]]], image: Feature) -> np.ndarray:
-    shape = (len(run), *run[0][1])
-    size = math.prod(shape) * np.dtype(image.type).itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    stack = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(image.type).reshape(shape)
-    for place, (data, sides) in zip(stack, run, strict=True):
-        place[...] = decode_image(data, image.encoding, image.layout, image.type, sides)
-    return stack
+def _fetch(feed: Feed, rows: pa.Table, is_picture: bool) -> Iterator[ImageRun]:
+    runs = fetch_runs(feed.dataset.folder, rows, _PICTURE_RUN_BYTES if is_picture else _ARRAY_RUN_BYTES)
+    tensors = (*feed.features.values(), *([] if is_picture else [feed.dataset.features["image"]]))
+    if any(None in feature.shape for feature in tensors):  # arrays of different shapes cannot share a tensor
+        return (ImageRun(np.asarray(data), [data]) for run in runs for data in run.images)
+    return runs
 
 
 def _decode_picture(data: tf.Tensor, image: Feature) -> tf.Tensor:

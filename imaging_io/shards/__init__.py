@@ -56,15 +56,14 @@ def write_shard(format_name: str, path: str, records: Sequence[Record], features
     return WrittenShard(sink.size, format_checksum(sink.crc), locations)
 
 
-def read_images(path: str, locations: Sequence[Location]) -> list[bytes]:
-    """The encoded images at these places in a shard of any format, each checked against its checksum."""
+def read_images(path: str, locations: Sequence[Location], buffers: Sequence[memoryview]) -> None:
+    """Fills the buffers with the encoded images at these places in a shard of any format, and checks them."""
     try:
-        images = storage.read_ranges(path, [(offset, length) for offset, length, _ in locations])
+        images = storage.read_into(path, [(at[0], buffer) for at, buffer in zip(locations, buffers, strict=True)])
     except FileNotFoundError:
         raise UsageError(f"The shard {path} is missing. Copy the dataset again, or rebuild it.") from None
     if any((len(image), crc32c(image)) != at[1:] for image, at in zip(images, locations, strict=True)):
         raise UsageError(f"The shard {path} is damaged or cut short. Copy the dataset again, or rebuild it.")
-    return images
 
 
 def measure_shard(path: str) -> tuple[int, str]:

@@ -24,6 +24,7 @@ __all__ = [
     "local_copy",
     "open_read",
     "read_bytes",
+    "read_into",
     "read_ranges",
     "stat",
     "walk",
@@ -75,6 +76,11 @@ def read_bytes(path: str) -> bytes:
 def read_ranges(path: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
     """The bytes of each (offset, length), in the order given. A range past the end of the file comes back short."""
     return _backend(path).read_ranges(path, ranges)
+
+
+def read_into(path: str, targets: Sequence[tuple[int, memoryview]]) -> list[memoryview]:
+    """As `read_ranges`, for each (offset, buffer). Returns the part of each buffer that was filled."""
+    return _backend(path).read_into(path, targets)
 
 
 def create(path: str) -> AbstractContextManager[BinaryIO]:

@@ -53,6 +53,11 @@ def read_ranges(path: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         return [os.pread(stream.fileno(), max(0, min(n, size - at)), min(at, size)) for at, n in ranges]
 
 
+def read_into(path: str, targets: Sequence[tuple[int, memoryview]]) -> list[memoryview]:
+    with open(path, "rb", buffering=0) as stream:
+        return [buffer[: os.preadv(stream.fileno(), [buffer], at)] for at, buffer in targets]
+
+
 @contextmanager
 def create(path: str) -> Iterator[BinaryIO]:
     os.makedirs(os.path.dirname(path) or ".", exist_ok=True)

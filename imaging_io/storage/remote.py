@@ -153,6 +153,14 @@ def read_ranges(path: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
     return [cut(at, length) if length > 0 else b"" for at, length in ranges]
 
 
+def read_into(path: str, targets: Sequence[tuple[int, memoryview]]) -> list[memoryview]:
+    found = read_ranges(path, [(at, len(buffer)) for at, buffer in targets])
+    filled = [buffer[: len(data)] for (_, buffer), data in zip(targets, found, strict=True)]
+    for buffer, data in zip(filled, found, strict=True):
+        buffer[:] = data
+    return filled
+
+
 @contextmanager
 def create(path: str) -> Iterator[BinaryIO]:
     # Held in a nameless file until it is whole, so that an upload can start over and a kill leaves nothing.

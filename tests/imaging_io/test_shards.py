@@ -34,6 +34,12 @@ def shards(draw):
     return draw(st.lists(record, min_size=1, max_size=4, unique_by=lambda r: r["id"])), BASE | extra
 
 
+def images_in(path, locations):
+    buffers = [memoryview(bytearray(length)) for _, length, _ in locations]
+    read_images(str(path), locations, buffers)
+    return buffers
+
+
 def read_tfrecord(path, features):
     import tensorflow as tf
 
@@ -66,7 +72,7 @@ def check_written(format, path, records, features):
     data = path.read_bytes()
     assert (len(data), f"crc32c:{google_crc32c.value(data):08x}") == written[:2] == measure_shard(str(path))
     assert len(data) <= form.overhead(features) + sum(map(form.size_bound, records))
-    assert read_images(str(path), written.locations) == [record["image"] for record in records]
+    assert images_in(path, written.locations) == [record["image"] for record in records]
     assert write_shard(format, str(path), records, features) == written
 
 
@@ -87,7 +93,7 @@ def test_parquet_locations_and_bound_hold_over_many_row_groups(tmp_path, encodin
     records = [{"image": rng.bytes(size + 4 * (n % 3)), "id": str(n)} for n in range(count)]
     features = BASE | {"image": Feature("float32", (None, None, 1), encoding, "hwc")}
     written = write_shard("parquet", str(tmp_path / "shard"), records, features)
-    assert read_images(str(tmp_path / "shard"), written.locations) == [record["image"] for record in records]
+    assert images_in(tmp_path / "shard", written.locations) == [record["image"] for record in records]
     form = SHARD_FORMATS["parquet"]
     assert written.bytes <= form.overhead(features) + sum(map(form.size_bound, records))
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from imaging_io import open_dataset
-from imaging_io.index import fetch_images
+from imaging_io.index import fetch_runs
 from imaging_io.ledger import read_ledger, write_ledger
 from imaging_io.manifest import Feature
 from pipelines import repack
@@ -51,7 +51,7 @@ def by_id(dataset, *names):
 
 
 def encoded(dataset):
-    images = (image for images in fetch_images(dataset.folder, dataset.index) for image in images)
+    images = (bytes(image) for run in fetch_runs(dataset.folder, dataset.index) for image in run.images)
     return dict(zip(column(dataset, "id"), images, strict=True))
 
 

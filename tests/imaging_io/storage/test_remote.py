@@ -114,6 +114,7 @@ def test_a_header_costs_one_small_request(path, proxy):
 @pytest.mark.parametrize("fault", [503, 500, 429, "drop", "cut"])
 def test_a_passing_fault_is_retried(path, folder, proxy, fault):
     def after_faults(function, *arguments):
+        proxy.faults.clear()  # a reply with no body cannot be cut, so some may be left
         proxy.faults.extend([fault] * 3)
         return function(*arguments)
 
