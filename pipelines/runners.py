@@ -32,6 +32,7 @@ IDLE_WORKER_MILLISECONDS = 10 * 60 * 1000
 DATAFLOW_DISK_GB = 60  # Dataflow's 25 would not hold its own images and the download cache
 
 _NOT_WAITING = ("template_location", "dry_run", "no_wait_until_finish")
+_NO_SERVER = re.compile("Service failed to start|Java must be|Java is not|Unable to fetch remote job server")
 _OUR_ERROR = re.compile(r"^imaging_io\.errors\.(Usage|Job|Storage)Error: (.*?)(?: \[while running .*)?$", re.MULTILINE)
 
 
@@ -75,6 +76,9 @@ def run_and_wait(pipeline: Pipeline) -> str:
         if found := _OUR_ERROR.findall(str(error)):
             kind, message = found[-1]
             raise (UsageError if kind == "Usage" else JobError)(message) from None
+        if _NO_SERVER.search(str(error)):
+            remedy = "It needs Java 17, and a jar: see --spark_job_server_jar in docs/scale.md"
+            raise JobError(f"Beam's job server did not start: {str(error).rstrip('.')}. {remedy}") from None
         raise
     finally:
         logging.getLogger().removeFilter(_is_not_ours)
@@ -135,12 +139,17 @@ def _prepare_spark(options: PipelineOptions) -> None:
         portable.sdk_worker_parallelism = local_cores or 0
     portable.environment_cache_millis = portable.environment_cache_millis or IDLE_WORKER_MILLISECONDS
 
-    # Spark's own default counts the executors that have registered so far, and Beam asks before any has.
+    cores = local_cores or options.view_as(WorkerOptions).num_workers or ASSUMED_CLUSTER_CORES
+    defaults = {
+        # Spark's own default counts the executors that have registered so far, and Beam asks before any has.
+        "-Dspark.default.parallelism": TASKS_PER_CORE * cores,
+        # Or a slide's units would all wait for the host that planned them, though they are only a few bytes.
+        "-Dspark.locality.wait": 0,
+    }
     server = options.view_as(JobServerOptions)
-    properties = list(server.job_server_jvm_properties)
-    if not any(setting.startswith("-Dspark.default.parallelism=") for setting in properties):
-        cores = local_cores or options.view_as(WorkerOptions).num_workers or ASSUMED_CLUSTER_CORES
-        server.job_server_jvm_properties = [*properties, f"-Dspark.default.parallelism={TASKS_PER_CORE * cores}"]
+    given = list(server.job_server_jvm_properties)
+    named = {setting.partition("=")[0] for setting in given}
+    server.job_server_jvm_properties = given + [f"{name}={v}" for name, v in defaults.items() if name not in named]
 
 
 @functools.cache

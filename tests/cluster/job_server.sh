@@ -10,7 +10,12 @@ folder=$(cd "$2" && pwd)
 rm -rf "$folder/beam"
 mvn --batch-mode --quiet --file "$(dirname "$0")/pom.xml" dependency:copy-dependencies -DoutputDirectory="$folder/beam"
 
-# Spark's libraries win over Beam's, except for Guava: Beam's file systems cannot load with Spark's old one.
+# Beam's Java file system for gs:// cannot load beside an executor's Guava, and only Python opens files: unregister it.
+registrar=META-INF/services/org.apache.beam.sdk.io.FileSystemRegistrar
+mkdir -p "$folder/$(dirname $registrar)" && : > "$folder/$registrar"
+jar --update --file "$folder"/beam/beam-sdks-java-extensions-google-cloud-platform-core-*.jar -C "$folder" $registrar
+
+# Spark's libraries win over Beam's, except for Guava: Beam's job server cannot load with Spark's old one.
 {
     echo "Main-Class: org.apache.beam.runners.spark.SparkJobServerDriver"
     echo "Class-Path: "

@@ -22,7 +22,7 @@ if [ -z "${SPARK_JOB_SERVER_JAR:-}" ]; then
     SPARK_HOME=$work/$spark_version/pyspark
     SPARK_JOB_SERVER_JAR=$work/$spark_version/job-server.jar
     [ -d "$SPARK_HOME" ] || install --no-deps --target "$work/$spark_version" "pyspark==$spark_version"
-    if [ ! -f "$SPARK_JOB_SERVER_JAR" ] || [ -n "$(find tests/cluster/pom.xml -newer "$SPARK_JOB_SERVER_JAR")" ]; then
+    if [ ! -f "$SPARK_JOB_SERVER_JAR" ] || [ -n "$(find tests/cluster/pom.xml tests/cluster/job_server.sh -newer "$SPARK_JOB_SERVER_JAR")" ]; then
         sh tests/cluster/job_server.sh "$SPARK_HOME" "$work/$spark_version"
     fi
 fi

@@ -20,13 +20,18 @@ MASTER_URL = f"spark://{MASTER}:7077"
 @dataclass
 class Host:
     spark_worker: psutil.Process
+    work: Path
     file_mode: int  # each host's Python workers have their own umask, so a shard shows who wrote it
 
     def wrote(self, dataset):
         return [shard for shard in Path(dataset).glob("*/*.tfrecord") if shard.stat().st_mode & 0o777 == self.file_mode]
 
+    def log(self):
+        return "".join(path.read_text() for path in self.work.glob("*/*/stderr"))
+
     def executor(self):
-        (found,) = (child for child in self.spark_worker.children() if "ExecutorBackend" in " ".join(child.cmdline()))
+        alive = (child for child in self.spark_worker.children() if child.status() != psutil.STATUS_ZOMBIE)
+        (found,) = (child for child in alive if "ExecutorBackend" in " ".join(child.cmdline()))
         return found
 
 
@@ -55,7 +60,7 @@ def spark_cluster(folder):
             _join_network(pid, address)
             worker = ["bash", spark_class, "org.apache.spark.deploy.worker.Worker", "--host", address, MASTER_URL]
             worker += ["--cores", "1", "--memory", "1g", "--work-dir", folder / f"work{number}"]
-            hosts.append(Host(start(f"worker{number}", address, *_inside(pid), *worker), 0o666 & ~umask))
+            hosts.append(Host(start(f"worker{number}", address, *_inside(pid), *worker), worker[-1], 0o666 & ~umask))
         wait_for(lambda: _live_workers() == len(hosts), seconds=120)
         yield hosts
 

@@ -77,13 +77,21 @@ def test_a_refusal_on_a_worker_reaches_the_user(tmp_path):
     assert "Traceback" not in printed, printed
 
 
+def test_a_job_server_that_cannot_start_gets_a_remedy(tmp_path):
+    (tmp_path / "cut.jar").write_bytes(b"PK")
+    flags = [f"--input={tmp_path}/cut.jar", f"--output={tmp_path}/out", f"--spark_job_server_jar={tmp_path}/cut.jar"]
+    printed = run_command("wsi", *ON_LOCAL, *flags, expect=1)
+    assert "It needs Java 17" in printed.rpartition("error: ")[2]
+
+
 def test_dicom_on_the_cluster(hosts, tmp_path):
     check_dicom(tmp_path, ON_CLUSTER)
+    assert all("Finished task" in host.log() and "Exception in task" not in host.log() for host in hosts)
 
 
 def test_one_slide_reaches_both_executors_and_outlives_one(hosts, tmp_path):
     demo_slides.write_svs(tmp_path / "one.svs", demo_slides.draw_tissue(3072, 2304))
-    flags = [f"--input={tmp_path}/one.svs", "--overlap=228"]  # the overlap makes many units of a small slide
+    flags = [f"--input={tmp_path}/one.svs", "--overlap=236"]  # the overlap makes many units of a small slide
     expected = local_contents(wsi, tmp_path / "local", *flags)
     shards = len(list((tmp_path / "local").glob("*/*.tfrecord")))
 

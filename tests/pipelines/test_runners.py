@@ -119,7 +119,10 @@ def test_a_custom_image_keeps_its_versions_and_a_users_package_is_kept():
 )
 def test_spark_defaults_yield_to_the_user(flags, partitions, processes):
     options = prepared("--runner=SparkRunner", *flags)
-    assert options["job_server_jvm_properties"] == [f"-Dspark.default.parallelism={partitions}"]
+    assert options["job_server_jvm_properties"] == [
+        f"-Dspark.default.parallelism={partitions}",
+        "-Dspark.locality.wait=0",
+    ]
     assert int(options["sdk_worker_parallelism"]) == processes
 
 
