@@ -9,10 +9,21 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from pydicom import uid
+
+from benchmarks.dicom_floor import floor_ms
 from benchmarks.dicom_inputs import real_slices, write_labels, write_scans
 from benchmarks.measure import ROOT, Cost, measure, microtome, print_table
 
 _TINY = 25  # slices in the run whose cost counts as start-up
+SYNTAXES = {
+    "uncompressed": uid.ExplicitVRLittleEndian,
+    "RLE": uid.RLELossless,
+    "JPEG Lossless": uid.JPEGLosslessSV1,
+    "JPEG-LS": uid.JPEGLSLossless,
+    "JPEG 2000": uid.JPEG2000Lossless,
+    "HTJ2K": uid.HTJ2KLossless,
+}
 
 
 def _job(work: Path, scans: Path, repeats: int = 1, **flags: object) -> Cost:
@@ -23,6 +34,11 @@ def _measure(command: list, work: Path, repeats: int) -> Cost:
     return measure(command, repeats, functools.partial(shutil.rmtree, work / "out", ignore_errors=True))
 
 
+def _peer(options: argparse.Namespace, work: Path, name: str, scans: Path, labels: object) -> Cost:
+    script = ROOT / "benchmarks" / "peers" / "ct_recipes.py"
+    return _measure([options.peer_python, script, name, scans, labels, work / "out"], work, options.repeats)
+
+
 def speed(options: argparse.Namespace, work: Path) -> None:
     """One worker with --preset=rsna, labels and writing included."""
     labels, rows = write_labels(work / "labels.csv", options.slices), []
@@ -31,16 +47,15 @@ def speed(options: argparse.Namespace, work: Path) -> None:
         return _job(work, scans, options.repeats, labels_csv=labels, preset="rsna", **flags)
 
     def peer(name: str, scans: Path) -> Cost:
-        script = ROOT / "benchmarks" / "peers" / "ct_recipes.py"
-        return _measure([options.peer_python, script, name, scans, labels, work / "out"], work, options.repeats)
+        return _peer(options, work, name, scans, labels)
 
     tools = {"Microtome": ours}
     if options.peer_python:
         tools["MONAI (no labels, no writing)"] = functools.partial(peer, "monai")
         tools["classic recipe"] = functools.partial(peer, "classic")
     tools["Microtome, 5% of negatives kept"] = functools.partial(ours, keep_fraction="pe_present_on_image:0=0.05")
-    for syntax, compressed in (("JPEG Lossless", True), ("uncompressed", False)):
-        templates = real_slices(options.data, compressed)
+    for syntax in ("JPEG Lossless", "uncompressed"):
+        templates = real_slices(options.data, SYNTAXES[syntax])
         tiny, full = write_scans(work / "tiny", templates, _TINY), write_scans(work / "full", templates, options.slices)
         costs = {name: tool(full).less(tool(tiny)) for name, tool in tools.items()}
         per_slice = 1000 / (options.slices - _TINY)
@@ -50,9 +65,44 @@ def speed(options: argparse.Namespace, work: Path) -> None:
     print_table(["files", "tool", "CPU ms a slice", "wall ms a slice", "CPU, times Microtome's", "peak MB"], rows)
 
 
+def kinds(options: argparse.Namespace, work: Path) -> None:
+    """Each transfer syntax with default flags, then other flags on JPEG Lossless, each beside its floor.
+
+    The kernel's time is left out. It goes to the page cache, and varies threefold on a virtual machine.
+    """
+    runs: list[tuple[str, dict]] = [(name, {}) for name in SYNTAXES]
+    variants = [{"unit": "volume"}, {"neighbors": 1}, {"window": "lung,pe,mediastinum", "encoding": "png"}]
+    runs += [("JPEG Lossless", flags) for flags in [*variants, {"format": "parquet"}, {"format": "webdataset"}]]
+    rows = []
+    for syntax, flags in runs:
+        templates = real_slices(options.data, SYNTAXES[syntax])
+        count = options.slices // (20 if syntax == "JPEG 2000" else 2)
+        tiny, full = write_scans(work / "tiny", templates, _TINY), write_scans(work / str(count), templates, count)
+        start_up = _job(work, tiny, options.repeats, **flags)
+        each = _job(work, full, options.repeats, **flags).less(start_up).user * 1000 / (count - _TINY)
+        floor = floor_ms(full, work / "out")
+        rows.append([syntax, " ".join(f"--{name}={value}" for name, value in flags.items()), each, floor, each / floor])
+    print_table(["files", "flags", "user CPU ms a slice", "floor ms", "ratio"], rows)
+
+
+def resampling(options: argparse.Namespace, work: Path) -> None:
+    """Volumes of 250 slices to 1 mm voxels, beside MONAI's load and Spacing."""
+    templates = real_slices(options.data, SYNTAXES["JPEG Lossless"])
+    tiny, full = write_scans(work / "tiny", templates, _TINY), write_scans(work / "volumes", templates, 1000)
+    tools = {"Microtome": functools.partial(_job, work, repeats=options.repeats, unit="volume", spacing=1)}
+    if options.peer_python:
+        tools["MONAI (no writing)"] = lambda scans: _peer(options, work, "monai_volumes", scans, "")
+    costs = {name: tool(full).less(tool(tiny)) for name, tool in tools.items()}
+    rows = [[name, cost.cpu * 1000 / (1000 - _TINY), round(cost.peak_mb)] for name, cost in costs.items()]
+    print_table(["--unit=volume --spacing=1", "CPU ms a slice", "peak MB"], rows)
+
+
 def planning(options: argparse.Namespace, work: Path) -> None:
     """--plan_only, on real headers with 8 x 8 pixels. Time and memory for each file should not grow."""
-    templates, labels = real_slices(options.data, False, side=8), write_labels(work / "labels.csv", 100_000)
+    templates, labels = (
+        real_slices(options.data, SYNTAXES["uncompressed"], side=8),
+        write_labels(work / "labels.csv", 100_000),
+    )
     costs = {
         count: _job(
             work, write_scans(work / "scans", templates, count), options.repeats, labels_csv=labels, plan_only=True
@@ -74,7 +124,7 @@ def planning(options: argparse.Namespace, work: Path) -> None:
 
 def memory(options: argparse.Namespace, work: Path) -> None:
     """The largest process, with a table of RSNA's size and with one long series as a volume."""
-    templates = real_slices(options.data, True)
+    templates = real_slices(options.data, SYNTAXES["JPEG Lossless"])
     scans, labels = write_scans(work / "scans", templates, 1000), write_labels(work / "labels.csv", 2_000_000)
     volume = write_scans(work / "volume", templates, 1000, series_slices=1000)
     runs = {
@@ -89,7 +139,7 @@ def memory(options: argparse.Namespace, work: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, planning, memory)}
+    parts = {part.__name__: part for part in (speed, kinds, resampling, planning, memory)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True, help="the sample data, with real CT in dicom/series")
     parser.add_argument(

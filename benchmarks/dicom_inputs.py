@@ -6,11 +6,12 @@ import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
-import imagecodecs
 import numpy as np
 import pydicom
 from pydicom import uid
 from pydicom.encaps import encapsulate
+
+from tests.dicom_files import compress
 
 SERIES_SLICES = 250
 _SOURCES = ("abdomen_crlm_1004", "chest_lungpetctdx_A0002", "head_tilt_ge", "totalseg_example")
@@ -19,26 +20,27 @@ _FLAGS = ["pe_present_on_image", "negative_exam_for_pe", *(f"flag_{number}" for 
 _STUDY, _SERIES, _IMAGE, _HEIGHT = "111222333401", "111222333402", "111222333403", "-9876.54"
 
 
-def real_slices(data: Path, compressed: bool, side: int = 512) -> list[list[bytes]]:
-    """Each real series as files with stand-ins, uncompressed or in JPEG Lossless."""
+def real_slices(data: Path, syntax: uid.UID, side: int = 512) -> list[list[bytes]]:
+    """Each real series as files with stand-ins."""
     folders = (data / "dicom" / "series" / name for name in _SOURCES)
-    return [[_template(path, compressed, side) for path in sorted(f.iterdir()) if path.is_file()] for f in folders]
+    return [[_template(path, syntax, side) for path in sorted(f.iterdir()) if path.is_file()] for f in folders]
 
 
-def _template(path: Path, compressed: bool, side: int) -> bytes:
+def _template(path: Path, syntax: uid.UID, side: int) -> bytes:
     image = pydicom.dcmread(path)
     pixels = np.ascontiguousarray(image.pixel_array[:: 512 // side, :: 512 // side])
     image.Rows = image.Columns = side
     image.SOPClassUID, image.PatientID = uid.CTImageStorage, ""
     image.StudyInstanceUID, image.SeriesInstanceUID, image.SOPInstanceUID = _STUDY, _SERIES, _IMAGE
     image.ImagePositionPatient, image.ImageOrientationPatient = [-200, -200, _HEIGHT], [1, 0, 0, 0, 1, 0]
-    image.file_meta.TransferSyntaxUID = uid.JPEGLosslessSV1 if compressed else uid.ExplicitVRLittleEndian
     del image.PixelData
-    if compressed:
-        stream = imagecodecs.jpeg8_encode(pixels.view(np.uint16), lossless=True, predictor=1, bitspersample=16)
-        image.add_new("PixelData", "OB", encapsulate([stream]))
+    image.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian if syntax == uid.RLELossless else syntax
+    if image.file_meta.TransferSyntaxUID.is_compressed:
+        image.add_new("PixelData", "OB", encapsulate([compress(pixels, syntax)]))
     else:
         image.add_new("PixelData", "OW", pixels.tobytes())
+    if syntax == uid.RLELossless:
+        image.compress(syntax, encoding_plugin="pydicom", generate_instance_uid=False)
     image.save_as(file := io.BytesIO(), enforce_file_format=True)
     return file.getvalue()
 

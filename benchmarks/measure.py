@@ -5,9 +5,10 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 _ONE_THREAD = dict.fromkeys(
@@ -19,7 +20,7 @@ import os, sys, time
 started = time.perf_counter()
 child = os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, 2, 1)])
 _, status, usage = os.wait4(child, 0)
-print(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
+print(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_utime, usage.ru_maxrss)
 sys.exit(os.waitstatus_to_exitcode(status))
 """
 
@@ -27,11 +28,14 @@ sys.exit(os.waitstatus_to_exitcode(status))
 class Cost(NamedTuple):
     wall: float  # seconds
     cpu: float  # seconds, user and system
+    user: float  # seconds outside the kernel
     peak_mb: float  # resident memory of the largest single process
     output: str
 
     def less(self, start_up: "Cost") -> "Cost":
-        return self._replace(wall=self.wall - start_up.wall, cpu=self.cpu - start_up.cpu)
+        return self._replace(
+            wall=self.wall - start_up.wall, cpu=self.cpu - start_up.cpu, user=self.user - start_up.user
+        )
 
 
 def measure(command: Sequence[object], repeats: int = 1, before: Callable[[], object] = lambda: None) -> Cost:
@@ -42,11 +46,22 @@ def measure(command: Sequence[object], repeats: int = 1, before: Callable[[], ob
         os.sync()  # so that no run pays for writing out the last one's files
         _warm(words := [str(word) for word in command])
         runs.append(_run(words))
-    return Cost(*(statistics.median(run[field] for run in runs) for field in range(3)), runs[-1].output)
+    return Cost(*(statistics.median(run[field] for run in runs) for field in range(4)), runs[-1].output)
 
 
-def microtome(job: str, **flags: object) -> list[str]:
-    return [sys.executable, "-m", f"pipelines.{job}", *(f"--{name}={value}" for name, value in flags.items())]
+def least_ms(action: Callable[[Any], object], items: Sequence[Any]) -> float:
+    """CPU time for each item, in the best of three passes."""
+    times = []
+    for _ in range(3):
+        started = time.process_time()
+        for item in items:
+            action(item)
+        times.append(time.process_time() - started)
+    return 1000 * min(times) / len(items)
+
+
+def microtome(job: str, python: str = sys.executable, /, **flags: object) -> list[str]:
+    return [python, "-m", f"pipelines.{job}", *(f"--{name}={value}" for name, value in flags.items())]
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
@@ -73,5 +88,5 @@ def _run(command: list[str]) -> Cost:
         output = log.read()
     if report.returncode:
         raise SystemExit(f"{' '.join(command)} ended with status {report.returncode}:\n{output[-3000:]}")
-    wall, cpu, peak = map(float, report.stdout.split())
-    return Cost(wall, cpu, peak / (1e6 if sys.platform == "darwin" else 1e3), output)
+    wall, cpu, user, peak = map(float, report.stdout.split())
+    return Cost(wall, cpu, user, peak / (1e6 if sys.platform == "darwin" else 1e3), output)

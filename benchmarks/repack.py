@@ -5,10 +5,10 @@ python -m benchmarks.repack [--records 200000]
 
 import argparse
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.datasets import make_dataset, tissue_images
 from benchmarks.measure import Cost, measure, microtome, print_table
 
 PER_SLIDE = 2000
@@ -22,19 +22,13 @@ ALL_AT_ONCE = {"shuffle": True, "row_numbers": True, "splits": "train=0.8,test=0
 
 
 def make(folder: Path, side: int, encoding: str, records: int) -> Path:
-    """In a process of its own, since a command's peak memory starts from that of the process which launches it."""
-    script = (
-        "import sys; from benchmarks.datasets import *; "
-        f"make_dataset(Path(sys.argv[1]), tissue_images({side}), {encoding!r}, {-(-records // PER_SLIDE)}, "
-        f"{min(records, PER_SLIDE)})"
-    )
-    measure([sys.executable, "-c", script, folder])
-    return folder
+    return make_dataset(folder, tissue_images(side), encoding, -(-records // PER_SLIDE), min(records, PER_SLIDE))
 
 
 def repack(source: Path, **flags: object) -> Cost:
     output = source.with_name("repacked")
-    cost = measure(microtome("repack", input=source, output=output, **flags))
+    command = microtome("repack", input=source, output=output, **flags)
+    cost = measure(command, 3, lambda: shutil.rmtree(output, ignore_errors=True))
     shutil.rmtree(output)
     return cost
 
@@ -48,8 +42,8 @@ def time_jobs(scratch: Path) -> None:
     shutil.rmtree(scratch / "copy")
     costs |= {name: repack(source, **flags).less(start_up) for name, flags in JOBS.items()}
     print(f"{records:,} JPEG records, {size / 1e6:,.0f} MB; start-up of {start_up.wall:.1f} s left out")
-    rows = [[name, cost.wall, cost.cpu, round(records / cost.cpu), round(cost.peak_mb)] for name, cost in costs.items()]
-    print_table(["job", "wall s", "CPU s", "input records a CPU second", "largest process, MB"], rows)
+    rows = [[name, cost.wall, cost.cpu, round(cost.peak_mb)] for name, cost in costs.items()]
+    print_table(["job", "wall s", "CPU s", "largest process, MB"], rows)
 
 
 def compare_memory(scratch: Path, records: int) -> None:

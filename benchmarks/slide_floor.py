@@ -1,14 +1,15 @@
 """What a slide job would cost if it were nothing but calls of the codecs."""
 
-import time
 from itertools import islice
 from pathlib import Path
 
 import imagecodecs
 import numpy as np
+import openslide
 import simplejpeg
 import tifffile
 
+from benchmarks.measure import least_ms
 from imaging_io import open_dataset
 from imaging_io.encodings import encode_image
 from imaging_io.slides import open_slide
@@ -17,7 +18,10 @@ _TIMED = 400  # tiles and samples; the rest are taken to cost the same
 
 
 def floor_ms(slide: Path, output: Path) -> float:
-    """CPU time a sample: decoding each stored tile under the samples once, as small as will serve, and encoding."""
+    """CPU time a sample: decoding each stored tile under the samples once, as small as will serve, and encoding.
+
+    A slide with one level must also be decoded whole, at an eighth, to find its tissue.
+    """
     dataset = open_dataset(output)
     index = dataset.index.select(["slide_id", "x", "y", "mpp", "width"]).to_pylist()
     index = [row for row in index if row["slide_id"] == index[0]["slide_id"]]
@@ -30,22 +34,25 @@ def floor_ms(slide: Path, output: Path) -> float:
         spans = ([range(at // side, int(at + footprint - 1) // side + 1) for at in (r["y"], r["x"])] for r in index)
         tiles = sorted({row * columns + column for rows, across in spans for row in rows for column in across})
         chosen = tiles[:: max(1, len(tiles) // _TIMED)]
-        streams = [(stream.seek(page.dataoffsets[n]), stream.read(page.databytecounts[n]))[1] for n in chosen]
+        everywhere = [] if tiff.series[0].is_pyramidal else range(len(page.dataoffsets))
+        streams, for_mask = (
+            [(stream.seek(page.dataoffsets[n]), stream.read(page.databytecounts[n]))[1] for n in numbers]
+            for numbers in (chosen, everywhere[:: max(1, len(everywhere) // _TIMED)])
+        )
     decode = _decode_jpeg if streams[0].startswith(b"\xff\xd8") else _decode_jpeg2000
-    decoding = _least_ms(lambda data: decode(data, side, halvings), streams) * len(tiles) / len(index)
+    decoding = least_ms(lambda data: decode(data, side, halvings), streams) * len(tiles) / len(index)
+    if for_mask:
+        decoding += least_ms(lambda data: decode(data, side, 3), for_mask) * len(everywhere) / len(index)
+    if slide.suffix == ".ndpi":
+        decoding = _openslide_ms(slide, index[:_TIMED], round(footprint))
     images = [record["image"] for record in islice(dataset, _TIMED)]
     encoding = dataset.features["image"].encoding
-    return decoding + _least_ms(lambda image: encode_image(image, encoding), images)
+    return decoding + least_ms(lambda image: encode_image(image, encoding), images)
 
 
-def _least_ms(action, items) -> float:
-    times = []
-    for _ in range(3):
-        started = time.process_time()
-        for item in items:
-            action(item)
-        times.append(time.process_time() - started)
-    return 1000 * min(times) / len(items)
+def _openslide_ms(slide: Path, samples: list[dict], footprint: int) -> float:
+    with openslide.OpenSlide(slide) as handle:
+        return least_ms(lambda row: handle.read_region((row["x"], row["y"]), 0, (footprint,) * 2), samples)
 
 
 def _decode_jpeg(data: bytes, side: int, halvings: int) -> None:

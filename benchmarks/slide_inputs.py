@@ -18,6 +18,8 @@ RECIPES = {
     "jpeg2000": "--size 30000 22000 --codec jpeg2000 --tile 256 --seed 5",
     "classic": "--size 16384 12288 --power 20 --seed 6",
     "biopsy": "--size 12000 6000 --tissue 0.25 --seed 7",
+    "one level": "--size 40000 30000 --one_level --seed 10",
+    "speck": "--size 1200 1200 --tissue 0.6 --seed 11",
     "huge": "--size 150000 100000 --seed 8",
 }
 
@@ -39,6 +41,14 @@ def cohort(folder: Path, name: str, count: int) -> Path:
         if not (link := copies / f"{name}-{number:05}.svs").exists():
             os.link(original, link)
     return copies
+
+
+def for_openslide(folder: Path, name: str) -> Path:
+    """The same slide under an extension that only OpenSlide reads, which goes by the content."""
+    original = slide(folder, name)
+    if not (link := original.with_suffix(".ndpi")).exists():
+        os.link(original, link)
+    return link
 
 
 def _tissue_source(folder: Path) -> Path:

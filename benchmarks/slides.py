@@ -15,10 +15,11 @@ import numpy as np
 
 from benchmarks.measure import ROOT, Cost, measure, microtome, print_table
 from benchmarks.slide_floor import floor_ms
-from benchmarks.slide_inputs import cohort, slide
+from benchmarks.slide_inputs import cohort, for_openslide, slide
 from imaging_io import open_dataset
 
 PEERS = ROOT / "benchmarks" / "peers"
+KINDS = ("40x", "20x", "0.2275", "ycbcr", "jpeg2000", "one level", "huge")
 VARIANTS = [
     {"stain": "none"},
     {"stain": "reinhard"},
@@ -45,7 +46,8 @@ class Result(NamedTuple):
 
 
 class Bench:
-    def __init__(self, data: Path, peers: dict[str, str], repeats: int) -> None:
+    def __init__(self, data: Path, peers: dict[str, str], repeats: int, python: str) -> None:
+        self.python = python
         self.data, self.peers, self.repeats, self.output = data, peers, repeats, data / "output"
         self.start_up = self.ours(slide(data, "tiny"))
 
@@ -53,18 +55,19 @@ class Bench:
         shutil.rmtree(self.output, ignore_errors=True)
 
     def ours(self, slides: Path, **flags: object) -> Result:
-        cost = measure(microtome("wsi", input=slides, output=self.output, **flags), self.repeats, self.clear)
+        command = microtome("wsi", self.python, input=slides, output=self.output, **flags)
+        cost = measure(command, self.repeats, self.clear)
         return Result(cost, len(open_dataset(self.output)))
 
     def peer(self, name: str, path: Path) -> Result:
         script = [self.peers[name], PEERS / f"run_{name}.py"] if name in self.peers else []
         script = script or [sys.executable, "-m", f"benchmarks.peers.run_{name}"]
-        cost = measure([*script, path, self.output], before=self.clear)
+        cost = measure([*script, path, self.output], self.repeats, self.clear)
         return Result(cost, int(re.findall(r"samples=(\d+)", cost.output)[-1]))
 
-    def beside_floor(self, name: str, slides: Path | None = None, **flags: object) -> list[object]:
-        result = self.ours(slides or slide(self.data, name), **flags)
-        each, floor = result.ms_each(self.start_up), floor_ms(slide(self.data, name), self.output)
+    def beside_floor(self, path: Path, **flags: object) -> list[object]:
+        result = self.ours(path, **flags)
+        each, floor = result.ms_each(self.start_up), floor_ms(min(path.glob("*"), default=path), self.output)
         return [result.samples, result.cost.wall, each, floor, each / floor, round(result.cost.peak_mb)]
 
     def headline(self) -> None:
@@ -74,7 +77,6 @@ class Bench:
         print("Against the truth mask: precision {:.4f}, recall {:.4f}\n".format(*self.agreement(path)))
         rows = [["Microtome", ours.samples, ours.cost.wall, ours.cost.cpu, each, "", ""]]
         for name in self.peers:
-            self.peer(name, tiny)  # fills its caches of compiled code
             start_up, result = self.peer(name, tiny), self.peer(name, path)
             theirs, (wall, cpu, *_) = result.ms_each(start_up), result.cost
             rows.append([name, result.samples, wall, cpu, theirs, wall / ours.cost.wall, theirs / each])
@@ -89,13 +91,14 @@ class Bench:
         return right / len(index), right / tissue.sum()
 
     def kinds(self) -> None:
-        rows = [[name, *self.beside_floor(name)] for name in ("40x", "20x", "0.2275", "ycbcr", "jpeg2000")]
-        rows.append(["200 biopsies", *self.beside_floor("biopsy", cohort(self.data, "biopsy", 200))])
-        print_table(["slide", *_FLOOR_COLUMNS], rows)
+        inputs = {name: slide(self.data, name) for name in KINDS}
+        inputs |= {"200 biopsies": cohort(self.data, "biopsy", 200), "OpenSlide": for_openslide(self.data, "40x")}
+        print_table(["slide", *_FLOOR_COLUMNS], [[name, *self.beside_floor(path)] for name, path in inputs.items()])
 
     def variants(self) -> None:
+        path = slide(self.data, "40x")
         named = {" ".join(f"--{k}={v}" for k, v in flags.items()) or "defaults": flags for flags in [{}, *VARIANTS]}
-        print_table(["flags", *_FLOOR_COLUMNS], [[k, *self.beside_floor("40x", **flags)] for k, flags in named.items()])
+        print_table(["flags", *_FLOOR_COLUMNS], [[k, *self.beside_floor(path, **flags)] for k, flags in named.items()])
 
     def scaling(self) -> None:
         slides, tiny = cohort(self.data, "40x", 6), slide(self.data, "tiny")
@@ -110,12 +113,33 @@ class Bench:
         rows = [["--preset=tupac", ours.samples, each, ""], ["the plain recipe", theirs.samples, plain, plain / each]]
         print_table(["tool", "samples", "CPU ms a sample", "ratio"], rows)
 
-    def huge(self) -> None:
-        print_table(["slide", *_FLOOR_COLUMNS], [["150000 x 100000", *self.beside_floor("huge")]])
+    def growth(self) -> None:
+        """Many small slides with a table, so that the cost of each slide shows."""
+        rows = []
+        for count in (1000, 10_000):
+            slides, table = cohort(self.data, "speck", count), self.data / "labels.csv"
+            lines = (f"{path.stem},P{number // 2},{number // 2 % 3}\n" for number, path in enumerate(slides.iterdir()))
+            table.write_text("slide,patient,grade\n" + "".join(lines))
+            cost = self.ours(slides, labels_csv=table, splits="train=0.8,test=0.2", stratify="grade").cost
+            each, report = cost.less(self.start_up.cost).cpu * 1000 / count, self.output / "report.html"
+            rows.append([f"{count:,}", each, round(cost.peak_mb), report.stat().st_size / 1e6])
+        print_table(["slides", "CPU ms a slide", "peak MB", "report MB"], rows)
+
+    def launch(self) -> None:
+        commands = {
+            "an empty Beam job on threads": [self.python, PEERS / "run_empty_beam.py"],
+            "a job on one small slide": microtome(
+                "wsi", self.python, input=slide(self.data, "speck"), output=self.output
+            ),
+            "--help": [*microtome("wsi", self.python), "--help"],
+        }
+        walls = {name: measure(command, 3 * self.repeats, self.clear).wall for name, command in commands.items()}
+        empty = next(iter(walls.values()))
+        print_table(["command", "wall s", "ratio"], [[name, wall, wall / empty] for name, wall in walls.items()])
 
 
 _FLOOR_COLUMNS = ["samples", "wall s", "CPU ms a sample", "floor ms", "ratio", "peak MB"]
-SECTIONS = ["headline", "kinds", "variants", "scaling", "tupac", "huge"]
+SECTIONS = ["headline", "kinds", "variants", "scaling", "tupac", "growth", "launch"]
 
 
 def main() -> None:
@@ -124,10 +148,11 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=ROOT / "build" / "bench", help="where slides are made and kept")
     parser.add_argument("--lazyslide", metavar="PYTHON", help="an interpreter with peers/lazyslide.txt")
     parser.add_argument("--slideflow", metavar="PYTHON", help="an interpreter with peers/slideflow.txt")
-    parser.add_argument("--repeats", type=int, default=3, help="of our own commands; the median counts")
+    parser.add_argument("--python", default=sys.executable, help="the interpreter that runs Microtome")
+    parser.add_argument("--repeats", type=int, default=3, help="of each command; the median counts")
     args = parser.parse_args()
     peers = {name: python for name in ("lazyslide", "slideflow") if (python := getattr(args, name))}
-    bench = Bench(args.data.resolve(), peers, args.repeats)
+    bench = Bench(args.data.resolve(), peers, args.repeats, args.python)
     for section in args.sections or SECTIONS:
         getattr(bench, section)()
     bench.clear()

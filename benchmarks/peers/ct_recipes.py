@@ -1,4 +1,4 @@
-"""What benchmarks/dicom.py compares with: `python ct_recipes.py monai|classic SCANS LABELS OUTPUT`."""
+"""What benchmarks/dicom.py compares with: `python ct_recipes.py monai|monai_volumes|classic SCANS LABELS OUTPUT`."""
 
 import csv
 import sys
@@ -21,6 +21,17 @@ def monai(files: list[Path], labels: Path, output: Path) -> None:
     )
     for file in files:
         assert recipe(file).shape == (1, 224, 224)
+
+
+def monai_volumes(files: list[Path], labels: Path, output: Path) -> None:
+    """Loads each folder as a volume, and resamples it to 1 mm."""
+    import torch
+    from monai import transforms
+
+    torch.set_num_threads(1)
+    load = transforms.LoadImage(image_only=True, ensure_channel_first=True, reader="PydicomReader")
+    for folder in {file.parent for file in files}:
+        assert transforms.Spacing((1, 1, 1), dtype=torch.float32)(load(folder)).ndim == 4
 
 
 def classic(files: list[Path], labels: Path, output: Path) -> None:
@@ -49,4 +60,6 @@ def classic(files: list[Path], labels: Path, output: Path) -> None:
 
 if __name__ == "__main__":
     name, scans, table, folder = sys.argv[1:]
-    {"monai": monai, "classic": classic}[name](sorted(Path(scans).rglob("*.dcm")), Path(table), Path(folder))
+    {"monai": monai, "monai_volumes": monai_volumes, "classic": classic}[name](
+        sorted(Path(scans).rglob("*.dcm")), Path(table), Path(folder)
+    )
