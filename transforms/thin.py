@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar, cast
 
 import apache_beam as beam
 import numpy as np
@@ -10,7 +10,9 @@ import numpy as np
 from imaging_io.errors import UsageError
 from imaging_io.tables import find_column
 from transforms.cohort import CohortSettings, is_class
+from transforms.job_settings import DatasetSettings
 from transforms.label_settings import TRAIN, KeepRule
+from transforms.run import Run
 from transforms.splits import draw
 
 
@@ -42,6 +44,7 @@ class Thin(beam.PTransform):
 
     def __init__(self, settings: CohortSettings) -> None:
         super().__init__()
+        self._settings = cast(DatasetSettings, settings)  # a job's settings are both
         self._rules, self._balance, self._seed = settings.keep_rules(), settings.balance, settings.seed
 
     def expand(self, plans: beam.PCollection) -> beam.PCollection:
@@ -52,7 +55,7 @@ class Thin(beam.PTransform):
                 plans
                 | beam.FlatMap(count_classes, self._balance)
                 | beam.combiners.ToList()
-                | beam.Map(share_quotas, self._balance, self._seed)
+                | "Quotas" >> Run.of(plans.pipeline, self._settings).step(_quotas, self._balance)
             )
             balance = beam.Map(keep_quota, self._balance, self._seed, beam.pvalue.AsSingleton(quotas))
             plans |= "Balance" >> balance.with_output_types(Any)
@@ -80,6 +83,10 @@ def count_classes(plan: Any, column: str) -> Iterator[tuple[str, dict[Any, int]]
         yield plan.key, dict(counts)
 
 
+def _quotas(run: Run, counts: Iterable[tuple[str, Mapping[Any, int]]], column: str) -> Iterator[Any]:
+    yield share_quotas(counts, column, run.settings.seed)
+
+
 def share_quotas(counts: Iterable[tuple[str, Mapping[Any, int]]], column: str, seed: int) -> Any:
     """How many records of each class each plan keeps: in proportion, and adding up to exactly the rarest class."""
     ordered = sorted(counts, key=lambda item: (draw(seed, "quota", item[0]), item[0]))
@@ -87,7 +94,10 @@ def share_quotas(counts: Iterable[tuple[str, Mapping[Any, int]]], column: str, s
     for _, classes in ordered:
         totals.update(classes)
     if len(totals) == 1:
-        raise UsageError(f"--balance needs two classes or more, but all that is to go in train has one {column}.")
+        raise UsageError(
+            f"--balance needs two classes or more, but all that is to go in train has one {column}. "
+            f"Add sources of another class, pass --stratify={column}, or leave out --balance."
+        )
     target = min(totals.values(), default=0)
     passed: Counter[Any] = Counter()
     quotas: dict[str, dict[Any, int]] = defaultdict(dict)

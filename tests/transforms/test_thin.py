@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from imaging_io.errors import UsageError
 from pipelines.local_runner import LocalRunner
 from tests.label_tables import CohortFlags
-from transforms import thin
+from transforms import SlideSettings, thin
 from transforms.label_settings import KeepRule
 
 
@@ -70,11 +70,20 @@ def test_one_class_cannot_be_balanced():
         thin.share_quotas([("a", {0: 5})], "pe", 0)
 
 
-def test_the_transform_balances_what_keep_fraction_left():
+def test_a_refusal_is_left_for_the_launcher(tmp_path):
+    flags = SlideSettings(input="in", output=tmp_path, balance="pe")
+    with pytest.raises(UsageError), beam.Pipeline(LocalRunner(1)) as pipeline:
+        pipeline | beam.Create([plan_of("a", [0, 0])]) | thin.Thin(flags)
+    assert "two classes" in (tmp_path / "_work/refusal.txt").read_text()
+
+
+def test_the_transform_balances_what_keep_fraction_left(tmp_path):
     plans = [plan_of("a", [0] * 30 + [2] * 9), plan_of("b", [0] * 10 + [1] * 4), plan_of("c", [0] * 7, "test")]
     with beam.Pipeline(LocalRunner(1)) as pipeline:
         made = pipeline | beam.Create(plans)
         assert made | thin.Thin(CohortFlags()) is made
-        kept = made | "Both" >> thin.Thin(CohortFlags(keep_fraction="pe:2=0", balance="pe"))
+        kept = made | "Both" >> thin.Thin(
+            SlideSettings(input="in", output=tmp_path, keep_fraction="pe:2=0", balance="pe")
+        )
         classes = kept | beam.FlatMap(lambda plan: [f"{plan.split} {value}" for _, value in plan.records])
         assert_that(classes, equal_to(["train 0"] * 4 + ["train 1"] * 4 + ["test 0"] * 7))
