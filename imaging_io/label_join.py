@@ -63,9 +63,8 @@ class Join:
     def notes(self, rows: np.ndarray) -> list[str]:
         """Sentences for the closing summary, given every source's row."""
         column, kind = self.key
-        notes = [
-            f"Labels were joined on {column}." if column == kind else f"Labels were joined on {column}, by {kind}."
-        ]
+        by = "" if loose(column) == loose(kind) else f", by {kind}"
+        notes = [f"Labels were joined on {column}{by}."]
         if unmatched := self.unmatched(rows):
             notes.append(f"{unmatched:,} of the {len(self.table):,} rows in the label table matched no source.")
         for name, feature in self.features.items():

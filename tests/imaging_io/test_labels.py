@@ -70,6 +70,10 @@ def test_patient_details_and_steering_columns_are_not_stored_unasked(tmp_path):
     assert labels_of(chosen) == {"a": {"er": "+", "patient_id": "P1"}}
 
 
+def test_the_summary_names_the_key_once(tmp_path):
+    assert settle(tmp_path, "Slide,g\na,1\n", ["a"]).facts["notes"] == ["Labels were joined on Slide."]
+
+
 def test_repeats_may_agree_or_differ_in_what_is_not_stored(tmp_path):
     cohort = settle(tmp_path, "slide,g,note\na,1,p\nA.svs,1.0,q\nz,2,r\nz,2,s\n,3,t\n", ["a"], label_columns="g")
     assert labels_of(cohort) == {"a": {"g": 1.0}}
