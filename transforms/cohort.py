@@ -57,6 +57,7 @@ class Subject:
     ids: Mapping[str, str | None] = field(default_factory=dict)
     group: str | None = None  # its key in the dataset that it comes from, when repacking
     classes: Collection[Any] | None = None  # its values of --stratify, where these are not in the table
+    labelled: bool = True  # where there is no table to tell
 
 
 class Seat(NamedTuple):
@@ -86,13 +87,13 @@ def seat_subjects(
     members = [builder.member(subject, found[found >= 0]) for subject, found in zip(subjects, rows, strict=True)]
     if builder.split_column and (settings.balance or settings.keep_rules()) and all(m.split != TRAIN for m in members):
         raise UsageError("--keep_fraction and --balance thin the split named train, but the split column has none.")
-    groups, placements, aliases = assign(members, settings.shares(), settings.folds, settings.seed, earlier)
+    groups, placements, aliases, blocks = assign(members, settings.shares(), settings.folds, settings.seed, earlier)
     seats = [Seat(group, *placements[group], _unlabelled_error(settings, placements[group])) for group in groups]
 
     grouped_by = " and ".join(sorted(builder.origins)) or "source"
     notes = join.notes(np.concatenate([np.empty(0, np.int64), *rows])) if join else []
     if builder.split_column or builder.divides:
-        notes.append(f"Sources were grouped by {grouped_by}, into {len(set(groups)):,} groups.")
+        notes.append(f"Sources were grouped by {grouped_by}, into {blocks:,} groups.")
     if join and join.table.column("split"):
         notes.append(f"The table's split column was {'followed' if builder.split_column else 'overruled by --splits'}.")
     if settings.folds:
@@ -100,6 +101,9 @@ def seat_subjects(
             raise UsageError("--folds stores fold, and so would a label column. Leave that out of --label_columns.")
         features[FOLD] = Feature("int64", classes=tuple(range(settings.folds)))
     facts: dict[str, Any] = {"grouped_by": grouped_by, "notes": notes}
+    # `group` is only the patient, so repack must be told that something wider held patients together.
+    if builder.group_kind not in ("slide", "series", "study") and any(member.ties for member in members):
+        facts["tied_by"] = settings.group_by
     # With one split and no folds there is nothing for an append to keep apart.
     if aliases and (builder.split_column or builder.divides):
         facts["group_aliases"] = aliases
@@ -127,7 +131,7 @@ class _MemberBuilder:
             )
 
     def member(self, subject: Subject, rows: np.ndarray) -> Member:
-        labelled = self.join is None or len(rows) > 0
+        labelled = len(rows) > 0 if self.join else subject.labelled
         keys = [] if self.settings.ignore_patients else self._patient_keys(subject, rows)
         ties = self._ties(subject, rows)
         kind = "series" if "series" in subject.ids else "slide"

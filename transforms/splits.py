@@ -36,6 +36,7 @@ class Assignment(NamedTuple):
     groups: list[str]  # each member's `group` feature: one key for each patient
     placements: dict[str, Placement]  # by group; a group with no labelled member is in the split `unlabelled`
     aliases: dict[str, str]  # from every other key to a group, so that an append knows them again
+    blocks: int  # how many sets of groups there are that move as one
 
 
 def group_key(kind: str, identifier: str) -> str:
@@ -89,7 +90,7 @@ def assign(
         for key in (*member.keys, *(member.ties if group in labelled else ())):
             if key != group:
                 aliases.setdefault(key, group)
-    return Assignment(groups, placements, dict(sorted(aliases.items())))
+    return Assignment(groups, placements, dict(sorted(aliases.items())), len(set(block_of.values())))
 
 
 def _connect(key_lists: Sequence[Sequence[str]], known: Collection[str]) -> list[str]:

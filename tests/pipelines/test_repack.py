@@ -170,6 +170,27 @@ def test_group_by_a_stored_feature_keeps_its_values_together(tmp_path):
     assert len(set(zip(column(split, "count"), column(split, "split"), strict=True))) == 3
 
 
+def test_new_splits_do_not_forget_what_tied_patients_together(source, capsys):
+    table = source.parent / "families.csv"
+    table.write_text("slide,family,grade\n" + "".join(f"s.{n},f{n // 4},low\n" for n in range(SLIDES)))
+    splits, by_family = "--splits=train=0.67,test=0.33", (f"--labels_csv={table}", "--group_by=family")
+    run(source, splits, *by_family, name="tied")
+    assert "into 3 groups" in capsys.readouterr().out
+    tied = source.parent / "tied"
+    for flag in (splits, "--folds=2"):
+        run(tied, flag, status=2)
+        assert "--group_by=family with a --labels_csv" in capsys.readouterr().err
+    assert run(tied, splits, "--group_by=patient", name="loose").counts == {"train": 80, "test": 40}
+
+
+@pytest.mark.parametrize("flag", ["--splits=train=0.8,test=0.2", "--folds=2"])
+def test_unlabelled_records_stay_out_of_new_splits_and_folds(tmp_path, flag):
+    some = (r | {"split": "unlabelled"} if r["slide_id"] in ("s.0", "s.1") else r for r in records())
+    result = run(write_dataset(tmp_path / "in", some), flag)
+    assert result.counts == {"train": 80, "test": 20, "unlabelled": 20}
+    assert set(column(result.split("unlabelled"), "slide_id")) == {"s.0", "s.1"}
+
+
 def test_a_new_table_replaces_the_labels_and_keeps_the_splits(source):
     relabelled = run(source, table(source, "slide,stage", lambda n: f"s.{n},T{n % 2}"))
     assert [name for name, feature in relabelled.features.items() if feature.label] == ["stage"]

@@ -17,7 +17,7 @@ def member(patient, *classes, ties=(), **more):
 
 
 def places(members, *args, **options):
-    groups, placements, _ = assign(members, *args, **options)
+    groups, placements, *_ = assign(members, *args, **options)
     return [placements[group] for group in groups]
 
 

@@ -53,6 +53,13 @@ class Reseating:
         settings: RepackSettings,
     ) -> None:
         self._settings = settings
+        self._resplits = bool(settings.splits or (table and table.column("split")))
+        if (tie := manifest.facts.get("tied_by")) and (self._resplits or settings.folds) and not settings.group_by:
+            table_too = "" if find_column(tie, features) else " with a --labels_csv that has that column"
+            raise UsageError(
+                f"{settings.folder} was grouped by {tie}, which new splits or folds would part. Pass "
+                f"--group_by={tie}{table_too}, or --group_by=patient to keep only patients together."
+            )
         self._old_folds = len(features[FOLD].classes or ()) if FOLD in features and not features[FOLD].label else 0
         # A new table replaces every label, as it would in a new run. Folds are settled along with the splits.
         kept = {name: f for name, f in features.items() if not (table if f.label else name == FOLD and self._old_folds)}
@@ -77,7 +84,7 @@ class Reseating:
         """The rows with their new labels, group, split and fold, less those that have no place."""
         seats = [self._seats[identity] for identity in self._identities(rows)]
         join, found = self._join, self._table_rows(rows)
-        no_row = (found < 0) & (join is not None)
+        no_row = found < 0 if join else rows["split"].to_numpy() == UNLABELLED
         columns = {name: join.values(column, found) for name, column in join.stored.items()} if join else {}
         columns["group"] = [seat.group for seat in seats]
         columns["split"] = [UNLABELLED if lacks else seat.split for seat, lacks in zip(seats, no_row, strict=True)]
@@ -127,6 +134,7 @@ class Reseating:
                 ids=ids[identity],
                 group=None if is_unknown else identity.group,
                 classes=None if self._join else seen.classes,
+                labelled=identity.split != UNLABELLED,
             )
         return subjects
 
@@ -134,8 +142,10 @@ class Reseating:
         settings = self._settings
         # Thinning comes later and goes by the index, so it needs no table.
         rules = replace(settings, folds=settings.folds or self._old_folds or None, keep_fraction=(), balance=None)
+        if not self._join:  # nothing has labelled the records of that split, so they stay in it
+            rules = replace(rules, unlabelled="keep")
         seating = seat_subjects(list(subjects.values()), self._join, rules, {})
-        if settings.splits or (self._join and self._join.table.column("split")):
+        if self._resplits:
             return seating
         # No new splits were asked for, so each group, as it is now known, is held where its records are.
         grouped = [replace(one, group=seat.group) for one, seat in zip(subjects.values(), seating.seats, strict=True)]
