@@ -68,6 +68,11 @@ class _Pieces:
     def mean(self, values: np.ndarray) -> np.ndarray:
         return np.bincount(self._piece, values.take(self._where), len(self.area)) / self.area
 
+    def grain(self, view: _View, tissue: np.ndarray) -> list[np.ndarray]:
+        """The texture in each channel, as a share of the tissue's."""
+        usual = cv2.mean(view.grain, tissue.view(np.uint8))
+        return [self.mean(view.grain[..., channel]) / max(_ROUGH, usual[channel]) for channel in range(3)]
+
     def mask(self, chosen: np.ndarray) -> np.ndarray:
         mask = np.zeros_like(self._mask)
         mask.put(self._where, chosen[self._piece])
@@ -120,7 +125,10 @@ def _dark_ink(view: _View, cold: np.ndarray, grey: np.ndarray, tissue: np.ndarra
         ink |= dark.mask(dark.long | dark.broad)
         ink |= masks.wide_parts(black, 1) & masks.grow(ink, _REACH)  # where the pen skipped
     if bluish := _Pieces(bluer):
-        ink |= bluish.mask(bluish.line)  # a disc may be a lymphoid follicle
+        # A lymphoid follicle is a disc too, but more purple, or grainy, or too dark to show its grain.
+        depth = bluish.mean(view.red)
+        dot = bluish.disc & (depth > 0.88 * bluish.mean(view.green)) & (depth < 1.3)
+        ink |= bluish.mask(bluish.line | (dot & (bluish.grain(view, tissue)[0] < 0.6)))
     return _spread(ink, dimmed | bluer | black | cold)
 
 
@@ -134,15 +142,16 @@ def _red_ink(view: _View, tissue: np.ndarray) -> np.ndarray:
     if not (marks := _Pieces(reddish)):
         return np.zeros_like(reddish)
     # Red ink dims the tissue's texture, in green light and in blue.
-    usual = cv2.mean(view.grain, tissue.view(np.uint8))
-    grain, blue_grain = (marks.mean(view.grain[..., channel]) / max(_ROUGH, usual[channel]) for channel in (1, 2))
+    red_grain, grain, blue_grain = marks.grain(view, tissue)
     beyond_deep_eosin = marks.mean(view.blue) > 0.64 * marks.mean(view.green)
     scarlet = beyond_deep_eosin & (marks.mean(blue - np.minimum(red, 0)) > 0.5)
     stroke = marks.long & (grain < np.where(marks.evenness > 0.55, 0.9, 0.6))
     dot = marks.broad & (np.maximum(grain, blue_grain) < np.where(marks.disc, 0.43, 0.3))
     on_glass = (marks.mean(masks.grow(~view.marked, 4)) > 0.05) & (marks.mean(view.grain[..., 0]) < _ROUGH)
     flat = on_glass & (marks.long | marks.broad) & (grain < 1)
-    pen = marks.mask((scarlet & (stroke | dot)) | marks.line | flat)
+    # Only ink that hides the tissue can be brighter than it in red light. Blood is so, and keeps its grain.
+    could_be_ink = (marks.mean(red) > -0.2) | (red_grain < 0.6)
+    pen = marks.mask((could_be_ink & ((scarlet & (stroke | dot)) | marks.line)) | flat)
     if not pen.any():
         return pen
     # Other inks cut a stroke into short pieces, and darken it where they cross.

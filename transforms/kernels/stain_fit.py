@@ -18,6 +18,7 @@ _MEDIAN_WEIGHT = 0.35
 _LEAST_PIXELS = 100
 _STAINED = 0.1
 _NOISY = 1.5
+_HUE_NOISE = 0.03  # the colour fringes of pale tissue
 
 
 class StainFit(NamedTuple):
@@ -60,7 +61,7 @@ def is_other_stain(found: np.ndarray) -> bool:
     rival = np.maximum(red, blue)
     has_eosin = np.mean((red < 0.7 * green) & (blue < 0.85 * green)) > 0.1
     is_purple = np.mean(rival < 0.95 * green) > 0.6
-    return bool(np.mean(rival > 1.15 * green) > 0.25 or not (has_eosin or is_purple))
+    return bool(np.mean(rival > 1.15 * green + _HUE_NOISE) > 0.25 or not (has_eosin or is_purple))
 
 
 def tissue_density(found: np.ndarray) -> np.ndarray | None:

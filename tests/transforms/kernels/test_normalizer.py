@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from imaging_io.errors import SourceError
 from tests import classic
@@ -134,6 +135,11 @@ def test_other_stains_are_refused(image, glass):
     with pytest.raises(SourceError, match="--stain=none"):
         fit_normalizer([image], glass)
     assert fit_normalizer([image], glass, Recipe(stain="none")).apply(image) is image
+
+
+def test_real_pale_tissue_with_colour_fringes_is_h_and_e(sample_data):
+    image = np.asarray(Image.open(sample_data / "he_images/histolab_tiles/almost-white-2.png").convert("RGB"))
+    assert fit_normalizer([image[:128, 384:]], (244, 244, 245)).source.stains.seen[1] == 1
 
 
 @pytest.mark.parametrize("corner", [(400, 400), (100, 300), (600, 250)])

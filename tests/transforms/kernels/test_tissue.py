@@ -114,6 +114,17 @@ def test_a_dot_wholly_on_tissue_is_ink(colour):
     assert find_tissue(marked(overview(), dot, colour), 0.5).artefacts["ink"][dot].all()
 
 
+def test_a_half_covering_blue_dot_is_ink():
+    dot, image = disc(SHAPE, (240, 240), 20), overview()
+    image[dot] = 0.3 * image[dot] + 0.7 * np.array([40, 70, 170])
+    assert find_tissue(image, MPP).artefacts["ink"][dot].all()
+
+
+def test_a_real_vessel_full_of_blood_is_not_ink(sample_data):
+    image = np.asarray(Image.open(sample_data / "he_images/histolab_tiles/high-nuclei-score-level0.png").convert("RGB"))
+    assert not find_tissue(image, 0.5).artefacts["ink"].any()
+
+
 @pytest.mark.parametrize("pen", PENS)
 def test_a_slide_with_only_pen_has_no_tissue(pen):
     image = marked(overview(strength=0), line(SHAPE, (100, 100), (500, 400), 60), PENS[pen])
