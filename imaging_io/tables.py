@@ -45,7 +45,7 @@ def find_column(name: str, columns: Iterable[str]) -> str | None:
 def require_column(name: str, columns: Collection[str], flag: str, path: str) -> str:
     if (found := find_column(name, columns)) is None:
         near = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, columns, n=1))
-        raise UsageError(f"{path} has no column {name}, which {flag} names.{near or ' Check its header.'}")
+        raise UsageError(f"{path} has no column {name}, which {flag} names.{near or ' Check the spelling.'}")
     return found
 
 

@@ -57,6 +57,7 @@ class Subject:
     ids: Mapping[str, str | None] = field(default_factory=dict)
     group: str | None = None  # its key in the dataset that it comes from, when repacking
     classes: Collection[Any] | None = None  # its values of --stratify, where these are not in the table
+    ties: Sequence[str] = ()  # what --group_by made of it in that dataset
     labelled: bool = True  # where there is no table to tell
 
 
@@ -68,6 +69,7 @@ class Seat(NamedTuple):
     fold: int | None
     # Why its records that have no row are left out. Where this is None, they go to the split `unlabelled`.
     unlabelled_error: SourceError | None
+    block: str  # shared by the groups that --group_by holds together
 
 
 class Seating(NamedTuple):
@@ -88,12 +90,15 @@ def seat_subjects(
     if builder.split_column and (settings.balance or settings.keep_rules()) and all(m.split != TRAIN for m in members):
         raise UsageError("--keep_fraction and --balance thin the split named train, but the split column has none.")
     groups, placements, aliases, blocks = assign(members, settings.shares(), settings.folds, settings.seed, earlier)
-    seats = [Seat(group, *placements[group], _unlabelled_error(settings, placements[group])) for group in groups]
+    seats = [
+        Seat(group, *placements[group], _unlabelled_error(settings, placements[group]), blocks[group])
+        for group in groups
+    ]
 
     grouped_by = " and ".join(sorted(builder.origins)) or "source"
     notes = join.notes(np.concatenate([np.empty(0, np.int64), *rows])) if join else []
     if builder.split_column or builder.divides:
-        notes.append(f"Sources were grouped by {grouped_by}, into {blocks:,} groups.")
+        notes.append(f"Sources were grouped by {grouped_by}, into {len(set(blocks.values())):,} groups.")
     if join and join.table.column("split"):
         notes.append(f"The table's split column was {'followed' if builder.split_column else 'overruled by --splits'}.")
     if settings.folds:
@@ -101,13 +106,21 @@ def seat_subjects(
             raise UsageError("--folds stores fold, and so would a label column. Leave that out of --label_columns.")
         features[FOLD] = Feature("int64", classes=tuple(range(settings.folds)))
     facts: dict[str, Any] = {"grouped_by": grouped_by, "notes": notes}
-    # `group` is only the patient, so repack must be told that something wider held patients together.
-    if builder.group_kind not in ("slide", "series", "study") and any(member.ties for member in members):
-        facts["tied_by"] = settings.group_by
+    # `group` is only the patient, so an append or a repack needs to be told what else held patients together.
+    if builder.group_kind not in ("slide", "series", "study") and (ties := _ties_by_group(members, seats)):
+        facts["group_ties"] = ties
     # With one split and no folds there is nothing for an append to keep apart.
     if aliases and (builder.split_column or builder.divides):
         facts["group_aliases"] = aliases
     return Seating(seats, features, facts)
+
+
+def _ties_by_group(members: Sequence[Member], seats: Sequence[Seat]) -> dict[str, list[str]]:
+    ties: dict[str, list[str]] = {}
+    for member, seat in zip(members, seats, strict=True):
+        if member.ties and seat.split != UNLABELLED:
+            ties[seat.group] = sorted({*ties.get(seat.group, ()), *member.ties})
+    return dict(sorted(ties.items()))
 
 
 class _MemberBuilder:
@@ -181,7 +194,9 @@ class _MemberBuilder:
         if self.group_kind and (identifier := subject.ids.get(self.group_kind)):
             self.origins.add(self.group_kind)
             return [group_key(self.group_kind, identifier)]
-        return []
+        if subject.ties:
+            self.origins.add("the input's --group_by")
+        return list(subject.ties)
 
     def _split(self, subject: Subject, rows: np.ndarray) -> str | None:
         if not (self.join and self.split_column and len(rows)):

@@ -36,7 +36,7 @@ class Assignment(NamedTuple):
     groups: list[str]  # each member's `group` feature: one key for each patient
     placements: dict[str, Placement]  # by group; a group with no labelled member is in the split `unlabelled`
     aliases: dict[str, str]  # from every other key to a group, so that an append knows them again
-    blocks: int  # how many sets of groups there are that move as one
+    blocks: dict[str, str]  # for each group, one key for all the groups that move with it
 
 
 def group_key(kind: str, identifier: str) -> str:
@@ -55,8 +55,10 @@ def draw(seed: int, purpose: str, identifier: str) -> int:
 
 def with_aliases(earlier: Mapping[str, Placement], facts: Mapping[str, Any]) -> dict[str, Placement]:
     """A dataset's placements by group, and by the other keys that its facts remember."""
-    aliases = facts.get("group_aliases", {})
-    return {key: earlier[group] for key, group in aliases.items() if group in earlier} | dict(earlier)
+    # An alias names one group, which may have no records while another of the same site has.
+    ties = [(tie, group) for group, ties in facts.get("group_ties", {}).items() for tie in ties]
+    aliases = [*facts.get("group_aliases", {}).items(), *ties]
+    return {key: earlier[group] for key, group in aliases if group in earlier} | dict(earlier)
 
 
 def assign(
@@ -90,7 +92,7 @@ def assign(
         for key in (*member.keys, *(member.ties if group in labelled else ())):
             if key != group:
                 aliases.setdefault(key, group)
-    return Assignment(groups, placements, dict(sorted(aliases.items())), len(set(block_of.values())))
+    return Assignment(groups, placements, dict(sorted(aliases.items())), block_of)
 
 
 def _connect(key_lists: Sequence[Sequence[str]], known: Collection[str]) -> list[str]:

@@ -177,10 +177,16 @@ def test_new_splits_do_not_forget_what_tied_patients_together(source, capsys):
     run(source, splits, *by_family, name="tied")
     assert "into 3 groups" in capsys.readouterr().out
     tied = source.parent / "tied"
-    for flag in (splits, "--folds=2"):
-        run(tied, flag, status=2)
-        assert "--group_by=family with a --labels_csv" in capsys.readouterr().err
-    assert run(tied, splits, "--group_by=patient", name="loose").counts == {"train": 80, "test": 40}
+    for seed in range(3):
+        again = run(tied, splits, "--folds=2", f"--seed={seed}", name=f"again{seed}")
+        assert len({(int(r["slide_id"][2:]) // 4, r["split"], r["fold"]) for r in again.index.to_pylist()}) == 3
+    run(tied, splits, "--group_by=patient", name="loose")
+    assert "into 6 groups" in capsys.readouterr().out
+
+
+def test_a_group_by_that_the_splits_do_not_respect_is_refused(source, capsys):
+    run(source, "--group_by=grade", status=2)
+    assert "Pass --splits" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("flag", ["--splits=train=0.8,test=0.2", "--folds=2"])

@@ -54,12 +54,7 @@ class Reseating:
     ) -> None:
         self._settings = settings
         self._resplits = bool(settings.splits or (table and table.column("split")))
-        if (tie := manifest.facts.get("tied_by")) and (self._resplits or settings.folds) and not settings.group_by:
-            table_too = "" if find_column(tie, features) else " with a --labels_csv that has that column"
-            raise UsageError(
-                f"{settings.folder} was grouped by {tie}, which new splits or folds would part. Pass "
-                f"--group_by={tie}{table_too}, or --group_by=patient to keep only patients together."
-            )
+        self._ties = {} if settings.group_by else manifest.facts.get("group_ties", {})
         self._old_folds = len(features[FOLD].classes or ()) if FOLD in features and not features[FOLD].label else 0
         # A new table replaces every label, as it would in a new run. Folds are settled along with the splits.
         kept = {name: f for name, f in features.items() if not (table if f.label else name == FOLD and self._old_folds)}
@@ -76,6 +71,7 @@ class Reseating:
             self._join, self._table_rows = join_records(table, chunks, manifest, reserved, settings.patient_regex)
         subjects = self._subjects(self._survey(chunks))
         seats, self._new_features, self.facts = self._seat(subjects)
+        self.facts.setdefault("group_ties", {})  # the input's no longer hold
         self._seats = dict(zip(subjects, seats, strict=True))
         self.features = kept | self._new_features
         self.unlabelled: dict[str, SourceError] = {}  # by source; filled as rows are rewritten
@@ -134,6 +130,7 @@ class Reseating:
                 ids=ids[identity],
                 group=None if is_unknown else identity.group,
                 classes=None if self._join else seen.classes,
+                ties=self._ties.get(identity.group, ()),
                 labelled=identity.split != UNLABELLED,
             )
         return subjects
@@ -157,13 +154,13 @@ class Reseating:
         for (identity, subject), seat in zip(subjects.items(), seating.seats, strict=True):
             if UNLABELLED not in (identity.split, seat.split):
                 place = Placement(identity.split, None if self._settings.folds else identity.fold)
-                first, other = places.setdefault(seat.group, (place, subject.name))
+                first, other = places.setdefault(seat.block, (place, subject.name))
                 if first != place:
                     raise UsageError(
                         f"{other} and {subject.name} belong to one patient or group, but lie in different splits or "
                         f"folds of {self._settings.folder}. Pass --splits to draw new ones."
                     )
-        return {group: place for group, (place, _) in places.items()}
+        return {seat.group: places[seat.block][0] for seat in seating.seats if seat.block in places}
 
 
 def _stands_for_itself(group: str, ids: Mapping[str, str]) -> bool:

@@ -5,6 +5,7 @@ from imaging_io.manifest import Feature
 from tests.label_tables import CohortFlags, labels_of, settle, splits_of
 from transforms.cohort import Subject, seat_subjects
 from transforms.slides.cohort import SlideName, settle_slides
+from transforms.splits import Placement, with_aliases
 
 HALVES = "train=0.5,test=0.5"
 TUPAC = {"label_key": "row_number", "label_columns": "tumor_score,molecular_score"}
@@ -186,3 +187,16 @@ def test_an_unlabelled_slide_is_kept_only_where_its_patient_has_no_other_split(t
 def test_bad_flags_are_refused(flags, cause):
     with pytest.raises(UsageError, match=cause):
         CohortFlags(**flags)
+
+
+def test_an_append_knows_a_site_by_any_of_its_patients_that_has_records(tmp_path):
+    text = "slide,patient,site\n" + "".join(f"{n},p{n},s{n % 2}\n" for n in range(6))
+    flags = {"splits": "train=0.5,test=0.5", "group_by": "site"}
+    first = settle(tmp_path, text, "0123", **flags)
+    for survivor in first.slides:
+        earlier = with_aliases({survivor.group: Placement(survivor.split)}, first.facts)
+        newcomer = str(4 + int(survivor.slide_id) % 2)
+        assert (
+            settle(tmp_path, text, [newcomer, str(9 - int(newcomer))], earlier, **flags).slides[0].split
+            == survivor.split
+        )
