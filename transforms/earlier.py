@@ -2,7 +2,7 @@
 
 import io
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -23,6 +23,11 @@ def stamp(*identity: Any, place: Any = None) -> str:
     return f"{digest(*identity)}/{digest(place)}"
 
 
+def with_frames(stamp: str, numbers: Iterable[int]) -> str:
+    """The stamp of a source of which the dataset holds just these frames."""
+    return f"{stamp}/{sum(1 << number for number in numbers):x}"
+
+
 class Settled(NamedTuple):
     """What an earlier run made of a source."""
 
@@ -39,6 +44,12 @@ class Settled(NamedTuple):
                 "leave it out with --exclude, or use --mode=overwrite."
             )
         return is_same
+
+    def has_moved(self, current_stamp: str) -> bool:
+        return not self.stamp.startswith(current_stamp)
+
+    def holds(self, frame: int) -> bool:
+        return all(int(mask, 16) >> frame & 1 for mask in self.stamp.split("/")[2:])
 
 
 class Earlier:
@@ -82,11 +93,15 @@ class Earlier:
 
     @cached_property
     def _settled(self) -> dict[str, Settled]:
-        files_of = Counter(row.get("volume") for row in self.rows() if row["status"] == "ok")
+        files_of, records_of = Counter[str](), Counter[str]()
+        for row in self.rows():
+            if row["status"] == "ok" and (volume := row.get("volume")):
+                files_of[volume] += 1
+                records_of[volume] += row["records"]  # several, where a file's frames make several volumes
 
         def settled(row: Row) -> Settled:
             in_dataset, volume = row["status"] == "ok", row.get("volume")
-            records = Fraction(1, files_of[volume]) if in_dataset and volume else row["records"]
+            records = Fraction(records_of[volume], files_of[volume]) if in_dataset and volume else row["records"]
             return Settled(in_dataset, records, row["stamp"])
 
         return {

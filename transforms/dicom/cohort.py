@@ -1,8 +1,9 @@
 """Settles every series' labels, group and split from headers alone."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,13 +43,15 @@ _FEATURES = {
 }
 _RSNA_COLUMN, _RSNA_FEATURE = "pe_present_on_image", "label"
 _FRAMES_PER_PART = 50_000
+_Uids = tuple[str | None, str]  # of a study, and of a series
 
 
 class _Summary(NamedTuple):
     key: str
-    uids: tuple[str | None, str]  # of its study, and its own
+    uids: _Uids
     frames: int
     is_pending: bool  # has files that no earlier run dealt with
+    held: int | Fraction  # records that the dataset has from these files
     subject: Subject
 
 
@@ -56,7 +59,8 @@ class Place(NamedTuple):
     seat: Seat
     part: int
     rank: int  # in order of path
-    earlier_records: int  # that the dataset holds of this series already
+    name: str  # begins the ids of its records
+    is_part_listed: bool  # the dataset holds records of this series whose files this run does not take
 
 
 @dataclass(frozen=True)
@@ -140,6 +144,7 @@ def summarise(run: Run, packed: Packed[Series], labels: Labels, key: Key | None)
         (ids["study"], series_uid),
         sum(map(len, series.stacks)),
         bool(files.keys() - series.settled),
+        sum(earlier.records for path, earlier in series.settled.items() if path in files),
         subject,
     )
 
@@ -168,21 +173,34 @@ def settle(run: Run, found: Sequence[_Summary | None], labels: Labels, key: Key 
     facts["notes"] += [f"--limit took {settings.limit:,} series."] if beyond else []
     run.note("cohort", facts)
 
-    held = Counter[tuple[str | None, str]]()
-    for counts in (
-        index_counts(storage.absolute(settings.output), earlier.manifest, ["study_uid", "series_uid"])
-        if earlier.manifest
-        else ()
-    ):
-        held.update({(row["study_uid"], row["series_uid"]): row["count_all"] for row in counts.to_pylist()})
+    unlisted = _records_held(settings, earlier)
+    names = _series_names(summaries, unlisted)
+    for summary in summaries:
+        unlisted[summary.uids] -= summary.held
     parts = (np.cumsum([0] + [summary.frames for summary in summaries]) // _FRAMES_PER_PART).tolist()
     places = {
-        summary.key: Place(seat, parts[rank], rank, held[summary.uids])
+        summary.key: Place(seat, parts[rank], rank, names[rank], unlisted[summary.uids] > 0)
         for rank, (summary, seat) in enumerate(zip(summaries, seats, strict=True))
         if summary.key not in beyond
     }
     tags = {keyword: feature for keyword in settings.tags if (feature := tag_feature(keyword))}
     yield Cohort(places, key, _FEATURES[settings.unit] | tags | features)
+
+
+def _records_held(settings: DicomSettings, earlier: Earlier) -> dict[_Uids, int | Fraction]:
+    held: dict[_Uids, int | Fraction] = defaultdict(int)
+    if earlier.manifest:
+        for counts in index_counts(storage.absolute(settings.output), earlier.manifest, ["study_uid", "series_uid"]):
+            for row in counts.to_pylist():
+                held[row["study_uid"], row["series_uid"]] += row["count_all"]
+    return held
+
+
+def _series_names(summaries: Sequence[_Summary], held: Iterable[_Uids]) -> list[str]:
+    """Careless anonymisers give many series one UID, which must not give their records one id."""
+    listed = [summary.uids for summary in summaries]
+    owners = Counter(uid for _, uid in [*listed, *set(held).difference(listed)])
+    return [uid if owners[uid] == 1 else f"{uid}-{s.key[:8]}" for s, (_, uid) in zip(summaries, listed, strict=True)]
 
 
 def _is_per_slice(key: Key, subjects: Sequence[Subject]) -> bool:

@@ -28,15 +28,14 @@ class Record(NamedTuple):
         return {frame.path: None for frame in self.frames(stacks, neighbors).values()}
 
 
-def list_records(stacks: Stacks, unit: str) -> Iterator[Record]:
+def list_records(stacks: Stacks, unit: str, series_name: str) -> Iterator[Record]:
     """With ids that do not depend on where the files lie. Images that share a UID are numbered."""
     seen = Counter[str]()
     for number, stack in enumerate(stacks):
-        series_uid = stack[0].instance.series_uid
         if unit == "volume":
-            yield Record(f"{series_uid}_{number}", number, None, {})
+            yield Record(f"{series_name}_{number}", number, None, {})
             continue
         for index, frame in enumerate(stack):
-            name = f"{series_uid}_{frame.instance.sop_uid}_{frame.number}"
+            name = f"{series_name}_{frame.instance.sop_uid}_{frame.number}"
             seen[name] += 1
             yield Record(name if seen[name] == 1 else f"{name}_{seen[name]}", number, index, {})

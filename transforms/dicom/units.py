@@ -10,7 +10,8 @@ import numpy as np
 
 from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.series import geometry_warnings
-from transforms.batch import BATCH_BYTES, Batch, Unit
+from transforms.batch import BATCH_BYTES, Batch, Outcome, Unit
+from transforms.dicom.append import note_frames
 from transforms.dicom.geometry import record_shape
 from transforms.dicom.plan import SeriesPlan
 from transforms.dicom.preview import describe_stack
@@ -44,14 +45,15 @@ def cut_units(run: Run, plan: SeriesPlan) -> Iterator[Unit]:
     sizes = {number: _record_bytes(plan.stacks[number], settings) for number in by_stack}
     cuts = {number: list(_cut(plan, records, settings, sizes[number])) for number, records in by_stack.items()}
     units_of = Counter(path for chunks in cuts.values() for chunk in chunks for path in plan.paths(chunk))
+    stamps, is_volume = note_frames(plan.stamps, plan.stacks, wanted), settings.unit == "volume"
     for number, chunks in cuts.items():
         stack = plan.stacks[number]
         facts = {"warning": "; ".join(warnings)} if (warnings := geometry_warnings(stack)) else {}
-        facts |= {"volume": chunks[0][0].id} if settings.unit == "volume" else {}
+        facts |= {"volume": chunks[0][0].id} if is_volume else {}
         for position, records in enumerate(chunks):
             frames = {at: f for record in records for at, f in record.frames(plan.stacks, settings.neighbors).items()}
             outcomes = tuple(
-                plan.outcome(path, units=units_of[path], facts=facts, merged=settings.unit == "volume" and order > 0)
+                Outcome(path, stamp=stamps[path], units=units_of[path], facts=facts, merged=is_volume and order > 0)
                 for order, path in enumerate(plan.paths(records))
             )
             inputs = [(index, frame.instance.file, frame.number) for index, frame in frames.items()]
@@ -63,7 +65,7 @@ def cut_units(run: Run, plan: SeriesPlan) -> Iterator[Unit]:
                 name,
                 plan.split,
                 plan.place.seat.group,
-                features=plan.features or {},
+                features=plan.features,
             )
             preview = describe_stack(stack) if position == len(chunks) // 2 else None
             work = Work(records, frames, len(stack), plan.keywords, preview)

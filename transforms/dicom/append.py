@@ -1,0 +1,89 @@
+"""Which records of a series a run must make. A first run is an append to nothing."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from imaging_io.errors import SourceError
+from transforms.batch import Outcome
+from transforms.dicom.records import Record, Stacks
+from transforms.dicom.series import Series
+from transforms.earlier import stamp, with_frames
+
+_PART_LISTED = SourceError(
+    "series_in_dataset",
+    "The dataset holds files of its series that this run does not take, so it cannot be ordered or told from a copy. "
+    "List the whole series in --input, with the flags that took it before, or leave this file out.",
+)
+_WOULD_LOSE = SourceError(
+    "series_in_dataset",
+    "With the new files of its series, a volume in the dataset could no longer be made. Leave them out with "
+    "--exclude, or use --mode=overwrite.",
+)
+
+
+class ToDo(NamedTuple):
+    fresh: list[Record]
+    remade: list[Record]  # in the dataset, but not as they would be now
+    left_out: list[Outcome]
+
+
+def choose_records(
+    series: Series,
+    records: Sequence[Record],
+    stamps: Mapping[str, str],
+    error_of: Callable[[Record], SourceError | None],
+    is_part_listed: bool,
+    neighbors: int,
+) -> ToDo:
+    stacks = series.stacks
+    done = {path: old for path, old in series.settled.items() if path in stamps and old.is_done(path, stamps[path])}
+    stored = {path: old for path, old in done.items() if old.in_dataset}
+    if not (new := stamps.keys() - done.keys()):
+        return ToDo([], [], [])
+
+    def is_held(record: Record) -> bool:
+        return any(f.path in stored and stored[f.path].holds(f.number) for f in record.frames(stacks).values())
+
+    held = list(filter(is_held, records)) if stored else []
+    # Nothing is added to a series that could not be made again, since what the dataset holds must not be lost.
+    obstacle = _PART_LISTED if is_part_listed else _WOULD_LOSE if any(map(error_of, held)) else None
+
+    wanted, added, stopped = [], set[str](), []
+    for record in records:
+        if paths := [path for path in record.paths(stacks) if path in new]:
+            if error := error_of(record) or obstacle:
+                stopped += [Outcome(path).stopped(error) for path in paths]
+            else:
+                wanted.append(record)
+                added.update(paths)
+    # A file is not skipped if some of its frames give a record.
+    left_out = [outcome for outcome in stopped if outcome.status == "failed" or outcome.source not in added]
+
+    moved = any(old.has_moved(stamps[path]) for path, old in stored.items())
+    beside_stored = (record for record in records if not stored.keys().isdisjoint(record.paths(stacks)))
+    is_stale = moved or any(not added.isdisjoint(record.paths(stacks, neighbors)) for record in beside_stored)
+    return ToDo([r for r in wanted if not is_held(r)], held if is_stale and not obstacle else [], left_out)
+
+
+def stamp_files(
+    series: Series, records: Sequence[Record], labels_of: Mapping[str, dict[str, Any]], neighbors: int
+) -> dict[str, str]:
+    """A file's place is all that the rest of its series contributes to its records."""
+    places = defaultdict(list)
+    for record in records:
+        frames = record.frames(series.stacks, neighbors).values()
+        shown = [frame.instance.file for frame in frames] if neighbors else len(frames)
+        for path in record.paths(series.stacks):
+            places[path].append((record.id, record.stack, record.level, shown))
+    return {path: stamp(f.instance.file, labels_of[path], place=places[path]) for path, f in series.files().items()}
+
+
+def note_frames(stamps: Mapping[str, str], stacks: Stacks, records: Iterable[Record]) -> dict[str, str]:
+    """Adds which frames of a multi-frame file these records hold, so that an append brings back no thinned one."""
+    numbers = defaultdict(list)
+    for record in records:
+        for frame in record.frames(stacks).values():
+            if frame.instance.frames > 1:
+                numbers[frame.path].append(frame.number)
+    return {**stamps, **{path: with_frames(stamps[path], held) for path, held in numbers.items()}}
