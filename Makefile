@@ -2,9 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH_DATA ?= build/bench
-PEERS ?= build/peers
+PEERS ?= $(CURDIR)/build/peers
 
-.PHONY: install demo test test-spark lint bench bench-all peers requirements
+.PHONY: install demo test test-spark lint bench bench-dicom bench-data peers requirements
 
 install: $(VENV)/.installed
 
@@ -25,10 +25,23 @@ lint: $(VENV)/.installed-dev
 # Each benchmark runs beside the peers that `make peers` has installed, and without them otherwise.
 peer = $(if $(wildcard $(PEERS)/$(2)/.installed),--$(1)=$(PEERS)/$(2)/bin/python)
 
-bench: $(VENV)/.installed-dev
-	$(BIN)/python -m benchmarks.slides --data=$(BENCH_DATA) $(call peer,lazyslide,lazyslide) $(call peer,slideflow,slideflow)
+# Whole commands are timed in a default install: the extras triple the time that Beam takes to import.
+bench: $(VENV)/.installed-dev $(PEERS)/microtome/.installed
+	$(BIN)/python -m benchmarks.slides $(SECTIONS) --data=$(BENCH_DATA) --python=$(PEERS)/microtome/bin/python \
+		$(call peer,lazyslide,lazyslide) $(call peer,slideflow,slideflow)
+
+bench-dicom: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks.dicom --data=$(MICROTOME_SAMPLE_DATA) $(call peer,peer_python,monai)
+
+bench-data: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks.loaders
+	$(BIN)/python -m benchmarks.repack
+	$(BIN)/python -m benchmarks.pca $(call peer,peer_python,pyspark)
 
 peers: $(foreach name,lazyslide slideflow monai pyspark,$(PEERS)/$(name)/.installed)
+
+$(PEERS)/microtome/.installed: requirements.txt
+	$(MAKE) install VENV=$(@D)
 
 $(PEERS)/%/.installed: benchmarks/peers/%.txt
 	$(PYTHON) -m venv $(@D)
@@ -46,11 +59,11 @@ $(VENV)/.installed: requirements.txt pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.installed-dev: requirements-dev.txt $(VENV)/.installed
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --requirement requirements-dev.txt
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --requirement requirements-dev.txt
 	touch $@
 
-# Pins both files again from pyproject.toml. Needs uv.
-PIN := uv pip compile pyproject.toml --quiet --universal --python-version=3.11 --no-header --no-annotate
-requirements:
+# Pins both files again from pyproject.toml.
+PIN := $(BIN)/uv pip compile pyproject.toml --quiet --universal --python-version=3.11 --no-header --no-annotate
+requirements: $(VENV)/.installed-dev
 	$(PIN) --all-extras --group=dev --output-file=requirements-dev.txt
 	$(PIN) --constraint=requirements-dev.txt --output-file=requirements.txt

@@ -19,7 +19,7 @@ from transforms.run import Run
 
 PROBLEMS_SHOWN = 20
 # Encoded bytes for each byte of pixels, as measured on H&E. Only for estimates.
-_ENCODED_SHARE = {"jpeg": 0.2, "png": 0.7, "raw": 1.0, "vector": 1.0}
+_ENCODED_SHARE = {"jpeg": 0.25, "png": 0.7, "raw": 1.0, "vector": 1.0}
 
 
 @dataclass
