@@ -1,7 +1,7 @@
 """From sources' ids and rows to their groups and splits: the rules that slides, DICOM and repack share."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -12,7 +12,7 @@ from imaging_io.labels import Join
 from imaging_io.manifest import Feature
 from imaging_io.tables import find_column, loose, require_column
 from transforms.label_settings import TRAIN, UNLABELLED, KeepRule, split_name
-from transforms.splits import Member, Placement, assign, group_key
+from transforms.splits import Member, Placement, assign, draw, group_key
 
 FOLD = "fold"
 # What anonymisers write for every patient alike.
@@ -89,7 +89,8 @@ def seat_subjects(
     members = [builder.member(subject, found[found >= 0]) for subject, found in zip(subjects, rows, strict=True)]
     if builder.split_column and (settings.balance or settings.keep_rules()) and all(m.split != TRAIN for m in members):
         raise UsageError("--keep_fraction and --balance thin the split named train, but the split column has none.")
-    groups, placements, aliases, blocks = assign(members, settings.shares(), settings.folds, settings.seed, earlier)
+    anchored = list(map(_anchored, members, subjects))
+    groups, placements, aliases, blocks = assign(anchored, settings.shares(), settings.folds, settings.seed, earlier)
     seats = [
         Seat(group, *placements[group], _unlabelled_error(settings, placements[group]), blocks[group])
         for group in groups
@@ -113,6 +114,17 @@ def seat_subjects(
     if aliases and (builder.split_column or builder.divides):
         facts["group_aliases"] = aliases
     return Seating(seats, features, facts)
+
+
+def _anchored(member: Member, subject: Subject) -> Member:
+    """Lets an append know a slide again though the table now gives it another patient. A series has its study."""
+    slide = subject.ids.get("slide")
+    return replace(member, ties=(*member.ties, _slide_key(slide))) if slide else member
+
+
+def _slide_key(slide: str) -> str:
+    """Exact, unlike a patient's key: the slides a_1 and A-1 are two."""
+    return f"{draw(0, 'slide', slide):016x}"
 
 
 def _ties_by_group(members: Sequence[Member], seats: Sequence[Seat]) -> dict[str, list[str]]:

@@ -20,6 +20,10 @@ class Placement(NamedTuple):
     fold: int | None = None
 
 
+class _Aliased(Placement):
+    """A group's placement under another of its keys, which must not count as one more group."""
+
+
 @dataclass(frozen=True)
 class Member:
     """A slide or a series, as splitting sees it. Members that share any key stay together."""
@@ -58,7 +62,7 @@ def with_aliases(earlier: Mapping[str, Placement], facts: Mapping[str, Any]) -> 
     # An alias names one group, which may have no records while another of the same site has.
     ties = [(tie, group) for group, ties in facts.get("group_ties", {}).items() for tie in ties]
     aliases = [*facts.get("group_aliases", {}).items(), *ties]
-    return {key: earlier[group] for key, group in aliases if group in earlier} | dict(earlier)
+    return {key: _Aliased(*earlier[group]) for key, group in aliases if group in earlier} | dict(earlier)
 
 
 def assign(
@@ -125,7 +129,7 @@ def _place_blocks(
     fixed = {key: place for key, members in blocks.items() if (place := _fixed_place(members, earlier))}
     strata = _strata(blocks)
     listed = {key for members in blocks.values() for member in members for key in (*member.keys, *member.ties)}
-    unlisted = [place for key, place in earlier.items() if key not in listed]
+    unlisted = [place for key, place in earlier.items() if key not in listed and not isinstance(place, _Aliased)]
     splits = {key: place.split for key, place in fixed.items()}
     if len(splits) < len(blocks):
         splits = _deal(strata, shares, splits, Counter(place.split for place in unlisted), seed, "split")

@@ -200,3 +200,23 @@ def test_an_append_knows_a_site_by_any_of_its_patients_that_has_records(tmp_path
             settle(tmp_path, text, [newcomer, str(9 - int(newcomer))], earlier, **flags).slides[0].split
             == survivor.split
         )
+
+
+def places_of(cohort):
+    return with_aliases({slide.group: Placement(slide.split) for slide in cohort.slides}, cohort.facts)
+
+
+def test_an_append_knows_slides_whose_patient_ids_were_corrected(tmp_path):
+    first = settle(tmp_path, "slide,patient\na,1\nb,2\n", "ab", splits=HALVES)
+    for seed in range(4):
+        renamed = "slide,patient\na,x\nb,y\nc,x\n"
+        later = splits_of(settle(tmp_path, renamed, "abc", places_of(first), splits=HALVES, seed=seed))
+        assert later == splits_of(first) | {"c": splits_of(first)["a"]}
+    with pytest.raises(UsageError, match="another split"):
+        settle(tmp_path, "slide,patient\na,1\nb,1\n", "ab", places_of(first), splits=HALVES)
+
+
+def test_an_append_counts_each_earlier_patient_once(tmp_path):
+    text = "slide,patient\na,1\nb,1\nc,1\nd,1\ne,2\nf,3\ng,4\n"
+    first = settle(tmp_path, text, "abcde", splits=HALVES)
+    assert set(splits_of(settle(tmp_path, text, "fg", places_of(first), splits=HALVES)).values()) == {"train", "test"}
