@@ -20,10 +20,12 @@ def main(argv: Sequence[str] | None = None) -> dict[str, list[float]]:
     keras.utils.set_random_seed(0)
 
     dataset = open_dataset(arguments.dataset)
-    batches = {split: dataset.to_tensorflow(split, label=arguments.label).batch(16) for split in dataset.counts}
+    labels = {name: feature.classes for name, feature in dataset.features.items() if feature.label and feature.classes}
+    if not (classes := labels.get(arguments.label)):
+        parser.error(f"--label must name a label with classes. {arguments.dataset} has: {', '.join(labels) or 'none'}.")
     # A text label arrives as the position of its class, and a number as itself.
-    classes = dataset.features[arguments.label].classes
     outputs = len(classes) if isinstance(classes[0], str) else max(classes) + 1
+    batches = {split: dataset.to_tensorflow(split, label=arguments.label).batch(16) for split in dataset.counts}
 
     scale = keras.layers.Normalization()
     scale.adapt(batches["train"].take(4).map(lambda images, _: images))
@@ -40,9 +42,10 @@ def main(argv: Sequence[str] | None = None) -> dict[str, list[float]]:
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.Adam(3e-3), loss, metrics=["accuracy"])
     validation = batches.get("validation")
-    return model.fit(
-        batches["train"], validation_data=validation, epochs=arguments.epochs, shuffle=False, verbose=2
-    ).history
+    fit = model.fit(batches["train"], validation_data=validation, epochs=arguments.epochs, shuffle=False, verbose=2)
+    if "test" in batches:
+        print(f"test accuracy {model.evaluate(batches['test'], verbose=0)[1]:.2f}")
+    return fit.history
 
 
 if __name__ == "__main__":

@@ -23,14 +23,16 @@ def main(argv: Sequence[str] | None = None) -> dict[str, list[float]]:
     torch.manual_seed(0)
 
     dataset = open_dataset(arguments.dataset)
+    labels = {name: feature.classes for name, feature in dataset.features.items() if feature.label and feature.classes}
+    if not (classes := labels.get(arguments.label)):
+        parser.error(f"--label must name a label with classes. {arguments.dataset} has: {', '.join(labels) or 'none'}.")
+    # A text label arrives as the position of its class, and a number as itself.
+    outputs = len(classes) if isinstance(classes[0], str) else max(classes) + 1
     loaders = {
         split: DataLoader(dataset.to_torch(split, label=arguments.label), batch_size=16, num_workers=arguments.workers)
-        for split in ("train", "validation")
+        for split in ("train", "validation", "test")
         if split in dataset.counts
     }
-    # A text label arrives as the position of its class, and a number as itself.
-    classes = dataset.features[arguments.label].classes
-    outputs = len(classes) if isinstance(classes[0], str) else max(classes) + 1
 
     channels = dataset.features["image"].shape[-1]
     model = nn.Sequential(
@@ -48,6 +50,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, list[float]]:
     for epoch in range(arguments.epochs):
         loaders["train"].dataset.set_epoch(epoch)
         for split, loader in loaders.items():
+            if split == "test" and epoch + 1 < arguments.epochs:
+                continue
             model.train(split == "train")
             right = 0
             for images, labels in loader:
@@ -59,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, list[float]]:
                     optimizer.step()
                 right += (scores.argmax(1) == labels).sum().item()
             accuracy[split].append(right / len(loader.dataset))
-        print(f"epoch {epoch + 1}:", ", ".join(f"{split} accuracy {a[-1]:.2f}" for split, a in accuracy.items()))
+        print(f"epoch {epoch + 1}:", ", ".join(f"{split} accuracy {a[-1]:.2f}" for split, a in accuracy.items() if a))
     return accuracy
 
 
