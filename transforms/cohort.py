@@ -79,11 +79,18 @@ class Seating(NamedTuple):
 
 
 def seat_subjects(
-    subjects: Sequence[Subject], join: Join | None, settings: CohortSettings, earlier: Mapping[str, Placement]
+    subjects: Sequence[Subject],
+    join: Join | None,
+    settings: CohortSettings,
+    earlier: Mapping[str, Placement],
+    own_labels: Collection[str] = (),
 ) -> Seating:
-    """Groups and places the whole listing. Raises UsageError where that cannot be done safely."""
+    """Groups and places the whole listing. Raises UsageError where that cannot be done safely.
+
+    `own_labels` are those that records get from elsewhere than the table, and that thinning may go by.
+    """
     features = dict(join.features) if join else {}
-    _check_columns(subjects, join, settings)
+    _check_columns(subjects, join, settings, own_labels)
     rows = [np.unique(np.asarray(subject.rows, np.int64)) for subject in subjects]
     builder = _MemberBuilder(subjects, join, settings)
     members = [builder.member(subject, found[found >= 0]) for subject, found in zip(subjects, rows, strict=True)]
@@ -248,12 +255,15 @@ def is_class(value: Any, spelling: str) -> bool:
         return False
 
 
-def _check_columns(subjects: Sequence[Subject], join: Join | None, settings: CohortSettings) -> None:
+def _check_columns(
+    subjects: Sequence[Subject], join: Join | None, settings: CohortSettings, own_labels: Collection[str]
+) -> None:
     """A misspelt column or class must not pass for one that needs no stratifying or thinning."""
     thinned = [("--keep_fraction", rule.column, rule.value) for rule in settings.keep_rules()]
     asked: list[tuple[str, str, str | None]] = [*thinned]
     if settings.balance:
         asked.append(("--balance", settings.balance, None))
+    asked = [entry for entry in asked if not find_column(entry[1], own_labels)]
     if settings.stratify and all(subject.classes is None for subject in subjects):
         asked.append(("--stratify", settings.stratify, None))
     for flag, name, wanted in asked:

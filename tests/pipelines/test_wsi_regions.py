@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pipelines import wsi
+from imaging_io import open_dataset
+from pipelines import repack, wsi
 from tests.annotation_files import feature, square, write_asap, write_geojson
 from tests.jobs import run_job
 from tests.slide_files import picture, write_scn, write_svs
@@ -45,6 +46,18 @@ def cells(output, slide="a"):
 )
 def test_samples_are_chosen_by_region(run, flags, expected):
     assert cells(run(**flags)).keys() == expected
+
+
+def test_region_has_classes_to_thin_by_and_outlives_a_new_table(run, tmp_path, capsys):
+    run(2, roi="label", keep_fraction="region:tumour=0.5")
+    assert "are Necrosis, Tumor, none" in capsys.readouterr().err
+    run(roi="label", balance="region")
+    (tmp_path / "t.csv").write_text("slide,grade\na,1\n")
+    flags = {"input": "out", "output": "new", "labels_csv": "t.csv"}
+    assert repack.main([*(f"--{flag}={tmp_path / name}" for flag, name in flags.items()), "--workers=1"]) == 0
+    dataset = open_dataset(tmp_path / "new")
+    assert sorted(record["region"] for record in dataset) == ["Necrosis", "Tumor", "none"]
+    assert dataset.features["region"].classes == ("Necrosis", "Tumor", "none")
 
 
 def test_samples_are_labelled_by_region(run):

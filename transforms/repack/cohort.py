@@ -18,6 +18,7 @@ from transforms.label_settings import UNLABELLED
 from transforms.repack.relabel import Chunks, TableRows, join_records
 from transforms.repack.settings import ROW, RepackSettings
 from transforms.slides.cohort import SlideName, patients_from_names
+from transforms.slides.regions import REGION, REGION_OVERLAP
 from transforms.splits import Placement, group_key
 
 _ID_COLUMNS = {"slide": "slide_id", "series": "series_uid", "study": "study_uid"}
@@ -58,6 +59,8 @@ class Reseating:
         self._old_folds = len(features[FOLD].classes or ()) if FOLD in features and not features[FOLD].label else 0
         # A new table replaces every label, as it would in a new run. Folds are settled along with the splits.
         kept = {name: f for name, f in features.items() if not (table if f.label else name == FOLD and self._old_folds)}
+        if REGION in features and REGION_OVERLAP in kept:  # drawn on the slide, so no table could give it back
+            kept[REGION] = features[REGION]
         if settings.folds and find_column(FOLD, kept):
             raise UsageError(f"--folds stores {FOLD}, which is a label of {settings.folder}. Give a table without it.")
         self._id_columns = {kind: column for kind, column in _ID_COLUMNS.items() if column in kept}

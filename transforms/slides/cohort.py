@@ -13,6 +13,7 @@ from imaging_io.labels import ROW_NUMBER, Join, LabelTable
 from imaging_io.manifest import Feature
 from transforms.cohort import FOLD, CohortSettings, Subject, seat_subjects
 from transforms.label_settings import UNLABELLED
+from transforms.slides.regions import REGION
 from transforms.splits import Placement
 
 # TCGA-A1-A0SB-01Z-00-DX1: patient, sample type and vial, portion, then DX for a diagnostic slide.
@@ -67,7 +68,7 @@ def settle_slides(
         Subject(slide.path, [row], {"PatientID": slide.patient, origin: patient}, {"slide": slide.slide_id})
         for slide, row, patient in zip(slides, rows, named, strict=True)
     ]
-    seats, features, facts = seat_subjects(subjects, join, settings, earlier)
+    seats, features, facts = seat_subjects(subjects, join, settings, earlier, {REGION} & {*reserved})
     labels = join.labels(rows) if join else [{} for _ in slides]
     mpps = _resolutions(join, rows) if join else [None] * len(slides)
     settled = []

@@ -8,11 +8,13 @@ from imaging_io.errors import SourceError, UsageError
 from imaging_io.manifest import Feature
 from imaging_io.sidecars import find_sidecar, list_sidecars
 from imaging_io.storage import FileInfo
+from transforms.label_settings import SplitSettings
 from transforms.settings import Settings, setting, suggestion
 
 if TYPE_CHECKING:
     import numpy as np
 
+REGION, REGION_OVERLAP = "region", "region_overlap"
 NO_REGION = "none"
 # How far a mask's aspect may be from its slide's, beyond rounding.
 _ASPECT_TOLERANCE = 0.02
@@ -64,9 +66,28 @@ class RegionChoice(NamedTuple):
 
 def region_features(settings: RegionSettings) -> dict[str, Feature]:
     """What `select_regions` adds to each record."""
-    if settings.annotations and settings.roi == "label":
-        return {"region": Feature("bytes", label=True), "region_overlap": Feature("float")}
-    return {}
+    if not (settings.annotations and settings.roi == "label"):
+        return {}
+    from imaging_io.annotations import ANNOTATION_EXTENSIONS
+    from imaging_io.label_columns import MAX_CLASSES
+
+    wanted, classes = {name.casefold() for name in settings.roi_classes}, {NO_REGION}
+    for file in list_sidecars(settings.annotations, ANNOTATION_EXTENSIONS):
+        classes.update(name for name in _classes_in(file) if not wanted or name.casefold() in wanted)
+    for rule in settings.keep_rules() if isinstance(settings, SplitSettings) else ():
+        if rule.column.casefold() == REGION and rule.value.casefold() not in map(str.casefold, classes):
+            known = ", ".join(sorted(classes)[:20])
+            raise UsageError(f"--keep_fraction names the class {rule.value}, but those of {REGION} are {known}.")
+    listed = tuple(sorted(classes)) if len(classes) <= MAX_CLASSES else None
+    return {REGION: Feature("bytes", classes=listed, label=True), REGION_OVERLAP: Feature("float")}
+
+
+def _classes_in(file: FileInfo) -> list[str]:
+    from imaging_io.annotations import read_annotations
+
+    with suppress(SourceError):  # its slide will fail, and say why
+        return list(read_annotations(file))
+    return []
 
 
 def check_regions(settings: RegionSettings) -> None:
@@ -77,17 +98,16 @@ def check_regions(settings: RegionSettings) -> None:
         list_sidecars(settings.masks, MASK_EXTENSIONS)
     if not settings.annotations:
         return
-    from imaging_io.annotations import ANNOTATION_EXTENSIONS, read_annotations
+    from imaging_io.annotations import ANNOTATION_EXTENSIONS
 
     files = list_sidecars(settings.annotations, ANNOTATION_EXTENSIONS)
     missing, known = {name.casefold(): name for name in settings.roi_classes}, set[str]()
     for file in files[:_FILES_SEARCHED]:
         if not missing:
             return
-        with suppress(SourceError):  # its slide will fail, and say why
-            for name in read_annotations(file):
-                known.add(name)
-                missing.pop(name.casefold(), None)
+        for name in _classes_in(file):
+            known.add(name)
+            missing.pop(name.casefold(), None)
     if missing and len(files) <= _FILES_SEARCHED:
         name = next(iter(missing.values()))
         raise UsageError(
@@ -120,7 +140,7 @@ def select_regions(
         better = share > overlap + 1e-9
         best[better], overlap[better] = number, share[better]
     regions = np.array([*names, NO_REGION], object)[np.where(overlap >= enough, best, -1)]
-    return RegionChoice(everything, {"region": regions.tolist(), "region_overlap": overlap.tolist()}, files)
+    return RegionChoice(everything, {REGION: regions.tolist(), REGION_OVERLAP: overlap.tolist()}, files)
 
 
 def _annotated_areas(
