@@ -30,6 +30,8 @@ _META_TAGS = [TAGS[name] for name in ("MediaStorageSOPClassUID", "MediaStorageSO
 _LONG_VRS = frozenset(vr.encode() for vr in EXPLICIT_VR_LENGTH_32)
 _USUAL_HEADER_BYTES = 2**15
 _MAX_INFLATED_BYTES = 2**31
+# A damaged digit can become an exponent. Below this, positions and rescaled values fit a float32.
+_MAX_NUMBER = 1e15
 
 
 class Elements:
@@ -101,7 +103,7 @@ def parse_numbers(value: bytes) -> tuple[float, ...] | None:
         numbers = tuple(map(float, value.replace(b",", b".").split(b"\\")))
     except ValueError:
         return None
-    return numbers if math.isfinite(sum(numbers)) else None
+    return numbers if math.hypot(*numbers) < _MAX_NUMBER else None
 
 
 @functools.lru_cache(maxsize=1024)

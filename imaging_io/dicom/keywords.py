@@ -9,6 +9,7 @@ from pydicom.valuerep import FLOAT_VR, INT_VR, STR_VR
 from imaging_io.manifest import Feature
 
 TAGS = {entry[4]: tag for tag, entry in DicomDictionary.items() if entry[4]}
+_MAX_FLOAT32 = 3.4e38
 
 
 def value_representation(keyword: str) -> str:
@@ -35,6 +36,8 @@ def tag_value(keyword: str, text: str) -> Any:
     except ValueError:
         return None
     if feature.type == "int64" and not all(number.is_integer() and abs(number) < 2**63 for number in numbers):
+        return None
+    if any(abs(number) > _MAX_FLOAT32 for number in numbers):
         return None
     values = [int(number) for number in numbers] if feature.type == "int64" else numbers
     return values if feature.shape else values[0]

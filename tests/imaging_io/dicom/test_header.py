@@ -42,6 +42,8 @@ def rewritten(path, old, new):
         ({"Rows": 0}, ("failed", "bad_header")),
         ({"BitsAllocated": 1, "BitsStored": 1}, ("failed", "unsupported_pixels")),
         ({"ImagePositionPatient": [1, 2]}, ("failed", "bad_number")),
+        ({"ImagePositionPatient": [1, 2, 1e55]}, ("failed", "bad_number")),
+        ({"RescaleSlope": 1e36}, ("failed", "bad_number")),
     ],
 )
 def test_what_is_not_taken_says_why(tmp_path, elements, expected):
