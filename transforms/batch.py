@@ -8,6 +8,7 @@ import numpy as np
 
 from imaging_io.errors import SourceError
 from imaging_io.manifest import Feature
+from transforms.packed import PicklesPacked
 
 # Upper bound on the pixels of one batch, at any step. A single record may be larger.
 BATCH_BYTES = 64 * 2**20
@@ -89,7 +90,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Unit:
+class Unit(PicklesPacked):
     """Planned work, small enough to shuffle: the batch that it will fill, and how to fill it."""
 
     batch: Batch

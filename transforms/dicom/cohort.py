@@ -16,10 +16,11 @@ from imaging_io.labels import Join, Key, LabelTable
 from imaging_io.manifest import Feature
 from imaging_io.tables import loose
 from transforms.cohort import Seat, Subject, seat_subjects
-from transforms.dicom.series import ID_KEYWORDS, Packed, Series, id_of, keyword_named, keywords
+from transforms.dicom.series import ID_KEYWORDS, Series, id_of, keyword_named, keywords
 from transforms.dicom.settings import DicomSettings
 from transforms.earlier import Earlier, index_counts
 from transforms.labels import Labels
+from transforms.packed import Packed
 from transforms.records import COMMON_FEATURES
 from transforms.run import Run
 

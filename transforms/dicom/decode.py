@@ -18,7 +18,7 @@ from transforms.dicom.geometry import volume_grid
 from transforms.dicom.planes import Scan, as_channels
 from transforms.dicom.preview import preview_of
 from transforms.dicom.records import Record
-from transforms.dicom.series import Packed, id_of, try_each
+from transforms.dicom.series import id_of, try_each
 from transforms.dicom.settings import DicomSettings
 from transforms.dicom.units import Work
 from transforms.run import Run
@@ -27,8 +27,8 @@ from transforms.run import Run
 _MISSING_ITEM = {"float": math.nan, "bytes": ""}
 
 
-def decode_unit(run: Run, batch: Batch, packed: Packed[Work]) -> Batch:
-    work, settings = packed.unpack(), run.settings
+def decode_unit(run: Run, batch: Batch, work: Work) -> Batch:
+    settings = run.settings
     block, errors = _read_block(list(work.frames.values()))
     batch = replace(
         batch, outcomes=tuple(o.stopped(errors[o.source]) if o.source in errors else o for o in batch.outcomes)

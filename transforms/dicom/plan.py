@@ -16,8 +16,9 @@ from transforms.dicom.append import choose_records, stamp_files
 from transforms.dicom.cohort import Cohort, Place, SeriesLabels
 from transforms.dicom.geometry import check_stack
 from transforms.dicom.records import Record, Stacks, list_records
-from transforms.dicom.series import Packed, Series, keywords
+from transforms.dicom.series import Series, keywords
 from transforms.labels import Labels
+from transforms.packed import Packed, PicklesPacked
 from transforms.run import Run
 
 _BEYOND_LIMIT = SourceError("limit", "Its series lies beyond --limit.", "skipped")
@@ -25,7 +26,7 @@ _THINNED = SourceError("thinned", "Left out of the train split by --keep_fractio
 
 
 @dataclass(frozen=True)
-class SeriesPlan:
+class SeriesPlan(PicklesPacked):
     """Follows the protocol of `transforms.thin.Plan`."""
 
     key: str
@@ -37,10 +38,6 @@ class SeriesPlan:
     features: Mapping[str, Feature] = field(default_factory=dict)
     keywords: tuple[str, ...] = ()
     remade: Sequence[Record] = ()  # in the dataset already, so not to be thinned again
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Plans wait in a shuffle while --balance counts them."""
-        return _unpack_plan, (Packed(vars(self)),)
 
     @property
     def split(self) -> str:
@@ -61,10 +58,6 @@ class SeriesPlan:
     def paths(self, records: Sequence[Record]) -> dict[str, None]:
         """The files that these records account for, in order."""
         return {path: None for record in records for path in record.paths(self.stacks)}
-
-
-def _unpack_plan(fields: Packed[dict[str, Any]]) -> SeriesPlan:
-    return SeriesPlan(**fields.unpack())
 
 
 def plan_series(run: Run, packed: Packed[Series], labels: Labels, cohort: Cohort) -> Iterator[SeriesPlan]:

@@ -1,14 +1,12 @@
 """From listed files to series: each header is parsed once, and what planning needs of it is grouped and ordered."""
 
 import functools
-import pickle
 import posixpath
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
@@ -27,6 +25,7 @@ from transforms.batch import Outcome
 from transforms.dicom.settings import DicomSettings
 from transforms.earlier import Earlier, Settled
 from transforms.labels import Labels
+from transforms.packed import Packed
 from transforms.run import Run, digest
 
 T = TypeVar("T")
@@ -38,16 +37,6 @@ _REMOTE_READS = 8
 _TRIAL_FILES_PER_SERIES = 5000
 
 Chunk = list[tuple[FileInfo, Settled | None]]
-
-
-class Packed(Generic[T]):
-    """Crosses a shuffle compressed: the headers of a series are nearly alike, and there may be millions."""
-
-    def __init__(self, value: T) -> None:
-        self._data = zlib.compress(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), 1)
-
-    def unpack(self) -> T:
-        return pickle.loads(zlib.decompress(self._data))
 
 
 @dataclass

@@ -25,6 +25,7 @@ WINDOWS = {
     "subdural": (-20, 180),
 }
 MAX_OUTPUT_SIDE = 8192
+_MODALITY_CODES = {"MRI": "MR", "PET": "PT", "SPECT": "NM", "XRAY": "DX,CR", "X-RAY": "DX,CR"}
 _MAX_CHANNELS = 128
 _RSNA = {"size": "224", "interpolation": "linear", "aspect": "stretch", "floor": -1000, "window": "-1000:400"}
 _WINDOW_NAMES = ", ".join(f"{name} ({low}:{high})" for name, (low, high) in WINDOWS.items())
@@ -169,6 +170,8 @@ class DicomSettings(SplitSettings, LabelSettings, ScanSettings):
     def _check_selection(self) -> None:
         if not self.modality:
             raise UsageError("--modality needs at least one, such as CT.")
+        if named := [name for name in self.modalities() if name in _MODALITY_CODES]:
+            raise UsageError(f"--modality takes DICOM's codes: {_MODALITY_CODES[named[0]]} for {named[0]}.")
         others = sorted(set(self.modalities()) - {"CT"})
         if others and (named := [name for name in _windows(self.window) if name in WINDOWS]):
             raise UsageError(f"--window={named[0]} is in HU, which {others[0]} lacks. Use header or LOW:HIGH.")

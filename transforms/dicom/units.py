@@ -16,7 +16,6 @@ from transforms.dicom.geometry import record_shape
 from transforms.dicom.plan import SeriesPlan
 from transforms.dicom.preview import describe_stack
 from transforms.dicom.records import Record
-from transforms.dicom.series import Packed
 from transforms.dicom.settings import DicomSettings
 from transforms.run import Run
 
@@ -69,7 +68,7 @@ def cut_units(run: Run, plan: SeriesPlan) -> Iterator[Unit]:
             )
             preview = describe_stack(stack) if position == len(chunks) // 2 else None
             work = Work(records, frames, len(stack), plan.keywords, preview)
-            yield Unit(batch, Packed(work), len(records), len(records) * sizes[number])
+            yield Unit(batch, work, len(records), len(records) * sizes[number])
 
 
 def _record_bytes(stack: Sequence[Frame], settings: DicomSettings) -> int:

@@ -41,6 +41,7 @@ def test_defaults_follow_what_was_given(given, expected):
         ({"window": "400:40"}, "LOW below HIGH"),
         ({"window": "lung", "dtype": "int16"}, "cannot hold"),
         ({"window": "lung", "modality": "MR"}, "is in HU"),
+        ({"modality": "mri"}, "MR for MRI"),
         ({"window": "lung,pe", "channels": 3}, "repeats one channel"),
         ({"window": "lung,pe", "encoding": "jpeg"}, "2 channels"),
         ({"encoding": "png"}, "needs --window"),
