@@ -81,6 +81,8 @@ class Dataset:
         """The record at a position, or the selection that a slice names."""
         if isinstance(position, slice):
             return Dataset(self.folder, self.manifest, self.index.take(np.arange(*position.indices(len(self)))))
+        if isinstance(position, str):
+            raise TypeError(f"A dataset is indexed by position. For a split, call .split({position!r}).")
         if not -len(self) <= operator.index(position) < len(self):
             raise IndexError(f"There is no record {position} among {len(self)}.")
         return next(self._records(np.array([position % len(self)])))

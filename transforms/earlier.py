@@ -8,12 +8,15 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from imaging_io import storage
 from imaging_io.errors import UsageError
+from imaging_io.index import read_index_file
 from imaging_io.ledger import Row, read_ledger
 from imaging_io.manifest import Feature, Manifest, merge_features
+from imaging_io.tables import find_column
 from transforms.run import Run, digest
 from transforms.splits import Placement, with_aliases
 
@@ -72,6 +75,13 @@ class Earlier:
         return with_aliases(
             {row["group"]: Placement(row["split"], row.get("fold")) for row in rows}, self.manifest.facts
         )
+
+    def values_in(self, split: str, column: str) -> Iterator[Any]:
+        """A feature's value in each record of a split."""
+        if self.manifest and (name := find_column(column, self.manifest.features)):
+            for path in self.manifest.index:
+                table = read_index_file(self._folder, self.manifest, path)
+                yield from table.filter(pc.field("split") == split)[name].to_pylist()
 
     def settled(self, source: str) -> Settled | None:
         """None for a new source, and for a failed or skipped one, which gets another try."""

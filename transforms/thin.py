@@ -10,6 +10,7 @@ import numpy as np
 from imaging_io.errors import UsageError
 from imaging_io.tables import find_column
 from transforms.cohort import CohortSettings, is_class
+from transforms.earlier import Earlier
 from transforms.job_settings import DatasetSettings
 from transforms.label_settings import TRAIN, KeepRule
 from transforms.run import Run
@@ -84,13 +85,19 @@ def count_classes(plan: Any, column: str) -> Iterator[tuple[str, dict[Any, int]]
 
 
 def _quotas(run: Run, counts: Iterable[tuple[str, Mapping[Any, int]]], column: str) -> Iterator[Any]:
-    yield share_quotas(counts, column, run.settings.seed)
+    held = {_class_of(value) for value in Earlier(run).values_in(TRAIN, column)} - {None}
+    yield share_quotas(counts, column, run.settings.seed, held)
 
 
-def share_quotas(counts: Iterable[tuple[str, Mapping[Any, int]]], column: str, seed: int) -> Any:
-    """How many records of each class each plan keeps: in proportion, and adding up to exactly the rarest class."""
+def share_quotas(
+    counts: Iterable[tuple[str, Mapping[Any, int]]], column: str, seed: int, held: Iterable[Any] = ()
+) -> Any:
+    """How many records of each class each plan keeps: in proportion, and adding up to exactly the rarest class.
+
+    `held` are the classes of the dataset that is appended to. It stays balanced only if each of them gains as many.
+    """
     ordered = sorted(counts, key=lambda item: (draw(seed, "quota", item[0]), item[0]))
-    totals: Counter[Any] = Counter()
+    totals = Counter(dict.fromkeys(held, 0))
     for _, classes in ordered:
         totals.update(classes)
     if len(totals) == 1:
@@ -124,11 +131,11 @@ def record_classes(plan: Plan, column: str) -> list[Any]:
     """Each record's class. A volume with a label for each slice counts as the highest of them."""
     labels = plan.record_labels()
     name = find_column(column, labels[0]) if labels else None
-    values = (record.get(name or column) for record in labels)
-    return [
-        max((item for item in value if item is not None), default=None) if isinstance(value, list | tuple) else value
-        for value in values
-    ]
+    return [_class_of(record.get(name or column)) for record in labels]
+
+
+def _class_of(value: Any) -> Any:
+    return max((item for item in value if item is not None), default=None) if isinstance(value, list | tuple) else value
 
 
 def _keep(plan: _Plan, mask: np.ndarray) -> _Plan:

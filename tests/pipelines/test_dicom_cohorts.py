@@ -141,6 +141,20 @@ def test_append_remakes_a_series_only_if_its_slices_move(tmp_path, kept_bytes, s
     open_dataset(str(output.folder)).verify()
 
 
+def test_an_append_keeps_every_class_balanced(tmp_path):
+    grades = {1: "a", 2: "b", 3: "c", 4: "a", 5: "b"}
+    labels = write_table(
+        tmp_path / "l.csv", ["StudyInstanceUID", "grade"], [[f"1.2.{n}", g] for n, g in grades.items()]
+    )
+    flags = {"input": tmp_path / "in", "labels_csv": labels, "balance": "grade", "mode": "append"}
+    for numbers in ([1, 2, 3], [4, 5]):
+        for number in numbers:
+            write_series(tmp_path / "in", number, 2)
+        output = run_job(dicom, tmp_path / "out", **flags)
+        assert Counter(row["grade"] for row in index(output)) == {"a": 2, "b": 2, "c": 2}
+    assert output.verdicts["4-0.dcm"] == ("skipped", "thinned")
+
+
 def test_a_limit_does_not_hide_an_earlier_failure(tmp_path):
     write_series(tmp_path / "in", 2, 1, RescaleSlope=None)
     run_job(dicom, tmp_path / "out", 3, input=tmp_path / "in")
