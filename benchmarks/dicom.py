@@ -7,13 +7,14 @@ import argparse
 import functools
 import shutil
 import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from pydicom import uid
 
 from benchmarks.dicom_floor import floor_ms
 from benchmarks.dicom_inputs import real_slices, write_labels, write_scans
-from benchmarks.measure import ROOT, Cost, measure, microtome, print_table
+from benchmarks.measure import ROOT, Cost, in_turns, measure, microtome, print_table
 
 _TINY = 25  # slices in the run whose cost counts as start-up
 SYNTAXES = {
@@ -36,7 +37,14 @@ def _measure(command: list, work: Path, repeats: int) -> Cost:
 
 def _peer(options: argparse.Namespace, work: Path, name: str, scans: Path, labels: object) -> Cost:
     script = ROOT / "benchmarks" / "peers" / "ct_recipes.py"
-    return _measure([options.peer_python, script, name, scans, labels, work / "out"], work, options.repeats)
+    return _measure([options.peer_python, script, name, scans, labels, work / "out"], work, 1)
+
+
+def _race(tools: Mapping[str, Callable[[Path], Cost]], tiny: Path, full: Path, repeats: int) -> dict[str, Cost]:
+    """Each tool's cost, less its start-up."""
+    runs = {(name, scans): functools.partial(tool, scans) for name, tool in tools.items() for scans in (tiny, full)}
+    costs = in_turns(runs, repeats)
+    return {name: costs[name, full].less(costs[name, tiny]) for name in tools}
 
 
 def speed(options: argparse.Namespace, work: Path) -> None:
@@ -44,7 +52,7 @@ def speed(options: argparse.Namespace, work: Path) -> None:
     labels, rows = write_labels(work / "labels.csv", options.slices), []
 
     def ours(scans: Path, **flags: object) -> Cost:
-        return _job(work, scans, options.repeats, labels_csv=labels, preset="rsna", **flags)
+        return _job(work, scans, labels_csv=labels, preset="rsna", **flags)
 
     def peer(name: str, scans: Path) -> Cost:
         return _peer(options, work, name, scans, labels)
@@ -57,7 +65,7 @@ def speed(options: argparse.Namespace, work: Path) -> None:
     for syntax in ("JPEG Lossless", "uncompressed"):
         templates = real_slices(options.data, SYNTAXES[syntax])
         tiny, full = write_scans(work / "tiny", templates, _TINY), write_scans(work / "full", templates, options.slices)
-        costs = {name: tool(full).less(tool(tiny)) for name, tool in tools.items()}
+        costs = _race(tools, tiny, full, options.repeats)
         per_slice = 1000 / (options.slices - _TINY)
         for name, cost in costs.items():
             times = cost.cpu * per_slice, cost.wall * per_slice, cost.cpu / costs["Microtome"].cpu
@@ -89,10 +97,10 @@ def resampling(options: argparse.Namespace, work: Path) -> None:
     """Volumes of 250 slices to 1 mm voxels, beside MONAI's load and Spacing."""
     templates = real_slices(options.data, SYNTAXES["JPEG Lossless"])
     tiny, full = write_scans(work / "tiny", templates, _TINY), write_scans(work / "volumes", templates, 1000)
-    tools = {"Microtome": functools.partial(_job, work, repeats=options.repeats, unit="volume", spacing=1)}
+    tools = {"Microtome": functools.partial(_job, work, unit="volume", spacing=1)}
     if options.peer_python:
         tools["MONAI (no writing)"] = lambda scans: _peer(options, work, "monai_volumes", scans, "")
-    costs = {name: tool(full).less(tool(tiny)) for name, tool in tools.items()}
+    costs = _race(tools, tiny, full, options.repeats)
     rows = [[name, cost.cpu * 1000 / (1000 - _TINY), round(cost.peak_mb)] for name, cost in costs.items()]
     print_table(["--unit=volume --spacing=1", "CPU ms a slice", "peak MB"], rows)
 

@@ -6,10 +6,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+K = TypeVar("K")
 ROOT = Path(__file__).resolve().parent.parent
 _ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1"
@@ -46,6 +47,16 @@ def measure(command: Sequence[object], repeats: int = 1, before: Callable[[], ob
         os.sync()  # so that no run pays for writing out the last one's files
         _warm(words := [str(word) for word in command])
         runs.append(_run(words))
+    return _median(runs)
+
+
+def in_turns(tools: Mapping[K, Callable[[], Cost]], repeats: int) -> dict[K, Cost]:
+    """Each tool's median cost. They take turns, so that a slow spell of the machine hurts all alike."""
+    rounds = [{name: tool() for name, tool in tools.items()} for _ in range(repeats)]
+    return {name: _median([costs[name] for costs in rounds]) for name in tools}
+
+
+def _median(runs: Sequence[Cost]) -> Cost:
     return Cost(*(statistics.median(run[field] for run in runs) for field in range(4)), runs[-1].output)
 
 

@@ -7,13 +7,15 @@ import argparse
 import re
 import shutil
 import sys
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 
-from benchmarks.measure import ROOT, Cost, measure, microtome, print_table
+from benchmarks.measure import ROOT, Cost, in_turns, measure, microtome, print_table
 from benchmarks.slide_floor import floor_ms
 from benchmarks.slide_inputs import cohort, for_openslide, slide
 from imaging_io import open_dataset
@@ -38,49 +40,64 @@ VARIANTS = [
 
 
 class Result(NamedTuple):
-    cost: Cost
-    samples: int
+    whole: Cost
+    start_up: Cost
 
-    def ms_each(self, start_up: "Result") -> float:
-        return 1000 * (self.cost.cpu - start_up.cost.cpu) / (self.samples - start_up.samples)
+    @property
+    def net(self) -> Cost:
+        return self.whole.less(self.start_up)
+
+    @property
+    def samples(self) -> int:
+        return _samples(self.whole)
+
+    @property
+    def ms_each(self) -> float:
+        return 1000 * self.net.cpu / (self.samples - _samples(self.start_up))
+
+
+def _samples(cost: Cost) -> int:
+    return int(re.findall(r"samples=(\d+)", cost.output)[-1])
 
 
 class Bench:
-    def __init__(self, data: Path, peers: dict[str, str], repeats: int, python: str) -> None:
-        self.python = python
-        self.data, self.peers, self.repeats, self.output = data, peers, repeats, data / "output"
-        self.start_up = self.ours(slide(data, "tiny"))
+    def __init__(self, data: Path, peers: dict[str, str], repeats: int, python: str, spark_jar: str | None) -> None:
+        self.data, self.peers, self.repeats, self.python, self.spark_jar = data, peers, repeats, python, spark_jar
+        self.output, self.tiny = data / "output", slide(data, "tiny")
 
     def clear(self) -> None:
         shutil.rmtree(self.output, ignore_errors=True)
 
-    def ours(self, slides: Path, **flags: object) -> Result:
-        command = microtome("wsi", self.python, input=slides, output=self.output, **flags)
-        cost = measure(command, self.repeats, self.clear)
-        return Result(cost, len(open_dataset(self.output)))
+    def ours(self, slides: Path, **flags: object) -> Cost:
+        cost = measure(microtome("wsi", self.python, input=slides, output=self.output, **flags), before=self.clear)
+        return cost._replace(output=f"samples={len(open_dataset(self.output))}")
 
-    def peer(self, name: str, path: Path) -> Result:
+    def peer(self, name: str, path: Path) -> Cost:
         script = [self.peers[name], PEERS / f"run_{name}.py"] if name in self.peers else []
         script = script or [sys.executable, "-m", f"benchmarks.peers.run_{name}"]
-        cost = measure([*script, path, self.output], self.repeats, self.clear)
-        return Result(cost, int(re.findall(r"samples=(\d+)", cost.output)[-1]))
+        return measure([*script, path, self.output], before=self.clear)
+
+    def race(self, path: Path, tools: Mapping[str, Callable[[Path], Cost]]) -> dict[str, Result]:
+        """The last tool's dataset stays in the output folder."""
+        runs = {(name, at): partial(tool, at) for name, tool in tools.items() for at in (self.tiny, path)}
+        costs = in_turns(runs, self.repeats)
+        return {name: Result(costs[name, path], costs[name, self.tiny]) for name in tools}
 
     def beside_floor(self, path: Path, **flags: object) -> list[object]:
-        result = self.ours(path, **flags)
-        each, floor = result.ms_each(self.start_up), floor_ms(min(path.glob("*"), default=path), self.output)
-        return [result.samples, result.cost.wall, each, floor, each / floor, round(result.cost.peak_mb)]
+        (result,) = self.race(path, {"": partial(self.ours, **flags)}).values()
+        each, floor = result.ms_each, floor_ms(min(path.glob("*"), default=path), self.output)
+        return [result.samples, result.whole.wall, each, floor, each / floor, round(result.whole.peak_mb)]
 
     def headline(self) -> None:
-        path, tiny = slide(self.data, "40x"), slide(self.data, "tiny")
-        ours = self.ours(path)
-        each = ours.ms_each(self.start_up)
+        path = slide(self.data, "40x")
+        results = self.race(path, {name: partial(self.peer, name) for name in self.peers} | {"Microtome": self.ours})
         print("Against the truth mask: precision {:.4f}, recall {:.4f}\n".format(*self.agreement(path)))
-        rows = [["Microtome", ours.samples, ours.cost.wall, ours.cost.cpu, each, "", ""]]
-        for name in self.peers:
-            start_up, result = self.peer(name, tiny), self.peer(name, path)
-            theirs, (wall, cpu, *_) = result.ms_each(start_up), result.cost
-            rows.append([name, result.samples, wall, cpu, theirs, wall / ours.cost.wall, theirs / each])
-        print_table(["tool", "samples", "wall s", "CPU s", "CPU ms a sample", "wall ratio", "CPU ratio"], rows)
+        ours = results["Microtome"]
+        rows = [
+            [name, r.samples, r.whole.wall, r.whole.wall / ours.whole.wall, r.ms_each, r.ms_each / ours.ms_each]
+            for name, r in results.items()
+        ]
+        print_table(["tool", "samples", "wall s", "times ours", "CPU ms a sample", "times ours"], rows)
 
     def agreement(self, path: Path) -> tuple[float, float]:
         truth = cv2.imread(str(path.with_suffix(".mask.png")), cv2.IMREAD_GRAYSCALE) > 0
@@ -101,17 +118,23 @@ class Bench:
         print_table(["flags", *_FLOOR_COLUMNS], [[k, *self.beside_floor(path, **flags)] for k, flags in named.items()])
 
     def scaling(self) -> None:
-        slides, tiny = cohort(self.data, "40x", 6), slide(self.data, "tiny")
-        one, two = (self.ours(slides, workers=n).cost.less(self.ours(tiny, workers=n).cost).wall for n in (1, 2))
-        print_table(["cohort", "1 worker, s", "2 workers, s", "ratio"], [["6 slides", one, two, one / two]])
+        tools = {f"--workers={count}": partial(self.ours, workers=count) for count in (1, 2)}
+        if self.spark_jar:
+            spark = {"runner": "SparkRunner", "spark_master_url": "local[2]", "spark_job_server_jar": self.spark_jar}
+            tools["Spark, local[2]"] = partial(self.ours, **spark)
+        results = self.race(cohort(self.data, "40x", 6), tools)
+        one = results["--workers=1"].net.wall
+        rows = [[name, r.start_up.wall, r.net.wall, one / r.net.wall] for name, r in results.items()]
+        print_table(["6 slides", "start-up, wall s", "the rest", "speed, times one worker's"], rows)
 
     def tupac(self) -> None:
-        path, tiny = slide(self.data, "classic"), slide(self.data, "tiny")
-        ours, start_up = self.ours(path, preset="tupac"), self.ours(tiny, preset="tupac")
-        theirs = self.peer("classic_slide", path)
-        each, plain = ours.ms_each(start_up), theirs.ms_each(self.peer("classic_slide", tiny))
-        rows = [["--preset=tupac", ours.samples, each, ""], ["the plain recipe", theirs.samples, plain, plain / each]]
-        print_table(["tool", "samples", "CPU ms a sample", "ratio"], rows)
+        tools = {
+            "the plain recipe": partial(self.peer, "classic_slide"),
+            "Microtome": partial(self.ours, preset="tupac"),
+        }
+        results = self.race(slide(self.data, "classic"), tools)
+        rows = [[name, r.samples, r.ms_each, r.ms_each / results["Microtome"].ms_each] for name, r in results.items()]
+        print_table(["tool", "samples", "CPU ms a sample", "times ours"], rows)
 
     def growth(self) -> None:
         """Many small slides with a table, so that the cost of each slide shows."""
@@ -120,9 +143,11 @@ class Bench:
             slides, table = cohort(self.data, "speck", count), self.data / "labels.csv"
             lines = (f"{path.stem},P{number // 2},{number // 2 % 3}\n" for number, path in enumerate(slides.iterdir()))
             table.write_text("slide,patient,grade\n" + "".join(lines))
-            cost = self.ours(slides, labels_csv=table, splits="train=0.8,test=0.2", stratify="grade").cost
-            each, report = cost.less(self.start_up.cost).cpu * 1000 / count, self.output / "report.html"
-            rows.append([f"{count:,}", each, round(cost.peak_mb), report.stat().st_size / 1e6])
+            cost = self.ours(slides, labels_csv=table, splits="train=0.8,test=0.2", stratify="grade")
+            report_mb = (self.output / "report.html").stat().st_size / 1e6
+            rows.append(
+                [f"{count:,}", cost.less(self.ours(self.tiny)).cpu * 1000 / count, round(cost.peak_mb), report_mb]
+            )
         print_table(["slides", "CPU ms a slide", "peak MB", "report MB"], rows)
 
     def launch(self) -> None:
@@ -148,11 +173,12 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=ROOT / "build" / "bench", help="where slides are made and kept")
     parser.add_argument("--lazyslide", metavar="PYTHON", help="an interpreter with peers/lazyslide.txt")
     parser.add_argument("--slideflow", metavar="PYTHON", help="an interpreter with peers/slideflow.txt")
+    parser.add_argument("--spark_jar", help="a job server, for `scaling`; it listens on every interface")
     parser.add_argument("--python", default=sys.executable, help="the interpreter that runs Microtome")
     parser.add_argument("--repeats", type=int, default=3, help="of each command; the median counts")
     args = parser.parse_args()
     peers = {name: python for name in ("lazyslide", "slideflow") if (python := getattr(args, name))}
-    bench = Bench(args.data.resolve(), peers, args.repeats, args.python)
+    bench = Bench(args.data.resolve(), peers, args.repeats, args.python, args.spark_jar)
     for section in args.sections or SECTIONS:
         getattr(bench, section)()
     bench.clear()
