@@ -106,6 +106,8 @@ def _own_the_process() -> None:
     """Set-up that only a command may do, and a caller in Python would not expect."""
     signal.signal(signal.SIGTERM, _interrupt)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Workers reuse their heap, so huge pages spare few faults, and on a virtual machine they are slow to come by.
+    os.environ.setdefault("NUMPY_MADVISE_HUGEPAGE", "0")
     gc.disable()  # Beam's import makes no garbage, but sets off many collections
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
 

@@ -166,7 +166,7 @@ class Painter:
 
 
 def _allocate(boxes: list[list[int]]) -> list[Patch]:
-    """One allocation for all, which gets huge pages where each box alone would fault page by page."""
+    """One allocation for all, which is cheaper than one for each box."""
     memory = np.empty(sum(w * h * 3 for _, _, w, h in boxes), np.uint8)
     patches, start = [], 0
     for _, _, w, h in boxes:

@@ -16,8 +16,14 @@ class DensityMap:
         self._on_logs = affine(matrix, np.log(white) - matrix @ np.log1p(glass))
 
     def __call__(self, image: np.ndarray) -> np.ndarray:
-        logs = cv2.LUT(cv2.min(image, self._glass), _LOG_LEVELS)  # one table for all channels is the faster kind
-        return expose(cv2.transform(logs, self._on_logs))
+        return expose(cv2.transform(_log1p(cv2.min(image, self._glass)), self._on_logs))
+
+
+def _log1p(levels: np.ndarray) -> np.ndarray:
+    if not cv2.ipp.useIPP():  # only Intel's logarithm, which x86 wheels have, is known to beat a table
+        return cv2.LUT(levels, _LOG_LEVELS)
+    raised = cv2.add(levels, (1.0, 1.0, 1.0, 0.0), dtype=cv2.CV_32F)
+    return cv2.log(raised, raised)
 
 
 def expose(log_levels: np.ndarray) -> np.ndarray:

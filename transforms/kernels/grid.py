@@ -11,7 +11,8 @@ import cv2
 import numpy as np
 
 # A band of fewer rows than this decodes too many stored tiles twice, at its edges, so it is cut into blocks instead.
-_MIN_BAND_ROWS, _BLOCK_ROWS = 4, 12
+_MIN_BAND_ROWS = 4
+_BLOCK_ROWS = 15  # after which the grid meets the edges of Aperio's 240 px tiles again, so a cut there is free
 
 
 @dataclass(frozen=True)
@@ -94,18 +95,22 @@ class Grid:
         steps = (2 * np.arange(count) + 1) * len(cells) // (2 * count)
         return np.sort(np.argsort(curve, kind="stable")[steps])
 
-    def cut(self, cells: np.ndarray, max_tiles: int) -> list[np.ndarray]:
+    def cut(self, cells: np.ndarray, max_tiles: int, prefer_bands: bool = False) -> list[np.ndarray]:
         """Cuts sorted cells into compact pieces of at most `max_tiles` whole tiles. Returns positions in `cells`.
 
-        Full-width bands come first, since a row of stored tiles lies together in the file.
+        Blocks decode the fewest stored tiles twice. Full-width bands take the fewest reads, since rows lie together.
         """
         tiles, tile_of_cell = np.unique(cells // self.samples_per_tile, return_inverse=True)
         rows, columns = np.divmod(tiles, max(self.shape[0], 1))
         piece_of_tile, pieces, start = np.empty(len(tiles), int), 0, 0
+        height = min(_BLOCK_ROWS, round(max_tiles**0.5))
+        step = 1 if prefer_bands else height  # pieces end at multiples of this many rows
         while start < len(tiles):
-            end = len(tiles) if start + max_tiles >= len(tiles) else np.searchsorted(rows, rows[start + max_tiles])
-            if end < len(tiles) and rows[end] - rows[start] < _MIN_BAND_ROWS:
-                end = np.searchsorted(rows, rows[start] + min(_BLOCK_ROWS, round(max_tiles**0.5)))
+            end = len(tiles)
+            if start + max_tiles < end:
+                last = rows[start + max_tiles] // step * step
+                is_thin = last - rows[start] < (_MIN_BAND_ROWS if prefer_bands else 1)
+                end = int(np.searchsorted(rows, (rows[start] + height) // step * step if is_thin else last))
             blocks = -(-(end - start) // max_tiles)
             by_column = start + np.argsort(columns[start:end], kind="stable")
             piece_of_tile[by_column] = pieces + np.arange(end - start) * blocks // (end - start)

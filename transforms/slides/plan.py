@@ -10,7 +10,7 @@ import numpy as np
 
 from imaging_io.errors import SourceError
 from imaging_io.slides import Slide
-from imaging_io.storage import FileInfo
+from imaging_io.storage import FileInfo, is_remote
 from transforms.batch import BATCH_BYTES, Batch
 from transforms.slides.scale import Scale
 
@@ -86,7 +86,7 @@ class SlidePlan:
         if not self.scale:
             return []
         tile_bytes = 3 * max(math.prod(self.scale.grid.tile_box_size), self.scale.grid.tile_size**2)
-        return self.scale.grid.cut(self.cells, max(1, BATCH_BYTES // tile_bytes))
+        return self.scale.grid.cut(self.cells, max(1, BATCH_BYTES // tile_bytes), is_remote(self.files[0].path))
 
 
 def read_tiles(slide: Slide, scale: Scale, tiles: np.ndarray) -> list[np.ndarray | None]:

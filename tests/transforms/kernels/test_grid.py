@@ -37,11 +37,11 @@ def test_tiles_are_whole_fill_the_slide_and_do_not_drift(grid):
 
 
 @seeded
-@given(grids(), st.integers(1, 400), st.floats(0, 1), st.integers(0, 9))
-def test_pieces_hold_each_cell_once_and_no_tile_is_cut(grid, max_tiles, share, seed):
+@given(grids(), st.integers(1, 400), st.floats(0, 1), st.integers(0, 9), st.booleans())
+def test_pieces_hold_each_cell_once_and_no_tile_is_cut(grid, max_tiles, share, seed, prefer_bands):
     cells = grid.cells(all_tiles(grid))
     cells = cells[np.random.default_rng(seed).random(len(cells)) < share]
-    pieces = grid.cut(cells, max_tiles)
+    pieces = grid.cut(cells, max_tiles, prefer_bands)
     assert sorted(at for piece in pieces for at in piece) == list(range(len(cells)))
     tiles = [set(cells[piece] // grid.samples_per_tile) for piece in pieces]
     assert all(0 < len(some) <= max_tiles for some in tiles)
@@ -65,6 +65,7 @@ def test_a_spread_reaches_every_part_even_when_the_step_is_a_whole_row():
     assert len(set(zip(rows // 4, columns // 4, strict=True))) == 16
 
 
-def test_a_very_wide_slide_is_cut_into_blocks_and_not_strips():
-    grid = Grid((0, 0), (16 * 600, 16 * 48), (1, 1), (1, 1), 16, 16, 0)
-    assert {len(set(piece // 600)) for piece in grid.cut(all_tiles(grid), 341)} == {12}
+@pytest.mark.parametrize(("columns", "prefer_bands", "height"), [(600, True, 15), (68, True, 5), (68, False, 15)])
+def test_bands_give_way_to_blocks_on_a_disk_or_a_very_wide_slide(columns, prefer_bands, height):
+    grid = Grid((0, 0), (16 * columns, 16 * 45), (1, 1), (1, 1), 16, 16, 0)
+    assert {len(set(piece // columns)) for piece in grid.cut(all_tiles(grid), 341, prefer_bands)} == {height}
