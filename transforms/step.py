@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import pickle
 import platform
 import weakref
@@ -72,6 +73,7 @@ def _tune_process() -> None:
     # The runner supplies the parallelism; libraries' own threads would only compete with it.
     cv2.setNumThreads(1)
     threadpoolctl.threadpool_limits(1)
+    gc.set_threshold(20_000)  # a batch makes many small objects, and no cycles
     if platform.libc_ver()[0] == "glibc":
         # Reuse one batch's memory for the next. Handing it back costs a page fault for every 4 KB of pixels.
         libc = ctypes.CDLL(None)

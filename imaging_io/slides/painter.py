@@ -1,5 +1,6 @@
 """Assembles boxes of pixels from stored tiles, decoding each tile once."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -57,13 +58,13 @@ class Painter:
         """The pixels of each (x, y, width, height)."""
         patches = _allocate(boxes)
         (width, height), (tile_width, tile_height) = plane.size, plane.tile
-        touching = defaultdict(list)
+        touching, cuts = defaultdict(list), functools.cache(_cuts)  # boxes share their rows and columns
         for (x, y, w, h), patch in zip(boxes, patches, strict=True):
             left, top, right, bottom = max(x, 0), max(y, 0), min(x + w, width), min(y + h, height)
             if (right - left, bottom - top) != (w, h):
                 patch.pixels[:] = self._blank(w, 1)
-            columns = _cuts(left, right, x, tile_width)
-            for row, rows_in_box, rows_in_tile in _cuts(top, bottom, y, tile_height):
+            columns = cuts(left, right, x, tile_width)
+            for row, rows_in_box, rows_in_tile in cuts(top, bottom, y, tile_height):
                 for column, in_box, in_tile in columns:
                     touching[row, column].append((patch, (rows_in_box, in_box), (rows_in_tile, in_tile)))
         cells = sorted(touching)
@@ -79,6 +80,11 @@ class Painter:
         # The codec shrinks as far as the seams between tiles stay on whole pixels, and averaging does the rest.
         seams = (side for side, count in zip(level.tile, level.grid, strict=True) if count > 1)
         scale = math.gcd(plane.reduction, 8, *seams)
+        scaled = level.plane(plane.level, scale)
+        if scale == plane.reduction:  # as it nearly always is
+            stored = self._source.fetch(plane.level, [row * columns + column for row, column in cells])
+            yield from (self._stored_tile(scaled, *cell, data) for cell, data in zip(cells, stored, strict=True))
+            return
         groups = [
             [
                 (row, column)
@@ -89,14 +95,10 @@ class Painter:
         ]
         numbers = [row * columns + column for group in groups for row, column in group]
         fetched = iter(self._source.fetch(plane.level, numbers))
-        scaled = level.plane(plane.level, scale)
         for group in groups:
             tiles = [self._stored_tile(scaled, row, column, next(fetched)) for row, column in group]
-            if scale == plane.reduction:
-                yield tiles[0]
-            else:
-                joined = _join(tiles, group[-1][1] - group[0][1] + 1)
-                yield joined.resized(lambda pixels: shrink(pixels, plane.reduction // scale))
+            joined = _join(tiles, group[-1][1] - group[0][1] + 1)
+            yield joined.resized(lambda pixels: shrink(pixels, plane.reduction // scale))
 
     def _stored_tile(self, plane: Plane, row: int, column: int, fetched: Any) -> Patch:
         """One stored tile, cropped to the plane."""

@@ -9,6 +9,7 @@ from stat import S_ISREG
 from typing import BinaryIO, NamedTuple
 
 TEMPORARY_SUFFIX = ".partial"
+_WRITE_BYTES = 2**18  # several records to a system call
 
 
 class FileInfo(NamedTuple):
@@ -63,7 +64,7 @@ def create(path: str) -> Iterator[BinaryIO]:
     os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
     temporary = f"{path}.{uuid.uuid4().hex[:8]}{TEMPORARY_SUFFIX}"
     try:
-        with open(temporary, "wb") as stream:
+        with open(temporary, "wb", buffering=_WRITE_BYTES) as stream:
             yield stream
         os.replace(temporary, path)
     except BaseException:
