@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,7 +10,9 @@ from stat import S_ISREG
 from typing import BinaryIO, NamedTuple
 
 TEMPORARY_SUFFIX = ".partial"
-_WRITE_BYTES = 2**18  # several records to a system call
+
+_LARGE_BYTES = 4 * 2**20
+_large_files: deque[str] = deque(maxlen=4)
 
 
 class FileInfo(NamedTuple):
@@ -64,12 +67,26 @@ def create(path: str) -> Iterator[BinaryIO]:
     os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
     temporary = f"{path}.{uuid.uuid4().hex[:8]}{TEMPORARY_SUFFIX}"
     try:
-        with open(temporary, "wb", buffering=_WRITE_BYTES) as stream:
+        with open(temporary, "wb") as stream:
             yield stream
         os.replace(temporary, path)
     except BaseException:
         delete([temporary])
         raise
+    _spare_page_cache(path)
+
+
+def _spare_page_cache(path: str) -> None:
+    """Has each large file written out in the background and then forgotten, so that the next reuses its memory.
+
+    Terabytes of output would otherwise evict everything else, and fresh pages cost more than the writing itself.
+    """
+    if not hasattr(os, "posix_fadvise") or os.path.getsize(path) < _LARGE_BYTES:
+        return
+    _large_files.append(path)
+    for recent in list(_large_files):  # the advice starts a file's writing, and drops what has been written
+        with suppress(OSError), open(recent, "rb", buffering=0) as stream:
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def delete(paths: Sequence[str]) -> None:
