@@ -96,7 +96,7 @@ def test_a_change_never_mixes_with_old_shards(cohort, change):
 
 def test_a_disk_that_takes_no_more_gives_an_error_and_no_dataset(cohort, capsys):
     with files_limited_to(20_000):
-        cohort.run(expect=1)
+        cohort.run("--workers=1", expect=1)  # another worker would be stopped in the middle of its own file
     error = capsys.readouterr().err.rpartition("error: ")[2]
     assert "File too large" in error and "resumes" in error
     assert not cohort.is_finished
