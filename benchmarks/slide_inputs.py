@@ -28,8 +28,8 @@ def slide(folder: Path, name: str) -> Path:
     path = folder / f"{name}.svs"
     if not path.with_suffix(".mask.png").exists():  # written last
         print(f"Making {path}", file=sys.stderr)
-        maker = Path(__file__).with_name("make_slide.py")
-        subprocess.run([sys.executable, maker, _tissue_source(folder), path, *RECIPES[name].split()], check=True)
+        maker = [sys.executable, "-m", "benchmarks.make_slide"]
+        subprocess.run([*maker, _tissue_source(folder), path, *RECIPES[name].split()], check=True)
     return path
 
 
