@@ -27,8 +27,12 @@ class CarriedOver:
             for row in (self._new_rows() if run.appending else ())
             if row["reason"] != "limit"  # which says nothing new of a source
         }
-        self._standing = {row["source"] for row in self._earlier.rows() if row["source"] not in is_whole}
-        self._remade = {row["source"] for row in self._earlier.rows() if row["records"] and row["source"] in is_whole}
+        self._standing, self._remade = set[str](), set[str]()
+        for row in self._earlier.rows():
+            if row["source"] not in is_whole:
+                self._standing.add(row["source"])
+            elif row["records"]:
+                self._remade.add(row["source"])
         if lost := [source for source in self._remade if not is_whole[source]]:
             raise _would_lose(min(lost))
 
