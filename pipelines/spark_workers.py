@@ -52,9 +52,11 @@ def work(control_address: str, worker_id: str) -> None:
     logging.getLogger("apache_beam.runners.worker").setLevel(logging.CRITICAL)
     logging.getLogger("apache_beam.runners.common").disabled = True
     logging.basicConfig()  # our own warnings keep the real stderr
-    with open(os.devnull, "w") as nowhere, redirect_stderr(nowhere), suppress(grpc.RpcError):
-        SdkHarness(control_address, worker_id=worker_id).run()
-    os._exit(0)  # without finishing a unit that Spark has given to another
+    with open(os.devnull, "w") as nowhere, redirect_stderr(nowhere):
+        with suppress(grpc.RpcError):
+            SdkHarness(control_address, worker_id=worker_id).run()
+        # Before stderr is back, since Beam's threads are still failing. A unit in hand is now another worker's.
+        os._exit(0)
 
 
 def _exit_with_pool() -> None:
