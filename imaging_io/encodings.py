@@ -12,6 +12,7 @@ from imaging_io.png import encode_png
 
 Encoded = bytes | memoryview
 
+AXES = ("depth", "height", "width", "channels")
 JPEG_QUALITY = 95
 PICTURE_ENCODINGS = ("jpeg", "png")
 _PICTURE_DTYPES = {"jpeg": ("uint8",), "png": ("uint8", "uint16")}
@@ -51,7 +52,7 @@ def stored_shape(shape: tuple[Any, ...], layout: str | None) -> tuple[Any, ...]:
 
 def image_shape(record: Any, axes: int) -> tuple[Any, ...]:
     """The sides of a record's image, or those columns of a table. `axes` is 4 for a volume, else 3."""
-    return tuple(record[name] for name in ("depth", "height", "width", "channels")[-axes:])
+    return tuple(record[name] for name in AXES[-axes:])
 
 
 def encode_image(image: np.ndarray, encoding: str, layout: str = "hwc") -> Encoded:

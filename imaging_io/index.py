@@ -1,9 +1,9 @@
 """Reading a dataset's index, and the images that its rows point to."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -26,18 +26,30 @@ def index_schema(manifest: Manifest) -> pa.Schema:
     return arrow_schema({name: f for name, f in manifest.features.items() if name != "image"} | INDEX_COLUMNS)
 
 
-def read_index_file(folder: str, manifest: Manifest, name: str) -> pa.Table:
-    """One file of the index, with all of the dataset's columns, whichever of them its own records had."""
-    path, schema = storage.join(folder, name), index_schema(manifest)
+def read_index_file(folder: str, manifest: Manifest, name: str, columns: Collection[str] | None = None) -> pa.Table:
+    """One file of the index, with these or all of the dataset's columns, whichever of them its own records had."""
+    path = storage.join(folder, name)
+    schema = pa.schema(field for field in index_schema(manifest) if columns is None or field.name in columns)
     try:
-        table = pq.ParquetFile(pa.BufferReader(storage.read_bytes(path))).read(use_threads=False)
+        file = pq.ParquetFile(pa.BufferReader(storage.read_bytes(path)))
+        present = set(file.schema_arrow.names) & set(schema.names)
+        table = file.read(present, use_threads=False)
     except (FileNotFoundError, pa.ArrowInvalid):
         raise UsageError(
             f"The index file {path} is missing or damaged. Copy the dataset again, or rebuild it."
         ) from None
-    present = set(table.column_names)
-    columns = [table[f.name].cast(f.type) if f.name in present else pa.nulls(len(table), f.type) for f in schema]
-    return pa.Table.from_arrays(columns, schema=schema)
+    arrays = [table[f.name].cast(f.type) if f.name in present else pa.nulls(len(table), f.type) for f in schema]
+    return pa.Table.from_arrays(arrays, schema=schema)
+
+
+def count_records(folder: str, manifest: Manifest, columns: Sequence[str]) -> Counter[tuple[Any, ...]]:
+    """The records of each combination of these columns' values. A column that the dataset lacks gives None."""
+    counts = Counter[tuple[Any, ...]]()
+    for name in manifest.index:
+        table = read_index_file(folder, manifest, name, columns)
+        values = (table[one].to_pylist() if one in table.column_names else [None] * len(table) for one in columns)
+        counts.update(zip(*values, strict=True))
+    return counts
 
 
 def read_index(folder: str, manifest: Manifest) -> pa.Table:

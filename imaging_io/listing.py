@@ -93,10 +93,7 @@ def _listed(list_path: str) -> Iterator[FileInfo]:
 
 def _matches(path: str) -> Iterator[FileInfo]:
     """The file or folder of that very name; failing that, what it matches as a glob."""
-    if file := storage.stat(path):
-        yield file
-        return
-    files = storage.walk(path)
+    files = storage.files_at(path)
     if first := next(files, None):
         yield first
         yield from files

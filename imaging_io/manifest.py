@@ -11,6 +11,7 @@ from imaging_io.errors import UsageError
 FORMAT_VERSION = 1
 MANIFEST_NAME = "dataset.json"
 WORK_FOLDER = "_work"
+MARKER = f"{WORK_FOLDER}/microtome"  # claims a folder for a dataset, from the start of its first run
 
 
 @dataclass(frozen=True)

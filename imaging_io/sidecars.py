@@ -23,8 +23,7 @@ _listings: dict[tuple[str, tuple[str, ...]], tuple[float, dict[str, list[FileInf
 
 def list_sidecars(folder: str, extensions: tuple[str, ...]) -> list[FileInfo]:
     """The files at or below `folder` with one of these extensions. To find none is a UsageError."""
-    path = storage.absolute(folder)
-    files = [single] if (single := storage.stat(path)) else storage.walk(path)
+    files = storage.files_at(storage.absolute(folder))
     found = [file for file in files if file.path.lower().endswith(extensions) and "/._" not in file.path]
     if not found:
         raise UsageError(

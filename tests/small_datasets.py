@@ -65,7 +65,7 @@ def write_dataset(
             )
         index.insert(0, f"index/{number}.parquet")
         pq.write_table(pa.Table.from_pylist(rows, arrow_schema(features | INDEX_COLUMNS)), folder / index[0])
-        ledger.append({"source": source, "status": "ok", "records": len(rows), "reason": "", "detail": "", "stamp": ""})
+        ledger.append({"source": source, "status": "ok", "records": len(rows), "reason": "", "detail": "", "stamp": []})
     write_ledger(str(folder / "index/sources.jsonl"), ledger)
     defaults = {
         "kind": "slides",

@@ -14,6 +14,14 @@ from transforms.packed import PicklesPacked
 BATCH_BYTES = 64 * 2**20
 
 
+class Stamp(NamedTuple):
+    """What a source was when it was read, so that `append` notices a change. Made by transforms.earlier.stamp."""
+
+    identity: str = ""
+    place: str = ""
+    frames: str = ""  # those of a multi-frame file that the dataset holds, as a hexadecimal mask; empty for all
+
+
 @dataclass(frozen=True)
 class Outcome:
     """What one unit has to say of one input file. A file's outcomes merge into its row of sources.csv.
@@ -26,7 +34,7 @@ class Outcome:
     status: str = "ok"
     reason: str = ""
     detail: str = ""
-    stamp: str = ""  # from transforms.earlier.stamp, so that `append` notices a change
+    stamp: Stamp = field(default_factory=Stamp)
     units: int = 1  # how many units speak of this file; with fewer receipts than that, it has failed
     merged: bool = False
     # Extra columns of sources.csv. Counts are summed over units; `planned` and `damaged` count samples.

@@ -123,6 +123,12 @@ def seat_subjects(
     return Seating(seats, features, facts)
 
 
+def keys_in_table(join: Join, settings: CohortSettings, rows: np.ndarray) -> list[str]:
+    """The keys of the patients and of the --group_by values in these rows."""
+    builder, nobody = _MemberBuilder((), join, settings), Subject("")
+    return [*builder.patient_keys(nobody, rows), *builder.ties(nobody, rows)]
+
+
 def _anchored(member: Member, subject: Subject) -> Member:
     """Lets an append know a slide again though the table now gives it another patient. A series has its study."""
     slide = subject.ids.get("slide")
@@ -164,8 +170,8 @@ class _MemberBuilder:
 
     def member(self, subject: Subject, rows: np.ndarray) -> Member:
         labelled = len(rows) > 0 if self.join else subject.labelled
-        keys = [] if self.settings.ignore_patients else self._patient_keys(subject, rows)
-        ties = self._ties(subject, rows)
+        keys = self.patient_keys(subject, rows)
+        ties = self.ties(subject, rows)
         kind = "series" if "series" in subject.ids else "slide"
         if not keys and not ties and labelled and self.divides:
             by_name = " take the patient from the name with --patient_regex," if kind == "slide" else ""
@@ -186,7 +192,9 @@ class _MemberBuilder:
     def _cells(self, column: str | None, rows: np.ndarray) -> list[str]:
         return sorted({*filter(None, self.join.texts(column, rows))}) if self.join and column else []
 
-    def _patient_keys(self, subject: Subject, rows: np.ndarray) -> list[str]:
+    def patient_keys(self, subject: Subject, rows: np.ndarray) -> list[str]:
+        if self.settings.ignore_patients:
+            return []
         # Further columns have ids of their own kind: case 7 need not be patient 7.
         found = [
             (f"column {column}", loose(column) if number else "patient", cell)
@@ -206,7 +214,7 @@ class _MemberBuilder:
             keys.append(group_key("study", study))
         return list(dict.fromkeys(keys))
 
-    def _ties(self, subject: Subject, rows: np.ndarray) -> list[str]:
+    def ties(self, subject: Subject, rows: np.ndarray) -> list[str]:
         if self.group_column and (self.settings.ignore_patients or self.group_column not in self.patient_columns):
             self.origins.add(f"column {self.group_column}")
             return [group_key(loose(self.group_column), cell) for cell in self._cells(self.group_column, rows)]

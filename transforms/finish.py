@@ -12,12 +12,13 @@ import apache_beam as beam
 from imaging_io import storage
 from imaging_io.errors import StorageError, UsageError
 from imaging_io.ledger import COLUMNS, SOURCES_NAME, STATUSES, Row, read_ledger, write_ledger, write_sources_csv
-from imaging_io.manifest import WORK_FOLDER, Manifest, Shard, merge_features
+from imaging_io.manifest import MARKER, WORK_FOLDER, Manifest, Shard, merge_features
 from transforms.carry_over import CarriedOver
 from transforms.job_settings import DatasetSettings
+from transforms.label_settings import in_order
 from transforms.parts import Part, Written, finish_part
 from transforms.report import write_report
-from transforms.run import MARKER, Run
+from transforms.run import Run
 
 # Every name that a run writes outside _work/, whole or half-written. Nothing else is ever deleted.
 _OURS = re.compile(
@@ -76,7 +77,7 @@ def _assemble(run: Run, parts: Sequence[Part], accounts: Accounts | None) -> Man
         format=run.settings.format,
         settings=run.settings.values(),
         features=merge_features(base.features if base else {}, *(part.features for part in parts)),
-        splits={name: tuple(splits[name]) for name in sorted(splits, key=lambda name: (name != "train", name))},
+        splits={name: tuple(splits[name]) for name in in_order(splits)},
         sources={status: statuses[status] for status in STATUSES},
         too_many_failed=failures > run.settings.max_failed * (statuses.total() - statuses["skipped"]),
         index=(*index, *(part.index for part in parts if part.index)),

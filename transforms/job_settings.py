@@ -7,7 +7,7 @@ from imaging_io.errors import UsageError
 from transforms.settings import Settings, setting
 
 
-def _split_paths(text: str) -> list[str]:
+def split_paths(text: str) -> list[str]:
     return text.split(",")  # spaces are part of a path
 
 
@@ -16,7 +16,7 @@ class JobSettings(Settings):
     input: tuple[str, ...] = setting(
         help="files, folders (recursive), globs or a .txt list, local or on gs:// or s3://",
         scope="run",
-        split=_split_paths,
+        split=split_paths,
         path=True,
     )
     output: str = setting(help="the folder to write", scope="run", path=True)
@@ -59,5 +59,5 @@ class DatasetSettings(JobSettings):
 class ScanSettings(DatasetSettings):
     """For the jobs that read scans."""
 
-    exclude: tuple[str, ...] = setting((), help="globs of files to leave out", scope="run", split=_split_paths)
+    exclude: tuple[str, ...] = setting((), help="globs of files to leave out", scope="run", split=split_paths)
     limit: int | None = setting(None, help="take only this many slides or series, for a trial", scope="run", minimum=1)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -119,6 +120,11 @@ class SplitSettings(Settings):
             raise UsageError("--keep_fraction and --balance thin the split named train, but --splits has none.")
         if self.ignore_patients and not self.group_by:
             raise UsageError("--ignore_patients needs --group_by, to say what stays together instead.")
+
+
+def in_order(splits: Iterable[str]) -> list[str]:
+    """As dataset.json lists them: train first."""
+    return sorted(splits, key=lambda name: (name != TRAIN, name))
 
 
 def split_name(text: str, origin: str) -> str:

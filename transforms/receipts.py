@@ -10,7 +10,7 @@ import pyarrow as pa
 from imaging_io import storage
 from imaging_io.manifest import Feature, Shard
 from imaging_io.shards import SHARD_FORMATS
-from transforms.batch import Outcome
+from transforms.batch import Outcome, Stamp
 from transforms.run import Run
 
 
@@ -42,7 +42,7 @@ class Receipt:
         table = pa.ipc.open_stream(storage.read_bytes(_path(run, unit))).read_all()
         header: dict[str, Any] = json.loads(table.schema.metadata[b"receipt"])
         return cls(
-            [Outcome(**outcome) for outcome in header["outcomes"]],
+            [Outcome(**outcome | {"stamp": Stamp(*outcome["stamp"])}) for outcome in header["outcomes"]],
             header["records"],
             header["split"],
             [Shard(**shard) for shard in header["shards"]],

@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from imaging_io.encodings import encode_image
+from imaging_io.encodings import AXES, encode_image
 from imaging_io.errors import UsageError
 from imaging_io.manifest import INDEX_COLUMNS, Feature, merge_features
 from transforms.batch import Batch, EncodedImage
 from transforms.job_settings import DatasetSettings
 
-_AXES = ("depth", "height", "width", "channels")
 _TYPES = {"b": "int64", "i": "int64", "u": "int64", "f": "float", "U": "bytes"}
 # What every record has, so no label column may be named so.
 COMMON_FEATURES = ("id", "image", "height", "width", "channels", "group")
@@ -22,7 +21,7 @@ def to_records(batch: Batch, settings: DatasetSettings) -> tuple[list[dict[str, 
     kinds = {(sample.image.dtype.name, sample.image.shape) for sample in batch.samples}
     images = ({"image": Feature(dtype, shape, settings.encoding, settings.layout)} for dtype, shape in kinds)
     image = merge_features(*images)["image"]
-    axes = _AXES[-len(image.shape) :]
+    axes = AXES[-len(image.shape) :]
     features = {"id": Feature("bytes"), "image": image, **dict.fromkeys(axes, Feature("int64"))}
     features |= {"group": Feature("bytes")} | {name: f for name, f in batch.features.items() if name != "image"}
     blank = dict.fromkeys(features) | {"group": batch.group}

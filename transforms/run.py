@@ -17,11 +17,9 @@ import apache_beam as beam
 import imaging_io
 from imaging_io import storage
 from imaging_io.errors import UsageError
-from imaging_io.manifest import WORK_FOLDER, Manifest
+from imaging_io.manifest import MARKER, WORK_FOLDER, Manifest
 from transforms.job_settings import DatasetSettings
 from transforms.step import Step, storage_options
-
-MARKER = f"{WORK_FOLDER}/microtome"
 
 _runs: weakref.WeakKeyDictionary[beam.Pipeline, dict[str, "Run"]] = weakref.WeakKeyDictionary()
 

@@ -7,7 +7,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from imaging_io.errors import UsageError
 from transforms.label_settings import TRAIN, UNLABELLED
@@ -20,8 +20,16 @@ class Placement(NamedTuple):
     fold: int | None = None
 
 
-class _Aliased(Placement):
+class Alias(Placement):
     """A group's placement under another of its keys, which must not count as one more group."""
+
+    group: str
+
+    @classmethod
+    def of(cls, group: str, places: Mapping[str, Placement]) -> Self:
+        alias = cls(*places[group])
+        alias.group = group
+        return alias
 
 
 @dataclass(frozen=True)
@@ -62,7 +70,7 @@ def with_aliases(earlier: Mapping[str, Placement], facts: Mapping[str, Any]) -> 
     # An alias names one group, which may have no records while another of the same site has.
     ties = [(tie, group) for group, ties in facts.get("group_ties", {}).items() for tie in ties]
     aliases = [*facts.get("group_aliases", {}).items(), *ties]
-    return {key: _Aliased(*earlier[group]) for key, group in aliases if group in earlier} | dict(earlier)
+    return {key: Alias.of(group, earlier) for key, group in aliases if group in earlier} | dict(earlier)
 
 
 def assign(
@@ -74,7 +82,8 @@ def assign(
 ) -> Assignment:
     """Places every member. Those with a key in `earlier` stay where they were, and the rest even out the shares."""
     earlier = earlier or {}
-    groups = _connect([member.keys for member in members], earlier)
+    patients = _connect([member.keys for member in members], earlier)
+    groups = [place.group if isinstance(place := earlier.get(key), Alias) else key for key in patients]
     labelled = {group for group, member in zip(groups, members, strict=True) if member.labelled}
     # A block is what moves as one: patients, and those tied to them.
     links = [
@@ -129,7 +138,7 @@ def _place_blocks(
     fixed = {key: place for key, members in blocks.items() if (place := _fixed_place(members, earlier))}
     strata = _strata(blocks)
     listed = {key for members in blocks.values() for member in members for key in (*member.keys, *member.ties)}
-    unlisted = [place for key, place in earlier.items() if key not in listed and not isinstance(place, _Aliased)]
+    unlisted = [place for key, place in earlier.items() if key not in listed and not isinstance(place, Alias)]
     splits = {key: place.split for key, place in fixed.items()}
     if len(splits) < len(blocks):
         splits = _deal(strata, shares, splits, Counter(place.split for place in unlisted), seed, "split")

@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import struct
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
@@ -12,10 +11,10 @@ from pydicom import encaps, uid
 from imaging_io import storage
 from imaging_io.dicom.codecs import END_OF_IMAGE, NATIVE_SYNTAXES, decompress, truncated
 from imaging_io.dicom.elements import UNDEFINED_LENGTH, DataSet, Inflated, read_meta
+from imaging_io.dicom.fragments import split_fragments
 from imaging_io.dicom.frames import Frame, Instance, PixelFormat
 from imaging_io.errors import SourceError, blame_source
 
-_ITEM = b"\xfe\xff\x00\xe0"
 _READ_BYTES = 16 * 2**20  # of a multi-frame file at a time
 _REMEDY = "Copy or export the file again."
 
@@ -88,13 +87,10 @@ def _decode(data: bytes, format: PixelFormat) -> np.ndarray:
 
 
 def _join_fragments(data: bytes) -> bytes:
-    fragments, at, view = [], 0, memoryview(data)
-    while data.startswith(_ITEM, at) and at + 8 <= len(data):
-        (length,) = struct.unpack_from("<L", data, at + 4)
-        at += 8 + length
-        if at > len(data):
-            raise truncated()
-        fragments.append(view[at - length : at])
+    try:
+        fragments = split_fragments(data)
+    except EOFError:
+        raise truncated() from None
     # A single frame's range begins with the offset table, which is empty or starts with 0, as no stream does.
     if fragments and not any(fragments[0][:4]):
         del fragments[0]

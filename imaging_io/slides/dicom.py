@@ -11,6 +11,7 @@ import pydicom
 from pydicom import Dataset, uid
 
 from imaging_io import storage
+from imaging_io.dicom.fragments import ITEM, split_fragments
 from imaging_io.errors import SourceError
 from imaging_io.slides.dicom_series import check_is_level
 from imaging_io.slides.planes import Level, Size, true_downsample, whole_downsample
@@ -19,7 +20,6 @@ from imaging_io.slides.tile_codecs import jpeg2000_decoder, jpeg_decoder, raw_de
 from imaging_io.storage import FileInfo
 
 _PIXEL_DATA = b"\xe0\x7f\x10\x00"
-_ITEM = b"\xfe\xff\x00\xe0"
 _FRAME_STARTS = (b"\xff\xd8\xff", b"\xff\x4f\xff")
 _LOST = (2**60, 1)  # a range past the end of any file, so the tile counts as damaged and not as absent
 
@@ -123,7 +123,7 @@ def _items(stream: BinaryIO, offset: int) -> Iterator[tuple[int, int, bytes]]:
     while True:
         stream.seek(offset)
         head = stream.read(11)
-        if len(head) < 8 or not head.startswith(_ITEM):
+        if len(head) < 8 or not head.startswith(ITEM):
             return
         start, offset = offset, offset + 8 + struct.unpack_from("<I", head, 4)[0]
         yield start, offset, head[8:]
@@ -214,13 +214,4 @@ def _jpegls_decoder(tile: Size, channels: int, ycbcr: bool) -> Decoder:
 
 
 def _of_items(decoder: Decoder) -> Decoder:
-    """Joins a frame's fragments before decoding it."""
-
-    def decode(data: bytes, reduction: int, rough: bool) -> np.ndarray:
-        fragments, at = [], 0
-        while data.startswith(_ITEM, at):
-            start, at = at + 8, at + 8 + struct.unpack_from("<I", data, at + 4)[0]
-            fragments.append(data[start:at])
-        return decoder(b"".join(fragments), reduction, rough)
-
-    return decode
+    return lambda data, reduction, rough: decoder(b"".join(split_fragments(data)), reduction, rough)

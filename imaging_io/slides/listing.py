@@ -69,6 +69,11 @@ def _is_hamamatsu_part(path: str, stems: set[str]) -> bool:
     return extension.lower() in (".jpg", ".opt", ".ngr") and any(stem[:cut] in stems for cut in cuts)
 
 
+def companion_files(path: str) -> list[FileInfo]:
+    """What `companions` names, as it is now."""
+    return sorted(file for name in companions(path) for file in storage.files_at(name))
+
+
 def companions(path: str) -> list[str]:
     """The files and folders that OpenSlide needs beside this one."""
     stem, extension = posixpath.splitext(path)

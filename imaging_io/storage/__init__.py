@@ -19,6 +19,7 @@ __all__ = [
     "configure",
     "create",
     "delete",
+    "files_at",
     "is_remote",
     "join",
     "local_copy",
@@ -62,6 +63,11 @@ def stat(path: str) -> FileInfo | None:
 def walk(folder: str) -> Iterator[FileInfo]:
     """Every file below a folder, in no order. Nothing for a folder that does not exist."""
     return _backend(folder).walk(folder)
+
+
+def files_at(path: str) -> Iterator[FileInfo]:
+    """The file of that name, or every file below the folder."""
+    return iter([file]) if (file := stat(path)) else walk(path)
 
 
 def open_read(path: str) -> BinaryIO:

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import resource
+import shutil
 import signal
 from contextlib import contextmanager
 
@@ -17,6 +18,7 @@ from pipelines.worker_pool import WorkerPool
 from tests.cohorts import Series, Slides
 from tests.commands import contents, started, wait_for
 from tests.object_stores import object_store, upload
+from tests.slide_files import picture, write_mrxs
 from transforms import finish, write
 
 
@@ -92,6 +94,17 @@ def test_a_change_never_mixes_with_old_shards(cohort, change):
     assert len(old.items() & cohort.shards().items()) == (2 if change == "file" else 0)
     assert contents(cohort.output) == cohort.undisturbed(*flags)
     assert_only_listed_shards(cohort)
+
+
+def test_a_changed_companion_file_never_mixes_with_old_shards(tmp_path):
+    cohort = Slides(tmp_path)
+    write_mrxs(cohort.scans / "a.mrxs")
+    with worker_dies_in(finish, "write_report"):
+        cohort.run("--stain=none", expect=1)  # a new stain fit would give the change away
+    write_mrxs(tmp_path / "a.mrxs", picture(768, 512, seed=1))
+    shutil.copytree(tmp_path / "a", cohort.scans / "a", dirs_exist_ok=True)
+    cohort.run("--stain=none")
+    assert contents(cohort.output) == cohort.undisturbed("--stain=none")
 
 
 def test_a_disk_that_takes_no_more_gives_an_error_and_no_dataset(cohort, capsys):

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from imaging_io.errors import SourceError
-from transforms.batch import Outcome
+from transforms.batch import Outcome, Stamp
 from transforms.dicom.records import Record, Stacks
 from transforms.dicom.series import Series
-from transforms.earlier import stamp, with_frames
+from transforms.earlier import stamp
 
 _PART_LISTED = SourceError(
     "series_in_dataset",
@@ -31,7 +31,7 @@ class ToDo(NamedTuple):
 def choose_records(
     series: Series,
     records: Sequence[Record],
-    stamps: Mapping[str, str],
+    stamps: Mapping[str, Stamp],
     error_of: Callable[[Record], SourceError | None],
     is_part_listed: bool,
     neighbors: int,
@@ -60,7 +60,7 @@ def choose_records(
     # A file is not skipped if some of its frames give a record.
     left_out = [outcome for outcome in stopped if outcome.status == "failed" or outcome.source not in added]
 
-    moved = any(old.has_moved(stamps[path]) for path, old in stored.items())
+    moved = any(old.stamp.place != stamps[path].place for path, old in stored.items())
     beside_stored = (record for record in records if not stored.keys().isdisjoint(record.paths(stacks)))
     is_stale = moved or any(not added.isdisjoint(record.paths(stacks, neighbors)) for record in beside_stored)
     return ToDo([r for r in wanted if not is_held(r)], held if is_stale and not obstacle else [], left_out)
@@ -68,7 +68,7 @@ def choose_records(
 
 def stamp_files(
     series: Series, records: Sequence[Record], labels_of: Mapping[str, dict[str, Any]], neighbors: int
-) -> dict[str, str]:
+) -> dict[str, Stamp]:
     """A file's place is all that the rest of its series contributes to its records."""
     places = defaultdict(list)
     for record in records:
@@ -79,11 +79,11 @@ def stamp_files(
     return {path: stamp(f.instance.file, labels_of[path], place=places[path]) for path, f in series.files().items()}
 
 
-def note_frames(stamps: Mapping[str, str], stacks: Stacks, records: Iterable[Record]) -> dict[str, str]:
+def note_frames(stamps: Mapping[str, Stamp], stacks: Stacks, records: Iterable[Record]) -> dict[str, Stamp]:
     """Adds which frames of a multi-frame file these records hold, so that an append brings back no thinned one."""
-    numbers = defaultdict(list)
+    masks: dict[str, int] = defaultdict(int)
     for record in records:
         for frame in record.frames(stacks).values():
             if frame.instance.frames > 1:
-                numbers[frame.path].append(frame.number)
-    return {**stamps, **{path: with_frames(stamps[path], held) for path, held in numbers.items()}}
+                masks[frame.path] |= 1 << frame.number
+    return {**stamps, **{path: stamps[path]._replace(frames=f"{mask:x}") for path, mask in masks.items()}}

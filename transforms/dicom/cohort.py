@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from imaging_io import storage
 from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.keywords import tag_feature
 from imaging_io.errors import UsageError
@@ -18,9 +17,10 @@ from imaging_io.tables import loose
 from transforms.cohort import Seat, Subject, seat_subjects
 from transforms.dicom.series import ID_KEYWORDS, Series, id_of, keyword_named, keywords
 from transforms.dicom.settings import DicomSettings
-from transforms.earlier import Earlier, index_counts
+from transforms.earlier import Earlier
 from transforms.labels import Labels
 from transforms.packed import Packed
+from transforms.placements import placements
 from transforms.records import COMMON_FEATURES
 from transforms.run import Run
 
@@ -164,7 +164,8 @@ def settle(run: Run, found: Sequence[_Summary | None], labels: Labels, key: Key 
         return
     joined = SeriesLabels(settings, table, key) if table and key else None
     subjects = [summary.subject for summary in summaries]
-    seats, features, facts = seat_subjects(subjects, joined.join if joined else None, settings, earlier.placements())
+    before = placements(earlier, table, settings)
+    seats, features, facts = seat_subjects(subjects, joined.join if joined else None, settings, before)
     features |= joined.preset_features() if joined else {}
     if key and settings.unit == "volume" and _is_per_slice(key, subjects):
         features = {name: replace(f, shape=(None,)) if f.label else f for name, f in features.items()}
@@ -174,7 +175,7 @@ def settle(run: Run, found: Sequence[_Summary | None], labels: Labels, key: Key 
     facts["notes"] += [f"--limit took {settings.limit:,} series."] if beyond else []
     run.note("cohort", facts)
 
-    unlisted = _records_held(settings, earlier)
+    unlisted: dict[Any, int | Fraction] = defaultdict(int, earlier.count_records("study_uid", "series_uid"))
     names = _series_names(summaries, unlisted)
     for summary in summaries:
         unlisted[summary.uids] -= summary.held
@@ -186,15 +187,6 @@ def settle(run: Run, found: Sequence[_Summary | None], labels: Labels, key: Key 
     }
     tags = {keyword: feature for keyword in settings.tags if (feature := tag_feature(keyword))}
     yield Cohort(places, key, _FEATURES[settings.unit] | tags | features)
-
-
-def _records_held(settings: DicomSettings, earlier: Earlier) -> dict[_Uids, int | Fraction]:
-    held: dict[_Uids, int | Fraction] = defaultdict(int)
-    if earlier.manifest:
-        for counts in index_counts(storage.absolute(settings.output), earlier.manifest, ["study_uid", "series_uid"]):
-            for row in counts.to_pylist():
-                held[row["study_uid"], row["series_uid"]] += row["count_all"]
-    return held
 
 
 def _series_names(summaries: Sequence[_Summary], held: Iterable[_Uids]) -> list[str]:

@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.series import Geometry, geometry
 from imaging_io.errors import SourceError
@@ -15,7 +17,6 @@ from transforms.kernels.resize import Layout, plan_layout
 # A protocol buffer, and a Parquet cell, holds less than 2 GiB.
 MAX_RECORD_BYTES = 2_000_000_000
 _MAX_DEPTH = 20_000
-_SAMPLE_BYTES = {"uint8": 1, "int16": 2, "float16": 2, "float32": 4}
 
 
 @functools.lru_cache(maxsize=16)
@@ -66,7 +67,7 @@ def record_shape(stack: Sequence[Frame], settings: DicomSettings) -> tuple[int, 
         depth, layout, canvas = [], slice_layout(shape, native, settings), shape
     result = (*depth, *layout.size, settings.channel_count())
     too_wide = max(*canvas, *layout.scaled) > MAX_OUTPUT_SIDE or max(depth, default=1) > _MAX_DEPTH
-    if too_wide or math.prod(result) * _SAMPLE_BYTES[settings.dtype] > MAX_RECORD_BYTES:
+    if too_wide or math.prod(result) * np.dtype(settings.dtype).itemsize > MAX_RECORD_BYTES:
         raise SourceError(
             "too_large",
             f"Its record would be {' x '.join(map(str, (*depth, *layout.scaled)))} pixels, past the limit of "

@@ -10,7 +10,7 @@ import numpy as np
 from imaging_io.dicom.frames import Frame
 from imaging_io.errors import SourceError
 from imaging_io.manifest import Feature
-from transforms.batch import Outcome
+from transforms.batch import Outcome, Stamp
 from transforms.cohort import FOLD
 from transforms.dicom.append import choose_records, stamp_files
 from transforms.dicom.cohort import Cohort, Place, SeriesLabels
@@ -34,7 +34,7 @@ class SeriesPlan(PicklesPacked):
     left_out: list[Outcome]
     place: Place | None = None
     records: Sequence[Record] = ()
-    stamps: Mapping[str, str] = field(default_factory=dict)  # by path
+    stamps: Mapping[str, Stamp] = field(default_factory=dict)  # by path
     features: Mapping[str, Feature] = field(default_factory=dict)
     keywords: tuple[str, ...] = ()
     remade: Sequence[Record] = ()  # in the dataset already, so not to be thinned again

@@ -1,6 +1,5 @@
 """The settings of the DICOM job."""
 
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -27,6 +26,7 @@ WINDOWS = {
 MAX_OUTPUT_SIDE = 8192
 _MODALITY_CODES = {"MRI": "MR", "PET": "PT", "SPECT": "NM", "XRAY": "DX,CR", "X-RAY": "DX,CR"}
 _MAX_CHANNELS = 128
+_MAX_VALUE = 1e15  # of a floor, a window's end or a centre; sums of these fit a float32
 _RSNA = {"size": "224", "interpolation": "linear", "aspect": "stretch", "floor": -1000, "window": "-1000:400"}
 _WINDOW_NAMES = ", ".join(f"{name} ({low}:{high})" for name, (low, high) in WINDOWS.items())
 
@@ -55,7 +55,12 @@ class DicomSettings(SplitSettings, LabelSettings, ScanSettings):
         minimum=0.001,
         maximum=1000,
     )
-    floor: float = setting(-1024.0, help="padding, and whatever lies below this many HU, becomes this")
+    floor: float = setting(
+        -1024.0,
+        help="padding, and whatever lies below this many HU, becomes this",
+        minimum=-_MAX_VALUE,
+        maximum=_MAX_VALUE,
+    )
     window: tuple[str, ...] = setting(
         (),
         help=f"scale to [0, 1], with a channel for each window: LOW:HIGH, header, or one of {_WINDOW_NAMES} "
@@ -155,7 +160,7 @@ class DicomSettings(SplitSettings, LabelSettings, ScanSettings):
     def _check_values(self) -> None:
         windows, center = self.windows(), self.fixed_center()
         if center is None and self.center.lower() != "mean":
-            raise UsageError(f"--center must be a number or mean, not {self.center!r}.")
+            raise UsageError(f"--center must be mean, or a number within +/-{_MAX_VALUE:g}, not {self.center!r}.")
         if center is None and TRAIN not in self.shares():
             raise UsageError("--center=mean goes by the split named train, but --splits has none.")
         if self.channels > 1 and self.channel_count() != self.channels:
@@ -193,7 +198,7 @@ class DicomSettings(SplitSettings, LabelSettings, ScanSettings):
 
 def _number(text: str) -> float | None:
     try:
-        return float(text) if math.isfinite(float(text)) else None
+        return float(text) if abs(float(text)) <= _MAX_VALUE else None
     except ValueError:
         return None
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 from imaging_io import storage
 from imaging_io.errors import UsageError
 from imaging_io.listing import list_files
-from imaging_io.manifest import MANIFEST_NAME, WORK_FOLDER
+from imaging_io.manifest import MANIFEST_NAME, MARKER
 from imaging_io.tables import loose
 from transforms.kernels.descriptors import pixel_names
 from transforms.pca import output
@@ -64,7 +64,7 @@ def open_source(settings: PCASettings) -> Source:
 
 def _source(settings: PCASettings, asked: Sequence[str]) -> Source:
     folder = settings.input[0].removesuffix(f"/{MANIFEST_NAME}")
-    marks = (storage.join(folder, MANIFEST_NAME), storage.join(folder, WORK_FOLDER, "microtome"))
+    marks = (storage.join(folder, MANIFEST_NAME), storage.join(folder, MARKER))
     if any(map(storage.stat, marks)):
         if len(settings.input) > 1 or settings.columns:
             raise UsageError(f"{folder} is a dataset, so it must be the only --input, and takes no --columns.")

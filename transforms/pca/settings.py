@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from imaging_io.errors import UsageError
-from transforms.job_settings import JobSettings
+from transforms.job_settings import JobSettings, split_paths
 from transforms.settings import setting
 
 DEFAULT_COMPONENTS = 2
@@ -17,7 +17,7 @@ class PCASettings(JobSettings):
     input: tuple[str, ...] = setting(
         help="a CSV or Parquet table (files, a folder or a glob), or a dataset's folder",
         scope="run",
-        split=lambda text: text.split(","),
+        split=split_paths,
         path=True,
     )
     mode: Literal["error", "overwrite"] = setting(

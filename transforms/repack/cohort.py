@@ -15,10 +15,10 @@ from imaging_io.shards import arrow_schema
 from imaging_io.tables import find_column
 from transforms.cohort import FOLD, Seating, Subject, seat_subjects
 from transforms.label_settings import UNLABELLED
-from transforms.repack.relabel import Chunks, TableRows, join_records
+from transforms.record_join import Chunks, TableRows, join_records
 from transforms.repack.settings import ROW, RepackSettings
 from transforms.slides.cohort import SlideName, patients_from_names
-from transforms.slides.regions import REGION, REGION_OVERLAP
+from transforms.slides.region_settings import REGION, REGION_OVERLAP
 from transforms.splits import Placement, group_key
 
 _ID_COLUMNS = {"slide": "slide_id", "series": "series_uid", "study": "study_uid"}

@@ -17,6 +17,7 @@ from imaging_io.manifest import INDEX_COLUMNS, Feature, Manifest
 from imaging_io.shards import SHARD_FORMATS
 from imaging_io.tables import find_column
 from transforms.batch import Batch, Outcome, Unit
+from transforms.label_settings import in_order
 from transforms.labels import Labels
 from transforms.repack.cohort import Reseating
 from transforms.repack.pixels import Recoding
@@ -99,7 +100,7 @@ def _shards(
             spill.add(split, rows.append_column(_SIZE, pa.array(sizes)), keys)
             totals[split] += int(sizes.sum())
             largest, seen = max(largest, int(sizes.max())), seen + len(rows)
-        for split in sorted(totals, key=lambda name: (name != "train", name)):
+        for split in in_order(totals):
             # A shard takes the records that start within its share, so it can run over by one record.
             count = 1 if totals[split] <= room else math.ceil(totals[split] / max(room - largest, room / 2, 1))
             yield from ((split, rows) for rows in _cut(spill.sorted(split), totals[split] / count))

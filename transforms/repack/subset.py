@@ -14,7 +14,7 @@ from imaging_io.manifest import Feature
 from imaging_io.tables import require_column
 from transforms import thin
 from transforms.cohort import is_class
-from transforms.repack.relabel import Chunks
+from transforms.record_join import Chunks
 from transforms.repack.settings import RepackSettings
 from transforms.splits import draw
 

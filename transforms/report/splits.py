@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from imaging_io.index import count_records
 from imaging_io.manifest import Manifest
-from transforms.earlier import index_counts
 
 _MAX_LABELS = 8
 _MAX_CLASSES = 8  # rarer ones are shown together
@@ -24,11 +24,10 @@ def review_splits(folder: str, manifest: Manifest) -> SplitReview:
     labels = [name for name, feature in features if feature.classes and not feature.shape][:_MAX_LABELS]
     splits_of = defaultdict(set)
     counts: dict[str, dict[Any, Counter[str]]] = {label: defaultdict(Counter) for label in labels}
-    for table in index_counts(folder, manifest, ["split", "group", *labels]):
-        for row in table.to_pylist():
-            splits_of[row["group"]].add(row["split"])
-            for label in labels:
-                counts[label][row.get(label)][row["split"]] += row["count_all"]
+    for (split, group, *values), records in count_records(folder, manifest, ["split", "group", *labels]).items():
+        splits_of[group].add(split)
+        for label, value in zip(labels, values, strict=True):
+            counts[label][value][split] += records
     return SplitReview(
         groups=Counter(split for splits in splits_of.values() for split in splits),
         straddling=sum(len(splits) > 1 for splits in splits_of.values()),

@@ -13,7 +13,7 @@ from imaging_io.labels import ROW_NUMBER, Join, LabelTable
 from imaging_io.manifest import Feature
 from transforms.cohort import FOLD, CohortSettings, Subject, seat_subjects
 from transforms.label_settings import UNLABELLED
-from transforms.slides.regions import REGION
+from transforms.slides.region_settings import REGION
 from transforms.splits import Placement
 
 # TCGA-A1-A0SB-01Z-00-DX1: patient, sample type and vial, portion, then DX for a diagnostic slide.

@@ -29,7 +29,7 @@ class SlidePlan:
 
     batch: Batch  # its first outcome is the slide's, and its context the stain fit
     files: tuple[FileInfo, ...] = ()  # the slide's
-    inputs: tuple[FileInfo, ...] = ()  # other files that shaped the plan, such as annotations
+    inputs: tuple[FileInfo, ...] = ()  # other files that shaped the plan, such as companions and annotations
     scale: Scale | None = None
     features: Mapping[str, Any] = field(default_factory=dict)  # the same in every record
     cells: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))

@@ -7,9 +7,10 @@ import cv2
 import numpy as np
 
 from imaging_io.errors import SourceError
-from imaging_io.slides import Overview, Slide, open_slide
+from imaging_io.slides import Overview, Slide, companion_files, open_slide
 from transforms.kernels.grid import Grid
 from transforms.kernels.tissue import TissueMap, find_tissue, overview_downsample
+from transforms.label_settings import TRAIN
 from transforms.run import Run
 from transforms.slides.decode import screen
 from transforms.slides.plan import SlidePlan, read_samples
@@ -35,6 +36,7 @@ def plan_slide(run: Run, source: SlideSource) -> Iterator[SlidePlan]:
     if source.files:
         try:
             with open_slide([file.path for file in source.files], run.settings.icc) as slide:
+                plan = replace(plan, inputs=tuple(companion_files(source.files[0].path)))
                 plan = _survey(run, slide, plan, choose_scale(slide, source.table_mpp, run.settings))
         except SourceError as error:
             plan = SlidePlan(source.batch.stopped(error))
@@ -155,7 +157,7 @@ def _narrow(plan: SlidePlan, slide: Slide, settings: SlideSettings) -> SlidePlan
     plan = replace(plan, inputs=(*plan.inputs, *choice.files), cell_features={**plan.cell_features, **columns})
     if not choice.keep.all():
         plan = plan.keep(choice.keep, "outside_regions")
-    must_count = settings.max_samples_per_slide or (settings.balance and plan.split == "train")
+    must_count = settings.max_samples_per_slide or (settings.balance and plan.split == TRAIN)
     if must_count and (settings.tissue_filter == "edges" or settings.min_sharpness):
         plan = screen(plan, settings)
     if settings.max_samples_per_slide and plan.scale:

@@ -15,10 +15,11 @@ from imaging_io.storage import FileInfo
 from transforms.batch import Batch, Outcome
 from transforms.earlier import Earlier, stamp
 from transforms.labels import Labels, ReadLabels
+from transforms.placements import placements
 from transforms.records import COMMON_FEATURES
 from transforms.run import Run
 from transforms.slides.cohort import SettledSlide, SlideName, settle_slides
-from transforms.slides.regions import check_regions, region_features
+from transforms.slides.regions import survey_regions
 from transforms.slides.settings import SlideSettings
 
 SLIDES_PER_PART = 16
@@ -62,17 +63,18 @@ def _settle(run: Run, _: bytes, files: Sequence[FileInfo | str], labels: Labels)
     settings, earlier = run.settings, Earlier(run)
     slides, others = find_slides(sorted(set(map(as_file, files))))
     _check_listing(slides, others, earlier)
-    check_regions(settings)
     own_features = _own_features(settings)
     names = [SlideName(slide.slide_id, slide.files[0].path, slide.patient) for slide in slides]
-    cohort = settle_slides(names, labels.table(), settings, [*COMMON_FEATURES, *own_features], earlier.placements())
+    before = placements(earlier, table := labels.table(), settings)
+    cohort = settle_slides(names, table, settings, [*COMMON_FEATURES, *own_features], before)
     features = own_features | cohort.features
     earlier.check_features(features)
-    pairs = zip(slides, cohort.slides, strict=True)
     pending = [
-        (slide, settled) for slide, settled in pairs if not earlier.is_done(settled.path, _stamp(slide, settled))
+        (slide, source)
+        for slide, settled in zip(slides, cohort.slides, strict=True)
+        if not earlier.is_done(settled.path, (source := _source(slide, settled, features)).batch.outcomes[0].stamp)
     ]
-    taken = [_source(slide, settled, features) for slide, settled in pending[: settings.limit]]
+    taken = [source for _, source in pending[: settings.limit]]
     others += [(file, _BEYOND_LIMIT) for slide, _ in pending[len(taken) :] for file in slide.files]
     run.note("cohort", cohort.facts)
     for number, source in enumerate(taken):
@@ -84,7 +86,7 @@ def _settle(run: Run, _: bytes, files: Sequence[FileInfo | str], labels: Labels)
 
 
 def _own_features(settings: SlideSettings) -> dict[str, Feature]:
-    return _SLIDE_FEATURES | ({"slide_num": Feature("int64")} if settings.preset else {}) | region_features(settings)
+    return _SLIDE_FEATURES | ({"slide_num": Feature("int64")} if settings.preset else {}) | survey_regions(settings)
 
 
 def _check_listing(
@@ -102,13 +104,10 @@ def _check_listing(
             )
 
 
-def _stamp(slide: SlideFiles, settled: SettledSlide) -> str:
-    return stamp(slide.files, settled.labels, settled.mpp)
-
-
 def _source(slide: SlideFiles, settled: SettledSlide, features: Mapping[str, Feature]) -> SlideSource:
     slide_id = slide.slide_id.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
-    outcome = Outcome(settled.path, stamp=_stamp(slide, settled), facts={"slide_id": slide_id, "split": settled.split})
+    facts = {"slide_id": slide_id, "split": settled.split}
+    outcome = Outcome(settled.path, stamp=stamp(slide.files, settled.labels, settled.mpp), facts=facts)
     companion = SourceError("companion", f"It is part of the slide {settled.path}.", "skipped")
     outcomes = (outcome, *(Outcome(file.path).stopped(companion) for file in slide.files[1:]))
     batch = Batch(outcomes, split=settled.split, group=settled.group, features=features)

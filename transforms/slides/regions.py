@@ -1,20 +1,20 @@
 """Chooses a slide's samples by the user's annotations or masks. Needs no Beam, and loads Shapely only on use."""
 
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from imaging_io.errors import SourceError, UsageError
+from imaging_io.label_columns import MAX_CLASSES
 from imaging_io.manifest import Feature
 from imaging_io.sidecars import find_sidecar, list_sidecars
 from imaging_io.storage import FileInfo
 from transforms.label_settings import SplitSettings
-from transforms.settings import Settings, setting, suggestion
+from transforms.settings import suggestion
+from transforms.slides.region_settings import REGION, REGION_OVERLAP, RegionSettings
 
-if TYPE_CHECKING:
-    import numpy as np
-
-REGION, REGION_OVERLAP = "region", "region_overlap"
 NO_REGION = "none"
 # How far a mask's aspect may be from its slide's, beyond rounding.
 _ASPECT_TOLERANCE = 0.02
@@ -22,106 +22,58 @@ _ASPECT_TOLERANCE = 0.02
 _FILES_SEARCHED = 300
 
 
-@dataclass(frozen=True, kw_only=True)
-class RegionSettings(Settings):
-    annotations: str | None = setting(
-        None, help="folder of QuPath GeoJSON, ASAP XML or Aperio XML files, named after the slides", path=True
-    )
-    roi: Literal["inside", "outside", "label"] = setting(
-        "inside", help="keep the samples inside or outside the annotations, or keep all and store each one's region"
-    )
-    roi_threshold: float = setting(
-        0.5,
-        help="least share of a sample that must lie inside (or outside) the annotations, or in a class to get its name",
-        above=0,
-        maximum=1,
-    )
-    roi_classes: tuple[str, ...] = setting((), help="use only the annotations of these classes (default: all)")
-    unannotated: Literal["fail", "skip", "keep"] = setting(
-        "fail",
-        help="a slide with no annotation file fails, is skipped, or is kept as one on which nothing was drawn",
-        scope="remedy",
-    )
-    annotation_origin: Literal["bounds", "slide"] = setting(
-        "bounds", help="GeoJSON counts from the corner of the scanned area, as QuPath does, or of the whole slide"
-    )
-    masks: str | None = setting(
-        None,
-        help="folder of tissue masks, named after the slides, to use in place of the tissue filter's mask",
-        path=True,
-    )
-
-    def check(self) -> None:
-        super().check()
-        for name in ("roi", "roi_threshold", "roi_classes", "unannotated", "annotation_origin"):
-            if not self.annotations and getattr(self, name) != getattr(RegionSettings, name):
-                raise UsageError(f"--{name} needs --annotations, the folder of annotation files.")
-
-
 class RegionChoice(NamedTuple):
-    keep: "np.ndarray"
+    keep: np.ndarray
     features: dict[str, list[Any]]  # a value for every box, kept or not
     files: list[FileInfo]  # what the choice rests on, for the units' names
 
 
-def region_features(settings: RegionSettings) -> dict[str, Feature]:
-    """What `select_regions` adds to each record."""
-    if not (settings.annotations and settings.roi == "label"):
-        return {}
-    from imaging_io.annotations import ANNOTATION_EXTENSIONS
-    from imaging_io.label_columns import MAX_CLASSES
-
-    wanted, classes = {name.casefold() for name in settings.roi_classes}, {NO_REGION}
-    for file in list_sidecars(settings.annotations, ANNOTATION_EXTENSIONS):
-        classes.update(name for name in _classes_in(file) if not wanted or name.casefold() in wanted)
-    for rule in settings.keep_rules() if isinstance(settings, SplitSettings) else ():
-        if rule.column.casefold() == REGION and rule.value.casefold() not in map(str.casefold, classes):
-            known = ", ".join(sorted(classes)[:20])
-            raise UsageError(f"--keep_fraction names the class {rule.value}, but those of {REGION} are {known}.")
-    listed = tuple(sorted(classes)) if len(classes) <= MAX_CLASSES else None
-    return {REGION: Feature("bytes", classes=listed, label=True), REGION_OVERLAP: Feature("float")}
-
-
-def _classes_in(file: FileInfo) -> list[str]:
-    from imaging_io.annotations import read_annotations
-
-    with suppress(SourceError):  # its slide will fail, and say why
-        return list(read_annotations(file))
-    return []
-
-
-def check_regions(settings: RegionSettings) -> None:
-    """Raises UsageError for a folder without files, or a class that no file has."""
+def survey_regions(settings: RegionSettings) -> dict[str, Feature]:
+    """What `select_regions` adds to each record. Raises UsageError for an empty folder, or a class that no file has."""
     if settings.masks:
         from imaging_io.masks import MASK_EXTENSIONS
 
         list_sidecars(settings.masks, MASK_EXTENSIONS)
     if not settings.annotations:
-        return
-    from imaging_io.annotations import ANNOTATION_EXTENSIONS
+        return {}
+    drawn = _drawn_classes(settings, settings.annotations)
+    if settings.roi != "label":
+        return {}
+    classes = sorted({NO_REGION, *filter(settings.takes, drawn)})
+    for rule in settings.keep_rules() if isinstance(settings, SplitSettings) else ():
+        if rule.column.casefold() == REGION and _absent([rule.value], classes):
+            known = ", ".join(classes[:20])
+            raise UsageError(f"--keep_fraction names the class {rule.value}, but those of {REGION} are {known}.")
+    listed = tuple(classes) if len(classes) <= MAX_CLASSES else None
+    return {REGION: Feature("bytes", classes=listed, label=True), REGION_OVERLAP: Feature("float")}
 
-    files = list_sidecars(settings.annotations, ANNOTATION_EXTENSIONS)
-    missing, known = {name.casefold(): name for name in settings.roi_classes}, set[str]()
-    for file in files[:_FILES_SEARCHED]:
-        if not missing:
-            return
-        for name in _classes_in(file):
-            known.add(name)
-            missing.pop(name.casefold(), None)
-    if missing and len(files) <= _FILES_SEARCHED:
-        name = next(iter(missing.values()))
+
+def _drawn_classes(settings: RegionSettings, folder: str) -> set[str]:
+    """All of them with --roi=label; otherwise just enough to check --roi_classes."""
+    from imaging_io.annotations import ANNOTATION_EXTENSIONS, read_annotations
+
+    drawn = set[str]()
+    for number, file in enumerate(list_sidecars(folder, ANNOTATION_EXTENSIONS)):
+        if settings.roi != "label" and (number == _FILES_SEARCHED or not _absent(settings.roi_classes, drawn)):
+            return drawn
+        with suppress(SourceError):  # its slide will fail, and say why
+            drawn.update(read_annotations(file))
+    if missing := _absent(settings.roi_classes, drawn):
         raise UsageError(
-            f"--roi_classes names {name}, but the files in {settings.annotations} have only these classes: "
-            f"{', '.join(sorted(known)[:20]) or 'none'}.{suggestion(name, known)}"
+            f"--roi_classes names {missing[0]}, but the files in {folder} have only these classes: "
+            f"{', '.join(sorted(drawn)[:20]) or 'none'}.{suggestion(missing[0], drawn)}"
         )
+    return drawn
+
+
+def _absent(names: Collection[str], classes: Collection[str]) -> list[str]:
+    return [name for name in names if name.casefold() not in map(str.casefold, classes)]
 
 
 def select_regions(
-    settings: RegionSettings, slide_id: str, bounds: tuple[int, int, int, int], boxes: "np.ndarray"
+    settings: RegionSettings, slide_id: str, bounds: tuple[int, int, int, int], boxes: np.ndarray
 ) -> RegionChoice:
     """Judges samples, given as (x, y, width, height) in level-0 pixels, by the slide's annotations."""
-    import numpy as np
-
     everything = np.ones(len(boxes), bool)
     if not settings.annotations:
         return RegionChoice(everything, {}, [])
@@ -168,11 +120,10 @@ def _annotated_areas(
             f"All that {file.path} marks lies off the slide. Check that it belongs to this slide, that it counts "
             "level-0 pixels, and --annotation_origin.",
         )
-    wanted = {name.casefold() for name in settings.roi_classes}
-    return {name: area for name, area in areas.items() if not wanted or name.casefold() in wanted}, [file]
+    return {name: area for name, area in areas.items() if settings.takes(name)}, [file]
 
 
-def user_mask(settings: RegionSettings, slide_id: str, size: tuple[int, int]) -> "tuple[np.ndarray, FileInfo] | None":
+def user_mask(settings: RegionSettings, slide_id: str, size: tuple[int, int]) -> tuple[np.ndarray, FileInfo] | None:
     """The user's tissue mask, which covers all of level 0 at a scale of its own. None without --masks."""
     if not settings.masks:
         return None

@@ -8,7 +8,7 @@ from imaging_io.errors import UsageError
 from transforms.job_settings import ScanSettings
 from transforms.label_settings import LabelSettings, SplitSettings
 from transforms.settings import setting
-from transforms.slides.regions import RegionSettings
+from transforms.slides.region_settings import RegionSettings
 from transforms.slides.stain_settings import StainSettings
 
 MAX_TILE_SIZE = 4096  # one tile must fit in a batch
