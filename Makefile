@@ -29,6 +29,7 @@ peer = $(if $(wildcard $(PEERS)/$(2)/.installed),--$(1)=$(PEERS)/$(2)/bin/python
 bench: $(VENV)/.installed-dev $(PEERS)/microtome/.installed
 	$(BIN)/python -m benchmarks.slides $(SECTIONS) --data=$(BENCH_DATA) --python=$(PEERS)/microtome/bin/python \
 		$(call peer,lazyslide,lazyslide) $(call peer,slideflow,slideflow)
+	$(BIN)/python -m benchmarks.launch --python=$(PEERS)/microtome/bin/python
 
 bench-dicom: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.dicom --data=$(MICROTOME_SAMPLE_DATA) $(call peer,peer_python,monai)

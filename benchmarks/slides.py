@@ -150,21 +150,9 @@ class Bench:
             )
         print_table(["slides", "CPU ms a slide", "peak MB", "report MB"], rows)
 
-    def launch(self) -> None:
-        commands = {
-            "an empty Beam job on threads": [self.python, PEERS / "run_empty_beam.py"],
-            "a job on one small slide": microtome(
-                "wsi", self.python, input=slide(self.data, "speck"), output=self.output
-            ),
-            "--help": [*microtome("wsi", self.python), "--help"],
-        }
-        walls = {name: measure(command, 3 * self.repeats, self.clear).wall for name, command in commands.items()}
-        empty = next(iter(walls.values()))
-        print_table(["command", "wall s", "ratio"], [[name, wall, wall / empty] for name, wall in walls.items()])
-
 
 _FLOOR_COLUMNS = ["samples", "wall s", "CPU ms a sample", "floor ms", "ratio", "peak MB"]
-SECTIONS = ["headline", "kinds", "variants", "scaling", "tupac", "growth", "launch"]
+SECTIONS = ["headline", "kinds", "variants", "scaling", "tupac", "growth"]
 
 
 def main() -> None:

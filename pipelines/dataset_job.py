@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from imaging_io.errors import JobError
 from imaging_io.manifest import Manifest
 from pipelines import launch
-from pipelines.options import beam_options
 from transforms.job_settings import DatasetSettings
 
 if TYPE_CHECKING:
@@ -35,8 +34,10 @@ def run(build: Build[S], settings: S, options: "PipelineOptions | Sequence[str]"
 
     Returns 0, or 3 where too many sources failed. Raises UsageError for bad settings or input.
     """
+    from pipelines.beam_options import beam_options
     from pipelines.progress import show_progress
     from pipelines.summary import print_plan, print_summary
+    from transforms.report import page_template
     from transforms.run import DatasetExistsError, Run
 
     started = time.monotonic()
@@ -49,6 +50,7 @@ def run(build: Build[S], settings: S, options: "PipelineOptions | Sequence[str]"
         print(f"{settings.output} already holds a finished dataset, which --mode=ignore leaves as it is.")
         return launch.EXIT_OK
     this_run = Run.of(pipeline, settings)
+    launch.start_workers(pipeline, warm_up=page_template)  # before the progress bar's thread
     with show_progress(pipeline, this_run):
         if not launch.run_pipeline(pipeline, this_run.folder):
             return launch.EXIT_OK

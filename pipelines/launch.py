@@ -1,15 +1,17 @@
 """What every command does: parse flags, pick the runner, and turn each kind of failure into a message and a status."""
 
+import atexit
 import errno
 import gc
 import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from imaging_io import storage
-from imaging_io.errors import JobError, UsageError, is_environment_fault
+from imaging_io.errors import UsageError, is_environment_fault
 from pipelines.options import parse_flags
 from transforms.job_settings import JobSettings
 
@@ -51,55 +53,54 @@ def run_command(
         return _report(f"{cause}. The same command resumes the job.", EXIT_ERROR)
 
 
-def is_local(options: "PipelineOptions") -> bool:
-    return (options.get_all_options()["runner"] or "").lower() in _LOCAL_RUNNERS
+def leave(status: int) -> NoReturn:
+    """Ends a command's process. Python's own exit would spend 0.2 s on freeing Beam's modules first."""
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(BrokenPipeError):
+            stream.flush()
+    os._exit(status)
 
 
 def new_pipeline(settings: JobSettings, options: "PipelineOptions") -> "beam.Pipeline":
     """An empty pipeline on the runner that the options name, or on this machine."""
     import apache_beam as beam
+    from apache_beam.options.pipeline_options import DirectOptions, StandardOptions
 
-    from pipelines import runners
     from pipelines.local_runner import LocalRunner
     from transforms.step import storage_options
 
-    storage.configure(storage_options(options))
-    if is_local(options) or getattr(settings, "plan_only", False):
-        return beam.Pipeline(
-            LocalRunner(settings.workers or options.get_all_options(True).get("direct_num_workers")), options
-        )
-    runners.check_paths(options, settings.paths())
-    try:
-        runner = beam.runners.create_runner(options.get_all_options()["runner"])
-    except (ValueError, ImportError) as error:
-        raise UsageError(str(error)) from None
-    runners.prepare(options)
-    return beam.Pipeline(runner, options)
+    name = options.view_as(StandardOptions).runner or ""
+    if name.lower() in _LOCAL_RUNNERS or getattr(settings, "plan_only", False):
+        workers = options.view_as(DirectOptions).direct_num_workers  # 1 unless given
+        runner = LocalRunner(settings.workers or (None if workers == 1 else workers))
+    else:
+        from pipelines import runners
+
+        runner = runners.prepare(options, settings.paths())
+    pipeline = beam.Pipeline(runner, options)
+    storage.configure(storage_options(pipeline.options))
+    return pipeline
+
+
+def start_workers(pipeline: "beam.Pipeline", warm_up: Callable[[], object]) -> None:
+    """Lets local workers load what the job's last step needs while the launcher is still busy with the graph."""
+    from pipelines.local_runner import LocalRunner
+
+    if isinstance(pipeline.runner, LocalRunner):
+        pipeline.runner.start(warm_up)
 
 
 def run_pipeline(pipeline: "beam.Pipeline", output: str) -> bool:
     """Runs it and waits. False where it was only submitted, or written as a template."""
-    from pipelines import runners
     from pipelines.local_runner import LocalRunner
-    from transforms.step import refusal_path
 
     if isinstance(pipeline.runner, LocalRunner):  # raises a worker's error as it is
         pipeline.run()
         return True
-    if runners.only_submits(pipeline.options):
-        pipeline.run()
-        return False
-    refusal = refusal_path(storage.absolute(output))
-    storage.delete([refusal])
-    try:
-        state = runners.run_and_wait(pipeline)
-    except Exception:
-        if storage.stat(refusal):
-            raise UsageError(storage.read_bytes(refusal).decode()) from None
-        raise
-    if state != "DONE":
-        raise JobError(f"The job ended in the state {state}; the runner's log says why.")
-    return True
+    from pipelines import runners
+
+    return runners.submit(pipeline, output)
 
 
 def _own_the_process() -> None:

@@ -6,6 +6,7 @@ listen on every network interface and get one fixed share of the work. DirectRun
 
 import math
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -39,9 +40,9 @@ class LocalRunner(FnApiRunner):
         self._workers = workers or usable_cores()
         self._pool: WorkerPool | None = None
 
-    def start(self) -> None:
-        """Forks the workers now. Call this before starting threads of your own."""
-        self._pool = self._pool or WorkerPool(self._workers)
+    def start(self, warm_up: Callable[[], object] | None = None) -> None:
+        """Forks the workers now, to call `warm_up` while they wait. Call this before starting threads of your own."""
+        self._pool = self._pool or WorkerPool(self._workers, warm_up)
 
     def run_pipeline(self, pipeline: beam.Pipeline, options: PipelineOptions) -> Any:
         direct = options.view_as(DirectOptions)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from imaging_io.errors import UsageError
-from transforms.settings import Declaration, Settings, declarations, suggestion
+from transforms.settings import Declaration, Settings, declarations
 
 if TYPE_CHECKING:
     from apache_beam.options.pipeline_options import PipelineOptions
@@ -19,16 +19,16 @@ _EPILOG = (
 )
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message[0].upper()}{message[1:]}.")
+def refuse_flags(message: str) -> NoReturn:
+    """In place of an argument parser's `error`, which would print all of the usage."""
+    raise UsageError(f"{message[0].upper()}{message[1:]}.")
 
 
 def parse_flags(
     settings_class: type[S], argv: Sequence[str] | None, prog: str, description: str
 ) -> tuple[S, "PipelineOptions"]:
     """Splits a command line into our settings and Beam's options. A flag that neither knows is a UsageError."""
-    parser = _Parser(
+    parser = argparse.ArgumentParser(
         prog=prog,
         usage="%(prog)s --input=INPUT --output=OUTPUT [options]",
         description=description,
@@ -36,32 +36,17 @@ def parse_flags(
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
+    parser.error = refuse_flags  # type: ignore[method-assign]
     groups: dict[str, Any] = {}
     for declaration in declarations(settings_class).values():
         title = _topic(settings_class, declaration.name)
         groups[title] = groups.get(title) or parser.add_argument_group(title)
         groups[title].add_argument(f"--{declaration.name}", **_argument(declaration))
     ours, rest = parser.parse_known_args(_attach_values(argv, settings_class))
+    from pipelines.beam_options import beam_options
+
     options = beam_options(rest, known=list(declarations(settings_class)))
     return settings_class(**vars(ours)), options
-
-
-def beam_options(flags: Sequence[str] = (), known: Sequence[str] = ()) -> "PipelineOptions":
-    """Beam's options from its flags. Beam itself would let a misspelt flag pass with a warning."""
-    from apache_beam.options import pipeline_options
-
-    parser = pipeline_options._BeamArgumentParser(allow_abbrev=False, add_help=False, conflict_handler="resolve")
-    parser.error = _Parser().error
-    for options_class in pipeline_options.PipelineOptions.__subclasses__():
-        options_class._add_argparse_args(parser)
-    for word in parser.parse_known_args(flags)[1]:
-        if not word.startswith("-"):
-            raise UsageError(f"Unexpected argument {word!r}. Separate a list with commas, and put a glob in quotes.")
-        name = word.lstrip("-").partition("=")[0]
-        beams = (flag.lstrip("-") for flag in parser._option_string_actions)
-        hint = suggestion(name, known, "--") or suggestion(name, beams, "--")
-        raise UsageError(f"There is no flag {word.partition('=')[0]}.{hint}")
-    return pipeline_options.PipelineOptions(list(flags))
 
 
 def help_text(declaration: Declaration) -> str:

@@ -19,13 +19,21 @@ from transforms.units import Plan
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {n:,}/{total:,} records, {rate_noinv_fmt}, {remaining} left"
 
 
+class _Bar(tqdm):
+    """Drawn by one thread, so it needs neither the lock between processes nor the monitor that tqdm would set up."""
+
+    monitor_interval = 0
+
+
+_Bar.set_lock(threading.RLock())
+
+
 @contextmanager
 def show_progress(pipeline: beam.Pipeline, run: Run) -> Iterator[None]:
     if not isinstance(pipeline.runner, LocalRunner) or run.settings.plan_only:
         yield
         return
     storage.delete([Plan.path(run)])  # an earlier attempt's
-    pipeline.runner.start()
     stop = threading.Event()
     watcher = threading.Thread(target=_watch, args=(run, stop), daemon=True)
     watcher.start()
@@ -39,7 +47,7 @@ def show_progress(pipeline: beam.Pipeline, run: Run) -> Iterator[None]:
 def _watch(run: Run, stop: threading.Event) -> None:
     # The job itself reports a storage fault; the bar just ends.
     with suppress(OSError, StorageError):
-        with tqdm(bar_format="Planning, {elapsed}", leave=False, miniters=0, disable=None) as bar:
+        with _Bar(bar_format="Planning, {elapsed}", leave=False, miniters=0, disable=None) as bar:
             while (plan := Plan.read(run)) is None:
                 if stop.wait(2 if storage.is_remote(run.folder) else 0.1):
                     break
@@ -54,7 +62,7 @@ def _follow(run: Run, plan: Plan, stop: threading.Event) -> None:
 
     redraw = 0.2 if sys.stderr.isatty() else 30  # a log file gets few lines
     style = {"desc": "Writing", "bar_format": _BAR, "unit": "", "smoothing": 0, "mininterval": redraw}
-    with tqdm(total=plan.records, initial=records_done(), **style) as bar:
+    with _Bar(total=plan.records, initial=records_done(), **style) as bar:
         pause, stopped = 0.2, False
         while not stopped:
             stopped = stop.wait(pause)

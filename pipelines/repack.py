@@ -1,6 +1,5 @@
 """Derives a dataset from a finished one: a subset, new labels or splits, a shuffle, even shards or another format."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -33,4 +32,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    launch.leave(main())

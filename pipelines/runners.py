@@ -21,10 +21,12 @@ from apache_beam.options.pipeline_options import (
     StandardOptions,
     WorkerOptions,
 )
+from apache_beam.runners import PipelineRunner, create_runner
 
 from imaging_io import storage
 from imaging_io.errors import JobError, UsageError
 from pipelines import shipping, spark_workers
+from transforms.step import refusal_path
 
 TASKS_PER_CORE = 4  # evens out tasks of unequal cost, and a lost task is little to redo
 ASSUMED_CLUSTER_CORES = 16
@@ -36,17 +38,41 @@ _NO_SERVER = re.compile("Service failed to start|Java must be|Java is not|Unable
 _OUR_ERROR = re.compile(r"^imaging_io\.errors\.(Usage|Job|Storage)Error: (.*?)(?: \[while running .*)?$", re.MULTILINE)
 
 
-def prepare(options: PipelineOptions) -> None:
-    """Completes the options in place. Whatever the user set stays as it is."""
+def prepare(options: PipelineOptions, paths: Iterable[str]) -> PipelineRunner:
+    """The runner that the options name. Completes them in place; whatever the user set stays as it is."""
+    _check_paths(options, paths)
+    try:
+        runner = create_runner(options.view_as(StandardOptions).runner)
+    except (ValueError, ImportError) as error:
+        raise UsageError(str(error)) from None
     if _runs_on(options, "dataflow"):
         _prepare_dataflow(options)
     elif _runs_on(options, "spark"):
         _prepare_spark(options)
     if options.view_as(PortableOptions).environment_type != "LOOPBACK":
         _ship_code(options)
+    return runner
 
 
-def check_paths(options: PipelineOptions, paths: Iterable[str]) -> None:
+def submit(pipeline: Pipeline, output: str) -> bool:
+    """Runs it and waits. False where it was only submitted, or written as a template."""
+    if _only_submits(pipeline.options):
+        pipeline.run()
+        return False
+    refusal = refusal_path(storage.absolute(output))
+    storage.delete([refusal])
+    try:
+        state = _run_and_wait(pipeline)
+    except Exception:
+        if storage.stat(refusal):
+            raise UsageError(storage.read_bytes(refusal).decode()) from None
+        raise
+    if state != "DONE":
+        raise JobError(f"The job ended in the state {state}; the runner's log says why.")
+    return True
+
+
+def _check_paths(options: PipelineOptions, paths: Iterable[str]) -> None:
     """Refuses this machine's files to Dataflow, whose workers would write a dataset to their own disks and lose it."""
     # Beam, too, takes an endpoint on localhost for a test's, and lets local paths through.
     if _runs_on(options, "dataflow") and "//localhost" not in options.view_as(GoogleCloudOptions).dataflow_endpoint:
@@ -55,13 +81,13 @@ def check_paths(options: PipelineOptions, paths: Iterable[str]) -> None:
                 raise UsageError(f"Dataflow's workers cannot reach {path}, which is local. Give a gs:// path.")
 
 
-def only_submits(options: PipelineOptions) -> bool:
+def _only_submits(options: PipelineOptions) -> bool:
     """Whether the launcher leaves without waiting. On Spark it cannot, since it holds the job's driver."""
     given = options.get_all_options()
     return _runs_on(options, "dataflow") and any(map(given.get, _NOT_WAITING))
 
 
-def run_and_wait(pipeline: Pipeline) -> str:
+def _run_and_wait(pipeline: Pipeline) -> str:
     """Returns the job's last state. Raises a worker's UsageError or JobError as such, without the runner's wrapping."""
     logging.getLogger().addFilter(_is_not_ours)
     result = None

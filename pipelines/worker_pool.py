@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
@@ -18,6 +18,7 @@ from typing import Any
 
 from apache_beam.portability.api import beam_fn_api_pb2
 from apache_beam.runners.portability.fn_api_runner import worker_handlers
+from apache_beam.runners.worker import statesampler
 from google.protobuf import descriptor_pool, message_factory
 
 from imaging_io.errors import JobError
@@ -46,17 +47,18 @@ for _message_class in (
 class WorkerPool:
     """Gives each bundle to the next idle process. The first failure ends them all."""
 
-    def __init__(self, workers: int) -> None:
+    def __init__(self, workers: int, warm_up: Callable[[], object] | None = None) -> None:
         # A forked worker skips Beam's import, which costs seconds. Forking is unsafe on macOS.
         context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
         self._processes: list[Any] = []
-        self._idle: queue.SimpleQueue[tuple[Any, Connection]] = queue.SimpleQueue()
+        # The process that worked last goes first, since it has loaded what the next stage is likely to need.
+        self._idle: queue.LifoQueue[tuple[Any, Connection]] = queue.LifoQueue()
         self._failure: BaseException | None = None
         _end_opencv_threads()
         gc.freeze()  # or the workers' collections would copy every page that they share with us
         for _ in range(workers):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs,), daemon=True)
+            process = context.Process(target=_serve, args=(theirs, warm_up), daemon=True)
             process.start()
             theirs.close()
             self._processes.append(process)
@@ -145,13 +147,17 @@ class _RemoteState:
         return self._pipe.recv()
 
 
-def _serve(pipe: Connection) -> None:
+def _serve(pipe: Connection, warm_up: Callable[[], object] | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher decides when to stop
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
     logging.getLogger("apache_beam.runners.common").disabled = True  # the launcher reports errors
+    # Nobody reads this thread's timings here, and every bundle would end by waiting up to 0.2 s for it to wake.
+    statesampler.StateSampler.run = lambda _: None
     manager = worker_handlers.WorkerHandlerManager({}, None)
     handler = worker_handlers.EmbeddedWorkerHandler(None, _RemoteState(pipe), None, manager)
+    if warm_up:
+        warm_up()
     with suppress(EOFError, ConnectionError):
         while bundle := pipe.recv():
             descriptor, request, elements = bundle

@@ -1,10 +1,10 @@
 """Turns whole-slide images and a table of labels into a dataset of stain-normalised tissue samples."""
 
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pipelines.dataset_job import dataset_command
+from pipelines.launch import leave
 from transforms.slides.settings import SlideSettings
 
 if TYPE_CHECKING:
@@ -25,4 +25,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    leave(main())

@@ -42,11 +42,10 @@ class FinishDataset(beam.PTransform):
     def expand(self, written: beam.PCollection[tuple[int, Written]]) -> beam.PCollection[str]:
         run = Run.of(written.pipeline, self._settings)
         parts = written | beam.GroupByKey() | "FinishPart" >> run.step(finish_part)
-        begin = written.pipeline | beam.Impulse()
-        return begin | "Commit" >> run.step(_commit, beam.pvalue.AsList(parts), self._accounts)
+        return parts | "Commit" >> run.gather(_commit, self._accounts)
 
 
-def _commit(run: Run, _: bytes, parts: list[Part], accounts: Accounts | None) -> Iterator[str]:
+def _commit(run: Run, parts: list[Part], accounts: Accounts | None) -> Iterator[str]:
     if run.settings.plan_only:
         return
     manifest = Manifest.read(run.folder)

@@ -2,9 +2,8 @@
 
 import pickle
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import apache_beam as beam
 
@@ -12,7 +11,7 @@ from imaging_io import storage
 from imaging_io.errors import UsageError
 from imaging_io.labels import LabelSpec, LabelTable, resolve_names
 from transforms.label_settings import LabelSettings
-from transforms.step import storage_options
+from transforms.step import Step
 
 # A side input may be fetched anew for every bundle, so a table from a larger file is read by each process instead.
 _CARRIED_BYTES = 2**20
@@ -78,10 +77,9 @@ class ReadLabels(beam.PTransform):
         self._spec = label_spec(settings)
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection[Labels]:
-        spec = begin | beam.Create([self._spec], reshuffle=False)
-        return spec | "Read" >> beam.Map(_read_on_worker, storage_options(begin.pipeline.options))
+        # Nothing is written yet, not even a refusal: the output is claimed only once the inputs have been checked.
+        return begin | beam.Impulse() | "Read" >> Step(None, _read, self._spec)
 
 
-def _read_on_worker(spec: LabelSpec | None, options: Mapping[str, Any]) -> Labels:
-    storage.configure(options)  # this may be the first step that a cluster's worker runs
-    return read_labels(spec)
+def _read(_: bytes, spec: LabelSpec | None) -> Iterator[Labels]:
+    yield read_labels(spec)

@@ -19,7 +19,7 @@ from imaging_io import storage
 from imaging_io.errors import UsageError
 from imaging_io.manifest import MARKER, WORK_FOLDER, Manifest
 from transforms.job_settings import DatasetSettings
-from transforms.step import Step, storage_options
+from transforms.step import Gather, Step, storage_options
 
 _runs: weakref.WeakKeyDictionary[beam.Pipeline, dict[str, "Run"]] = weakref.WeakKeyDictionary()
 
@@ -53,6 +53,10 @@ class Run:
     def step(self, fn: Callable[..., Iterable[Any]], *args: Any, yields: Any = Any) -> Step:
         """A transform that calls `fn(run, element, *args)` and emits what it yields."""
         return Step(self.folder, functools.partial(fn, self), *args, yields=yields)
+
+    def gather(self, fn: Callable[..., Iterable[Any]], *args: Any) -> Gather:
+        """A transform that calls `fn(run, elements, *args)` once, with all of the elements."""
+        return Gather(self.folder, functools.partial(fn, self), *args)
 
     def unit_name(self, *identity: Any) -> str:
         """Names a unit by all else that shapes its records: its files, region, labels and split, as JSON values."""

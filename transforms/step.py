@@ -19,7 +19,7 @@ from transforms.batch import Batch
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
-_options_of: weakref.WeakKeyDictionary[beam.Pipeline, dict[str, Any]] = weakref.WeakKeyDictionary()
+_given: weakref.WeakKeyDictionary[PipelineOptions, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 def refusal_path(output: str) -> str:
@@ -28,8 +28,10 @@ def refusal_path(output: str) -> str:
 
 
 def storage_options(options: PipelineOptions) -> dict[str, Any]:
-    given = options.get_all_options(drop_default=True)
-    return {name: value for name, value in given.items() if isinstance(value, str | int | float)}
+    if options not in _given:  # Beam builds its whole parser each time it is asked
+        given = options.get_all_options(drop_default=True)
+        _given[options] = {name: value for name, value in given.items() if isinstance(value, str | int | float)}
+    return _given[options]
 
 
 class Step(beam.PTransform):
@@ -38,20 +40,35 @@ class Step(beam.PTransform):
     Give `yields=Batch` when `fn` does, or Beam pickles pixels just to estimate their size.
     """
 
-    def __init__(self, output: str, fn: Callable[..., Iterable[Any]], *args: Any, yields: Any = Any) -> None:
+    def __init__(self, output: str | None, fn: Callable[..., Iterable[Any]], *args: Any, yields: Any = Any) -> None:
         super().__init__()
         self._output, self._fn, self._args, self._yields = output, fn, args, yields
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
-        if (pipeline := elements.pipeline) not in _options_of:  # Beam builds its whole parser each time it is asked
-            _options_of[pipeline] = storage_options(pipeline.options)
-        dofn = _StepFn(self._output, self._fn, _options_of[pipeline])
+        dofn = _StepFn(self._output, self._fn, storage_options(elements.pipeline.options))
         return elements | "Run" >> beam.ParDo(dofn, *self._args).with_output_types(self._yields)
 
 
+class Gather(Step):
+    """Calls `fn(elements, *args)` once, with a list of all the elements, even if there are none."""
+
+    def expand(self, elements: beam.PCollection) -> beam.PCollection:
+        # A side input makes one step where ToList would make six.
+        once = functools.partial(_without_impulse, self._fn)
+        step = Step(self._output, once, beam.pvalue.AsList(elements), *self._args, yields=self._yields)
+        return elements.pipeline | beam.Impulse() | step
+
+
+def _without_impulse(fn: Callable[..., Iterable[Any]], _: bytes, *args: Any) -> Iterable[Any]:
+    return fn(*args)
+
+
 class _StepFn(beam.DoFn):
-    def __init__(self, output: str, fn: Callable[..., Iterable[Any]], options: Mapping[str, Any]) -> None:
+    def __init__(self, output: str | None, fn: Callable[..., Iterable[Any]], options: Mapping[str, Any]) -> None:
         self._output, self._fn, self._options = output, fn, options
+
+    def __dir__(self) -> list[str]:
+        return ["process", "setup"]  # Beam inspects each method listed, eight times a step, in search of state
 
     def setup(self) -> None:
         storage.configure(self._options)
@@ -61,7 +78,8 @@ class _StepFn(beam.DoFn):
         try:
             yield from self._fn(element, *args)
         except UsageError as error:
-            storage.write_bytes(refusal_path(self._output), str(error).encode(errors="backslashreplace"))
+            if self._output:
+                storage.write_bytes(refusal_path(self._output), str(error).encode(errors="backslashreplace"))
             raise
 
 

@@ -55,8 +55,7 @@ class Thin(beam.PTransform):
             quotas = (
                 plans
                 | beam.FlatMap(count_classes, self._balance)
-                | beam.combiners.ToList()
-                | "Quotas" >> Run.of(plans.pipeline, self._settings).step(_quotas, self._balance)
+                | "Quotas" >> Run.of(plans.pipeline, self._settings).gather(_quotas, self._balance)
             )
             balance = beam.Map(keep_quota, self._balance, self._seed, beam.pvalue.AsSingleton(quotas))
             plans |= "Balance" >> balance.with_output_types(Any)

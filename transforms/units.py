@@ -2,12 +2,12 @@
 
 import json
 import shutil
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import apache_beam as beam
+from apache_beam.transforms.window import GlobalWindows
 
 from imaging_io import storage
 from imaging_io.errors import SourceError, UsageError
@@ -33,6 +33,16 @@ class Plan:
     splits: dict[str, int] = field(default_factory=dict)  # expected records
     problems: list[list[str]] = field(default_factory=list)  # status, source and detail of the first few
 
+    def __add__(self, other: "Plan") -> "Plan":
+        return Plan(
+            self.units + other.units,
+            self.records + other.records,
+            self.bytes + other.bytes,
+            _added(self.sources, other.sources),
+            _added(self.splits, other.splits),
+            worst_problems(self.problems + other.problems),
+        )
+
     @staticmethod
     def path(run: Run) -> str:
         return run.work_path("plan.json")
@@ -54,13 +64,9 @@ class DispatchUnits(beam.PTransform):
 
     def expand(self, units: beam.PCollection[Unit]) -> beam.PCollection[Unit]:
         run = Run.of(units.pipeline, self._settings)
-        go_ahead = (
-            units
-            | "Measure" >> beam.Map(_plan_of, _ENCODED_SHARE[self._settings.encoding])
-            | "Total" >> beam.CombineGlobally(_total)
-            | "Check" >> run.step(_check_plan)
-        )
-        return units | beam.Reshuffle() | "Gate" >> beam.Filter(lambda _, go: go, beam.pvalue.AsSingleton(go_ahead))
+        totals = units | "Measure" >> beam.ParDo(_Measure(self._settings.encoding)).with_output_types(Any)
+        go_ahead = totals | "Check" >> run.gather(_check_plan)
+        return units | beam.Reshuffle() | "Gate" >> run.step(_gate, beam.pvalue.AsSingleton(go_ahead), yields=Unit)
 
 
 class DecodeUnits(beam.PTransform):
@@ -82,6 +88,26 @@ def worst_problems(problems: list[list[str]]) -> list[list[str]]:
     return sorted(problems, key=lambda problem: (problem[0] != "failed", problem))[:PROBLEMS_SHOWN]
 
 
+def _added(one: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: one.get(name, 0) + other.get(name, 0) for name in sorted({*one, *other})}
+
+
+class _Measure(beam.DoFn):
+    """Gives each bundle's totals."""
+
+    def __init__(self, encoding: str) -> None:
+        self._encoded_share = _ENCODED_SHARE[encoding]
+
+    def start_bundle(self) -> None:
+        self._total = Plan()
+
+    def process(self, unit: Unit) -> None:
+        self._total += _plan_of(unit, self._encoded_share)
+
+    def finish_bundle(self) -> Iterator[Any]:
+        yield GlobalWindows.windowed_value(self._total)
+
+
 def _plan_of(unit: Unit, encoded_share: float) -> Plan:
     sources: dict[str, float] = {}
     for outcome in unit.batch.outcomes:
@@ -92,24 +118,18 @@ def _plan_of(unit: Unit, encoded_share: float) -> Plan:
     return Plan(int(unit.work is not None), unit.records, size, sources, splits, problems)
 
 
-def _total(plans: Iterable[Plan]) -> Plan:
-    total, sources, splits = Plan(), Counter[str](), Counter[str]()
-    for plan in plans:
-        total.units += plan.units
-        total.records += plan.records
-        total.bytes += plan.bytes
-        sources.update(plan.sources)
-        splits.update(plan.splits)
-        total.problems = worst_problems(total.problems + plan.problems)
-    return replace(total, sources=dict(sources), splits=dict(sorted(splits.items())))
-
-
-def _check_plan(run: Run, plan: Plan) -> Iterator[bool]:
+def _check_plan(run: Run, totals: Iterable[Plan]) -> Iterator[bool]:
+    plan = sum(totals, Plan())
     storage.write_bytes(Plan.path(run), json.dumps(vars(plan)).encode())
     if plan.units and not run.settings.plan_only:
         _check_splits(run, plan)
         _check_disk(run, plan)
     yield not run.settings.plan_only
+
+
+def _gate(_: Run, unit: Unit, go_ahead: bool) -> Iterator[Unit]:
+    if go_ahead:
+        yield unit
 
 
 def _check_splits(run: Run, plan: Plan) -> None:

@@ -24,7 +24,7 @@ DATAFLOW = ["--runner=DataflowRunner", "--project=p", "--region=r", "--temp_loca
 
 def prepared(*flags):
     options = PipelineOptions(list(flags))
-    runners.prepare(options)
+    runners.prepare(options, [])
     return options.get_all_options()
 
 
@@ -96,9 +96,9 @@ def test_dataflow_names_what_it_lacks():
 
 
 def test_dataflow_refuses_local_paths():
-    runners.check_paths(PipelineOptions(DATAFLOW), ["gs://b/in", "s3://b/out"])
+    runners.prepare(PipelineOptions(DATAFLOW), ["gs://b/in", "s3://b/out"])
     with pytest.raises(UsageError, match="cannot reach /data/out"):
-        runners.check_paths(PipelineOptions(DATAFLOW), ["gs://b/in", "/data/out"])
+        runners.prepare(PipelineOptions(DATAFLOW), ["gs://b/in", "/data/out"])
 
 
 def test_a_custom_image_keeps_its_versions_and_a_users_package_is_kept():

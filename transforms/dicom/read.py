@@ -44,16 +44,10 @@ class ReadDicom(beam.PTransform):
             | "OrderSeries" >> run.step(order_series)
         )
         key = AsSingleton(
-            series
-            | "CountMatches" >> run.step(count_matches, labels)
-            | "GatherCounts" >> beam.combiners.ToList()
-            | "ChooseKey" >> run.step(choose_key, labels)
+            series | "CountMatches" >> run.step(count_matches, labels) | "ChooseKey" >> run.gather(choose_key, labels)
         )
         cohort = AsSingleton(
-            series
-            | "Summarise" >> run.step(summarise, labels, key)
-            | "GatherSeries" >> beam.combiners.ToList()
-            | "Settle" >> run.step(settle, labels, key)
+            series | "Summarise" >> run.step(summarise, labels, key) | "Settle" >> run.gather(settle, labels, key)
         )
         units = (
             series

@@ -20,7 +20,7 @@ from transforms.pca.model import Model
 from transforms.pca.parts import Part, Source
 from transforms.pca.settings import DEFAULT_COMPONENTS, MAX_COLUMNS, PCASettings
 from transforms.pca.table_sources import CARRIED_TYPES, ParquetSource, TextSource
-from transforms.step import Step
+from transforms.step import Gather, Step
 
 
 class AssembleFeatures(beam.PTransform):
@@ -40,8 +40,7 @@ class AssembleFeatures(beam.PTransform):
             | "SpreadPieces" >> beam.Reshuffle()
             | "Stage" >> Step(self._folder, _stage, self.source, self._folder)
         )
-        number = Step(self._folder, _number, beam.pvalue.AsList(staged))
-        return begin | "Once" >> beam.Impulse() | "Number" >> number | "SpreadParts" >> beam.Reshuffle()
+        return staged | "Number" >> Gather(self._folder, _number) | "SpreadParts" >> beam.Reshuffle()
 
 
 def open_source(settings: PCASettings) -> Source:
@@ -98,7 +97,7 @@ def _stage(numbered: tuple[int, Any], source: Source, folder: str) -> Iterator[P
     yield replace(source.part(piece, output.staged_path(folder, number)), number=number)
 
 
-def _number(_: bytes, staged: Sequence[Part]) -> Iterator[Part]:
+def _number(staged: Sequence[Part]) -> Iterator[Part]:
     """Gives each part its place among all rows, and all parts one type for each column of text."""
     parts = sorted((part for part in staged if part.rows), key=lambda part: part.number)
     if not parts:

@@ -1,6 +1,8 @@
 """report.html: one self-contained page that answers "can I trust this dataset?"."""
 
+import functools
 from importlib import resources
+from typing import TYPE_CHECKING
 
 from imaging_io import storage
 from imaging_io.manifest import Manifest
@@ -8,10 +10,14 @@ from transforms.report.sources import review_sources
 from transforms.report.splits import review_splits
 from transforms.run import Run
 
+if TYPE_CHECKING:
+    import jinja2
+
 REPORT_NAME = "report.html"
 
 
-def write_report(run: Run, manifest: Manifest) -> None:
+@functools.cache
+def page_template() -> "jinja2.Template":
     import jinja2
 
     files = resources.files(__name__)
@@ -19,8 +25,12 @@ def write_report(run: Run, manifest: Manifest) -> None:
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters |= {"count": "{:,}".format, "size": readable_size, "share": _share}
-    page = environment.from_string(files.joinpath("report.html").read_text("utf-8")).render(
-        style=files.joinpath("report.css").read_text("utf-8"),
+    style = files.joinpath("report.css").read_text("utf-8")
+    return environment.from_string(files.joinpath("report.html").read_text("utf-8"), {"style": style})
+
+
+def write_report(run: Run, manifest: Manifest) -> None:
+    page = page_template().render(
         name=run.folder.rpartition("/")[2],
         manifest=manifest,
         sources=review_sources(run, manifest),

@@ -55,11 +55,10 @@ class ReadSlide(beam.PTransform):
     def expand(self, files: beam.PCollection) -> beam.PCollection[SlideSource]:
         run = Run.of(files.pipeline, self._settings)
         labels = self._labels or files.pipeline | ReadLabels(self._settings)
-        settle = run.step(_settle, beam.pvalue.AsList(files), beam.pvalue.AsSingleton(labels))
-        return files.pipeline | beam.Impulse() | "Settle" >> settle | beam.Reshuffle()
+        return files | "Settle" >> run.gather(_settle, beam.pvalue.AsSingleton(labels)) | beam.Reshuffle()
 
 
-def _settle(run: Run, _: bytes, files: Sequence[FileInfo | str], labels: Labels) -> Iterator[SlideSource]:
+def _settle(run: Run, files: Sequence[FileInfo | str], labels: Labels) -> Iterator[SlideSource]:
     settings, earlier = run.settings, Earlier(run)
     slides, others = find_slides(sorted(set(map(as_file, files))))
     _check_listing(slides, others, earlier)
