@@ -6,8 +6,8 @@ import cv2
 import numpy as np
 
 from transforms.kernels.exposure import affine, expose
-from transforms.kernels.stain_fit import StainFit, strengths_of
-from transforms.kernels.stain_vectors import macenko_vectors
+from transforms.kernels.stain_fit import StainFit
+from transforms.kernels.stain_vectors import macenko_vectors, percentile
 
 
 @functools.lru_cache(maxsize=4)
@@ -27,10 +27,11 @@ def classic_macenko(image: np.ndarray, target: StainFit, alpha: float, floor: fl
     if len(stained) < 2:
         return None
     vectors = macenko_vectors(everything.take(stained, axis=1), alpha)
-    strengths = strengths_of(vectors, everything)
+    unmix = np.linalg.pinv(vectors)
+    strengths = np.array([percentile(amounts, 99) for amounts in unmix.astype(np.float32) @ everything])
     if vectors[:, 0] @ vectors[:, 1] > 1 - 1e-8 or np.abs(strengths).min() < 1e-6:
         return None
-    matrix = target.vectors * (target.strengths / strengths) @ np.linalg.pinv(vectors)
+    matrix = target.vectors * (target.strengths / strengths) @ unmix
     log_levels = cv2.transform(density, affine(-matrix, np.log(light)))
     cv2.threshold(log_levels, 6, 0, cv2.THRESH_TRUNC, log_levels)  # far past white, the conversion would wrap to 0
     return expose(log_levels)

@@ -22,8 +22,8 @@ class ColourStatistics(NamedTuple):
 
 def colour_statistics(tissue: np.ndarray) -> ColourStatistics:
     """Of optical densities of shape (3, pixels)."""
-    along = _AXES @ tissue
-    return ColourStatistics(along.mean(axis=1), along.std(axis=1).clip(1e-3))
+    mean, spread = np.array([cv2.meanStdDev(along) for along in _AXES.astype(np.float32) @ tissue]).reshape(3, 2).T
+    return ColourStatistics(mean, spread.clip(1e-3))
 
 
 def typical_statistics(target: StainFit) -> ColourStatistics:

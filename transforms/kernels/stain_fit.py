@@ -3,6 +3,7 @@
 Densities are natural logarithms, in arrays of shape (3, pixels).
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -47,7 +48,8 @@ TARGETS = {
 def sample_density(images: Sequence[np.ndarray], glass: Colour, count: int) -> np.ndarray:
     """The densities of about `count` evenly spread pixels."""
     step = max(1, round((sum(image.size for image in images) / 3 / count) ** 0.5)) | 1  # odd: JPEG blocks are even
-    pixels = np.concatenate([image[::step, ::step].reshape(1, -1, 3) for image in images], axis=1)
+    picked = (image[::step].take(range(0, image.shape[1], step), axis=1) for image in images)  # quicker than a slice
+    pixels = np.concatenate([some.reshape(1, -1, 3) for some in picked], axis=1)
     return np.concatenate(cv2.split(density(pixels, glass)))
 
 
@@ -74,23 +76,20 @@ def tissue_density(found: np.ndarray) -> np.ndarray | None:
 def fit_stains(tissue: np.ndarray, fallback: np.ndarray, alpha: float, floor: float, sparse: bool) -> StainFit:
     """By Macenko's method, or Vahadane's if `sparse`. A stain that is not there takes its vector from `fallback`."""
     dense = tissue.min(axis=0) >= floor
-    if dense.mean() < 0.2:  # faded tissue, or eosin so pure that it passes all red
+    if np.count_nonzero(dense) < 0.2 * len(dense):  # faded tissue, or eosin so pure that it passes all red
         dense = tissue[1] >= np.median(tissue[1])
     chosen = tissue.compress(dense, axis=1)
     vectors = macenko_vectors(chosen, alpha)
     if sparse:
-        vectors = vahadane_vectors(tissue[:, :: 1 + tissue.shape[1] // 2000].astype(np.float64), vectors)
+        vectors = vahadane_vectors(tissue[:, :: 1 + tissue.shape[1] // 2000], vectors)
     vectors, seen = _plausible(vectors, fallback)
-    medians = np.linalg.pinv(vectors) @ [percentile(channel.copy(), 50) for channel in tissue]
-    strengths = strengths_of(vectors, tissue)
+    unmix = np.linalg.pinv(vectors)
+    medians = unmix @ [percentile(channel.copy(), 50) for channel in tissue]
+    haematoxylin, eosin = unmix.astype(np.float32) @ tissue
     # In the darkest nuclei a few grey levels of noise look like a lot of eosin.
     clear = tissue[1] <= max(_NOISY, percentile(tissue[1].copy(), 80))
-    strengths[1] = strengths_of(vectors, tissue.compress(clear, axis=1))[1]
+    strengths = np.array([percentile(haematoxylin, 99), percentile(eosin.compress(clear), 99)])
     return StainFit(vectors, strengths.clip(0.01), medians, seen)
-
-
-def strengths_of(vectors: np.ndarray, found: np.ndarray) -> np.ndarray:
-    return np.array([percentile(amounts, 99) for amounts in np.linalg.pinv(vectors).astype(np.float32) @ found])
 
 
 def _plausible(vectors: np.ndarray, fallback: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -129,5 +128,6 @@ def _bounded(matrix: np.ndarray, colour: np.ndarray) -> np.ndarray:
 
 
 def _basis(vectors: np.ndarray) -> np.ndarray:
-    normal = np.cross(vectors[:, 0], vectors[:, 1])
-    return np.column_stack([vectors, normal / np.linalg.norm(normal)])
+    (a, x), (b, y), (c, z) = rows = vectors.tolist()
+    normal = b * z - c * y, c * x - a * z, a * y - b * x  # np.cross takes 20 times as long, for every sample
+    return np.array([[*row, side / math.hypot(*normal)] for row, side in zip(rows, normal, strict=True)])

@@ -4,6 +4,7 @@ Both return unit vectors as the columns of a 3 x 2 matrix, haematoxylin first.
 """
 
 import math
+import operator
 from collections.abc import Callable
 
 import numpy as np
@@ -29,29 +30,37 @@ def macenko_vectors(density: np.ndarray, alpha: float) -> np.ndarray:
     along, across = plane.T.astype(np.float32) @ density
     slopes = across / np.maximum(along, np.float32(1e-9))
     angles = [percentile(slopes, percent, math.atan) for percent in (alpha, 100 - alpha)]
-    return _haematoxylin_first(plane @ np.stack([np.cos(angles), np.sin(angles)]))
+    return _haematoxylin_first(plane @ [np.cos(angles), np.sin(angles)])
 
 
 def vahadane_vectors(density: np.ndarray, start: np.ndarray) -> np.ndarray:
     """Sparse non-negative factorisation (Vahadane et al., 2016), by a fixed number of exact alternating steps."""
-    vectors = start.clip(1e-3)
+    # Rows are the three densities and then the two amounts, so that one product gives all that a step needs.
+    work = np.empty((5, density.shape[1]), np.float32)
+    work[:3] = density
+    vectors = [_unit(vector) for vector in start.clip(1e-3).T.tolist()]
     for _ in range(_ROUNDS):
-        vectors /= np.linalg.norm(vectors, axis=0)
-        amounts = _sparse_amounts(density, vectors)
-        overlap, fit = amounts @ amounts.T, density @ amounts.T
+        _sparse_amounts(work[:3], vectors, out=work[3:])
+        products = (work[3:] @ work.T).tolist()
         for stain, other in ((0, 1), (1, 0)):
-            best = (fit[:, stain] - vectors[:, other] * overlap[0, 1]).clip(0)
-            if best.any():  # a stain that no pixel uses keeps its colour
-                vectors[:, stain] = best / np.linalg.norm(best)
-    return _haematoxylin_first(vectors)
+            overlap = products[stain][3 + other]
+            best = [max(fit - share * overlap, 0) for fit, share in zip(products[stain], vectors[other], strict=False)]
+            if any(best):  # a stain that no pixel uses keeps its colour
+                vectors[stain] = _unit(best)
+    return _haematoxylin_first(np.array(vectors).T)
 
 
-def _sparse_amounts(density: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+def _unit(vector: list[float]) -> list[float]:
+    length = math.hypot(*vector)
+    return [value / length for value in vector]
+
+
+def _sparse_amounts(density: np.ndarray, vectors: list[list[float]], out: np.ndarray) -> None:
     """The non-negative lasso, which for two unit vectors has a closed form."""
-    cosine = min(float(vectors[:, 0] @ vectors[:, 1]), 0.9999)
-    first, second = vectors.T @ density - _SPARSITY
-    of_first = np.minimum((first - cosine * second) / (1 - cosine**2), first).clip(0)
-    return np.stack([of_first, (second - cosine * of_first).clip(0)])
+    cosine = min(sum(map(operator.mul, *vectors)), 0.9999)
+    first, second = np.array(vectors, np.float32) @ density - _SPARSITY
+    np.maximum(np.minimum((first - cosine * second) / (1 - cosine**2), first), 0, out=out[0])
+    np.maximum(second - cosine * out[0], 0, out=out[1])
 
 
 def _haematoxylin_first(vectors: np.ndarray) -> np.ndarray:
