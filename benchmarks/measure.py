@@ -24,6 +24,13 @@ _, status, usage = os.wait4(child, 0)
 print(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_utime, usage.ru_maxrss)
 sys.exit(os.waitstatus_to_exitcode(status))
 """
+_WORKER_PEAK = """
+import resource, sys, {0}
+status = {0}.main()
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+sys.exit(status)
+"""
+_RSS_PER_MB = 1e6 if sys.platform == "darwin" else 1e3
 
 
 class Cost(NamedTuple):
@@ -48,6 +55,13 @@ def measure(command: Sequence[object], repeats: int = 1, before: Callable[[], ob
         _warm(words := [str(word) for word in command])
         runs.append(_run(words))
     return _median(runs)
+
+
+def with_worker_peak(command: Sequence[str], before: Callable[[], object]) -> tuple[Cost, float]:
+    """The cost of a command from `microtome`, and the peak MB of its largest worker, without the launcher."""
+    python, _, module, *flags = command
+    cost = measure([python, "-c", _WORKER_PEAK.format(module), *flags], before=before)
+    return cost, int(cost.output.split()[-1]) / _RSS_PER_MB
 
 
 def in_turns(tools: Mapping[K, Callable[[], Cost]], repeats: int) -> dict[K, Cost]:
@@ -100,4 +114,4 @@ def _run(command: list[str]) -> Cost:
     if report.returncode:
         raise SystemExit(f"{' '.join(command)} ended with status {report.returncode}:\n{output[-3000:]}")
     wall, cpu, user, peak = map(float, report.stdout.split())
-    return Cost(wall, cpu, user, peak / (1e6 if sys.platform == "darwin" else 1e3), output)
+    return Cost(wall, cpu, user, peak / _RSS_PER_MB, output)

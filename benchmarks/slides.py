@@ -15,7 +15,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from benchmarks.measure import ROOT, Cost, in_turns, measure, microtome, print_table
+from benchmarks.measure import ROOT, Cost, in_turns, measure, microtome, print_table, with_worker_peak
 from benchmarks.slide_floor import floor_ms
 from benchmarks.slide_inputs import cohort, for_openslide, slide
 from imaging_io import open_dataset
@@ -143,12 +143,14 @@ class Bench:
             slides, table = cohort(self.data, "speck", count), self.data / "labels.csv"
             lines = (f"{path.stem},P{number // 2},{number // 2 % 3}\n" for number, path in enumerate(slides.iterdir()))
             table.write_text("slide,patient,grade\n" + "".join(lines))
-            cost = self.ours(slides, labels_csv=table, splits="train=0.8,test=0.2", stratify="grade")
-            report_mb = (self.output / "report.html").stat().st_size / 1e6
-            rows.append(
-                [f"{count:,}", cost.less(self.ours(self.tiny)).cpu * 1000 / count, round(cost.peak_mb), report_mb]
+            flags = {"labels_csv": table, "splits": "train=0.8,test=0.2", "stratify": "grade"}
+            cost, worker_mb = with_worker_peak(
+                microtome("wsi", self.python, input=slides, output=self.output, **flags), self.clear
             )
-        print_table(["slides", "CPU ms a slide", "peak MB", "report MB"], rows)
+            report_mb = (self.output / "report.html").stat().st_size / 1e6
+            each = cost.less(self.ours(self.tiny)).cpu * 1000 / count
+            rows.append([f"{count:,}", each, round(worker_mb), round(cost.peak_mb), report_mb])
+        print_table(["slides", "CPU ms a slide", "largest worker, MB", "with the launcher", "report MB"], rows)
 
 
 _FLOOR_COLUMNS = ["samples", "wall s", "CPU ms a sample", "floor ms", "ratio", "peak MB"]

@@ -22,9 +22,10 @@ _MEASURES = {
     "eosin": ("weak eosin", "strong eosin", 1.4),
     "planned": ("low yield", "high yield", 4.0),
 }
+_CARD_COLUMNS = ("source", "status", "records", *_MEASURES)  # all that is held of each of many thousand rows
 
 
-@dataclass
+@dataclass(slots=True)
 class Card:
     row: Row
     path: str
@@ -53,7 +54,7 @@ def review_sources(run: Run, manifest: Manifest) -> SourceReview:
     for row in read_ledger(run.path(manifest.ledger)):
         _tally(review, row)
         if path := previews.get(preview_name(row["source"])):
-            cards.append(Card(row, path, _own_flags(row)))
+            cards.append(Card({name: row[name] for name in _CARD_COLUMNS if name in row}, path, _own_flags(row)))
     _flag_outliers([card for card in cards if card.row["status"] == "ok"])
     flagged = sorted((card for card in cards if card.flags), key=lambda card: -len(card.flags))
     plain = [card for card in cards if not card.flags]

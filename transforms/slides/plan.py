@@ -95,9 +95,13 @@ def read_tiles(slide: Slide, scale: Scale, tiles: np.ndarray) -> list[np.ndarray
     return [None if pixels is None else scale.grid.to_output(pixels) for pixels in read]
 
 
-def read_samples(slide: Slide, scale: Scale, cells: np.ndarray) -> list[np.ndarray | None]:
-    """Single samples, without reading the rest of their tiles."""
+def read_patches(slide: Slide, scale: Scale, cells: np.ndarray) -> list[np.ndarray | None]:
+    """Most of each of these samples: all but the slivers at its edges, which would cost a stored tile each."""
     grid = replace(scale.grid, tile_size=scale.grid.sample_size, overlap=0)
-    corners = np.rint(scale.grid.level0_boxes(cells)[:, :2] / grid.downsample)
-    read = slide.read(scale.plane, np.hstack([corners, np.broadcast_to(grid.tile_box_size, corners.shape)]))
+    starts = np.rint(scale.grid.level0_boxes(cells)[:, :2] / grid.downsample)
+    ends, stored = starts + grid.tile_box_size, np.array(scale.plane.tile)
+    sliver = np.minimum(stored, grid.tile_box_size) / 2
+    starts += np.where(-starts % stored < sliver, -starts % stored, 0)
+    ends -= np.where(ends % stored < sliver, ends % stored, 0)
+    read = slide.read(scale.plane, np.hstack([starts, ends - starts]))
     return [None if pixels is None else grid.to_output(pixels) for pixels in read]

@@ -13,7 +13,7 @@ from transforms.kernels.tissue import TissueMap, find_tissue, overview_downsampl
 from transforms.label_settings import TRAIN
 from transforms.run import Run
 from transforms.slides.decode import screen
-from transforms.slides.plan import SlidePlan, read_samples
+from transforms.slides.plan import SlidePlan, read_patches
 from transforms.slides.preview import slide_preview
 from transforms.slides.read import SlideSource
 from transforms.slides.regions import select_regions, user_mask
@@ -140,7 +140,7 @@ def _stain_samples(slide: Slide, plan: SlidePlan, settings: SlideSettings) -> li
     count = min(STAIN_SAMPLES, max(4, len(shares) // 8)) if settings.stain != "none" else 4
     solid = plan.cells[shares >= min(0.9 * shares.max(), np.sort(shares)[-count:][0])]
     chosen = solid[plan.scale.grid.spread(solid, count)]
-    return [sample for sample in read_samples(slide, plan.scale, chosen) if sample is not None]
+    return [sample for sample in read_patches(slide, plan.scale, chosen) if sample is not None]
 
 
 def _with_stain(plan: SlidePlan, samples: list[np.ndarray], tissue: TissueMap, settings: SlideSettings) -> SlidePlan:

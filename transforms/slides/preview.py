@@ -20,7 +20,8 @@ def slide_preview(
     plan: SlidePlan, slide: Slide, overview: Overview, samples: Sequence[np.ndarray], settings: SlideSettings
 ) -> Preview:
     assert plan.scale
-    shown = samples[:: max(1, len(samples) // _SHOWN_SAMPLES)][:_SHOWN_SAMPLES]
+    chosen = samples[:: max(1, len(samples) // _SHOWN_SAMPLES)][:_SHOWN_SAMPLES]
+    shown = [sample[: sample.shape[1], : sample.shape[0]] for sample in chosen]  # square
     strips = {"As scanned": [picture(sample) for sample in shown]} if shown else {}
     if plan.batch.context and settings.stain != "none":
         strips["Normalised"] = [picture(plan.batch.context.apply(sample)) for sample in shown]

@@ -15,6 +15,7 @@ from imaging_io.storage import FileInfo
 from transforms.batch import Batch, Outcome
 from transforms.earlier import Earlier, stamp
 from transforms.labels import Labels, ReadLabels
+from transforms.packed import PicklesPacked
 from transforms.placements import placements
 from transforms.records import COMMON_FEATURES
 from transforms.run import Run
@@ -36,7 +37,7 @@ _SLIDE_FEATURES = {
 
 
 @dataclass(frozen=True)
-class SlideSource:
+class SlideSource(PicklesPacked):
     """A slide with its labels and split. With no files, its batch says why there is nothing to read."""
 
     batch: Batch
