@@ -11,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 
 TEMPORARY_SUFFIX = ".partial"
 
-_LARGE_BYTES = 4 * 2**20
+_LARGE_BYTES = 2**19
 _large_files: deque[str] = deque(maxlen=4)
 
 
