@@ -28,8 +28,10 @@ peer = $(if $(wildcard $(PEERS)/$(2)/.installed),--$(1)=$(PEERS)/$(2)/bin/python
 # Whole commands are timed in a default install: the extras triple the time that Beam takes to import.
 bench: $(VENV)/.installed-dev $(PEERS)/microtome/.installed
 	$(BIN)/python -m benchmarks.slides $(SECTIONS) --data=$(BENCH_DATA) --python=$(PEERS)/microtome/bin/python \
-		$(call peer,lazyslide,lazyslide) $(call peer,slideflow,slideflow)
+		$(call peer,lazyslide,lazyslide) $(call peer,tiatoolbox,tiatoolbox) $(call peer,slideflow,slideflow)
 	$(BIN)/python -m benchmarks.launch --python=$(PEERS)/microtome/bin/python
+	$(BIN)/python -m benchmarks.kernels --data=$(BENCH_DATA)
+	$(BIN)/python -m benchmarks.limits
 
 bench-dicom: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.dicom --data=$(MICROTOME_SAMPLE_DATA) $(call peer,peer_python,monai)
@@ -39,7 +41,7 @@ bench-data: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.repack
 	$(BIN)/python -m benchmarks.pca $(call peer,peer_python,pyspark)
 
-peers: $(foreach name,lazyslide slideflow monai pyspark,$(PEERS)/$(name)/.installed)
+peers: $(foreach name,lazyslide tiatoolbox slideflow monai pyspark,$(PEERS)/$(name)/.installed)
 
 $(PEERS)/microtome/.installed: requirements.txt
 	$(MAKE) install VENV=$(@D)

@@ -27,11 +27,14 @@ def floor_ms(slide: Path, output: Path) -> float:
     index = [row for row in index if row["slide_id"] == index[0]["slide_id"]]
     with open_slide([str(slide)]) as opened:
         downsample = index[0]["mpp"] / opened.mpp[0]
-    footprint, halvings = index[0]["width"] * downsample, int(np.log2(downsample * 1.02))
     with tifffile.TiffFile(slide) as tiff, slide.open("rb") as stream:
-        page = tiff.pages[0]
-        side, columns = page.tilewidth, page.chunked[1]
-        spans = ([range(at // side, int(at + footprint - 1) // side + 1) for at in (r["y"], r["x"])] for r in index)
+        levels = [page for page in tiff.pages if page.is_tiled]
+        shrunk = {round(levels[0].imagewidth / page.imagewidth): page for page in levels}
+        factor = max(factor for factor in shrunk if factor <= downsample * 1.02)
+        page, halvings = shrunk[factor], int(np.log2(downsample / factor * 1.02))
+        side, columns, footprint = page.tilewidth, page.chunked[1], index[0]["width"] * downsample
+        span = side * factor
+        spans = ([range(at // span, int(at + footprint - 1) // span + 1) for at in (r["y"], r["x"])] for r in index)
         tiles = sorted({row * columns + column for rows, across in spans for row in rows for column in across})
         chosen = tiles[:: max(1, len(tiles) // _TIMED)]
         everywhere = [] if tiff.series[0].is_pyramidal else range(len(page.dataoffsets))

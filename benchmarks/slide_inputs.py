@@ -5,7 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+
 from pipelines.demo_slides import draw_tissue, write_svs
+from tests.annotation_files import feature, write_geojson
 
 FULL = "--size 60000 45000"
 # Only 40x was tuned on; the others have seeds of their own.
@@ -49,6 +52,15 @@ def for_openslide(folder: Path, name: str) -> Path:
     if not (link := original.with_suffix(".ndpi")).exists():
         os.link(original, link)
     return link
+
+
+def annotations(folder: Path, name: str) -> Path:
+    """A folder with the slide's GeoJSON: 200 ragged outlines of 500 points, in three classes."""
+    rng, angles = np.random.default_rng(0), np.linspace(0, 2 * np.pi, 500, endpoint=False)
+    circle = np.column_stack([np.cos(angles), np.sin(angles)])
+    rings = (rng.uniform(0, 45_000, 2) + circle * rng.normal(1500, 30, (500, 1)) for _ in range(200))
+    features = (feature(f"class {number % 3}", ring.tolist()) for number, ring in enumerate(rings))
+    return write_geojson(folder / "drawn" / f"{name}.geojson", *features).parent
 
 
 def _tissue_source(folder: Path) -> Path:

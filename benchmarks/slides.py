@@ -16,11 +16,13 @@ import cv2
 import numpy as np
 
 from benchmarks.measure import ROOT, Cost, in_turns, measure, microtome, print_table, with_worker_peak
+from benchmarks.own_pipeline import WAYS
 from benchmarks.slide_floor import floor_ms
-from benchmarks.slide_inputs import cohort, for_openslide, slide
+from benchmarks.slide_inputs import annotations, cohort, for_openslide, slide
 from imaging_io import open_dataset
 
 PEERS = ROOT / "benchmarks" / "peers"
+TOOLS = ("lazyslide", "tiatoolbox", "slideflow")
 KINDS = ("40x", "20x", "0.2275", "ycbcr", "jpeg2000", "one level", "huge")
 VARIANTS = [
     {"stain": "none"},
@@ -36,6 +38,12 @@ VARIANTS = [
     {"encoding": "raw"},
     {"format": "parquet"},
     {"format": "webdataset"},
+    {"mpp": 0.25},
+    {"mpp": 1},
+    {"mpp": 2},
+    {"grayscale": "true"},
+    {"tissue_filter": "edges"},
+    {"max_samples_per_slide": 500},
 ]
 
 
@@ -69,8 +77,10 @@ class Bench:
         shutil.rmtree(self.output, ignore_errors=True)
 
     def ours(self, slides: Path, **flags: object) -> Cost:
-        cost = measure(microtome("wsi", self.python, input=slides, output=self.output, **flags), before=self.clear)
-        return cost._replace(output=f"samples={len(open_dataset(self.output))}")
+        return self._counted(microtome("wsi", self.python, input=slides, output=self.output, **flags))
+
+    def _counted(self, command: list) -> Cost:
+        return measure(command, before=self.clear)._replace(output=f"samples={len(open_dataset(self.output))}")
 
     def peer(self, name: str, path: Path) -> Cost:
         script = [self.peers[name], PEERS / f"run_{name}.py"] if name in self.peers else []
@@ -83,8 +93,11 @@ class Bench:
         costs = in_turns(runs, self.repeats)
         return {name: Result(costs[name, path], costs[name, self.tiny]) for name in tools}
 
-    def beside_floor(self, path: Path, **flags: object) -> list[object]:
-        (result,) = self.race(path, {"": partial(self.ours, **flags)}).values()
+    def own_pipeline(self, way: str, slides: Path) -> Cost:
+        return self._counted([self.python, "-m", "benchmarks.own_pipeline", way, slides, self.output])
+
+    def beside_floor(self, path: Path, tool: Callable[[Path], Cost] | None = None, **flags: object) -> list[object]:
+        (result,) = self.race(path, {"": tool or partial(self.ours, **flags)}).values()
         each, floor = result.ms_each, floor_ms(min(path.glob("*"), default=path), self.output)
         return [result.samples, result.whole.wall, each, floor, each / floor, round(result.whole.peak_mb)]
 
@@ -116,6 +129,12 @@ class Bench:
         path = slide(self.data, "40x")
         named = {" ".join(f"--{k}={v}" for k, v in flags.items()) or "defaults": flags for flags in [{}, *VARIANTS]}
         print_table(["flags", *_FLOOR_COLUMNS], [[k, *self.beside_floor(path, **flags)] for k, flags in named.items()])
+
+    def interfaces(self) -> None:
+        path, drawn = slide(self.data, "ycbcr"), annotations(self.data, "ycbcr")
+        tools = {"the command": self.ours} | {way: partial(self.own_pipeline, way) for way in WAYS}
+        tools["--roi=label"] = partial(self.ours, annotations=drawn, roi="label", unannotated="keep")
+        print_table(["run by", *_FLOOR_COLUMNS], [[k, *self.beside_floor(path, tool)] for k, tool in tools.items()])
 
     def scaling(self) -> None:
         tools = {f"--workers={count}": partial(self.ours, workers=count) for count in (1, 2)}
@@ -154,20 +173,20 @@ class Bench:
 
 
 _FLOOR_COLUMNS = ["samples", "wall s", "CPU ms a sample", "floor ms", "ratio", "peak MB"]
-SECTIONS = ["headline", "kinds", "variants", "scaling", "tupac", "growth"]
+SECTIONS = ["headline", "kinds", "variants", "interfaces", "scaling", "tupac", "growth"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
     parser.add_argument("--data", type=Path, default=ROOT / "build" / "bench", help="where slides are made and kept")
-    parser.add_argument("--lazyslide", metavar="PYTHON", help="an interpreter with peers/lazyslide.txt")
-    parser.add_argument("--slideflow", metavar="PYTHON", help="an interpreter with peers/slideflow.txt")
+    for name in TOOLS:
+        parser.add_argument(f"--{name}", metavar="PYTHON", help=f"an interpreter with peers/{name}.txt")
     parser.add_argument("--spark_jar", help="a job server, for `scaling`; it listens on every interface")
     parser.add_argument("--python", default=sys.executable, help="the interpreter that runs Microtome")
     parser.add_argument("--repeats", type=int, default=3, help="of each command; the median counts")
     args = parser.parse_args()
-    peers = {name: python for name in ("lazyslide", "slideflow") if (python := getattr(args, name))}
+    peers = {name: python for name in TOOLS if (python := getattr(args, name))}
     bench = Bench(args.data.resolve(), peers, args.repeats, args.python, args.spark_jar)
     for section in args.sections or SECTIONS:
         getattr(bench, section)()
