@@ -54,13 +54,15 @@ def for_openslide(folder: Path, name: str) -> Path:
     return link
 
 
-def annotations(folder: Path, name: str) -> Path:
-    """A folder with the slide's GeoJSON: 200 ragged outlines of 500 points, in three classes."""
+def annotations(slides: Path) -> Path:
+    """A folder with a GeoJSON file for each slide: 200 ragged outlines of 500 points, in three classes."""
     rng, angles = np.random.default_rng(0), np.linspace(0, 2 * np.pi, 500, endpoint=False)
     circle = np.column_stack([np.cos(angles), np.sin(angles)])
     rings = (rng.uniform(0, 45_000, 2) + circle * rng.normal(1500, 30, (500, 1)) for _ in range(200))
-    features = (feature(f"class {number % 3}", ring.tolist()) for number, ring in enumerate(rings))
-    return write_geojson(folder / "drawn" / f"{name}.geojson", *features).parent
+    features = [feature(f"class {number % 3}", ring.tolist()) for number, ring in enumerate(rings)]
+    for path in slides.iterdir():
+        write_geojson(slides.with_name("drawn") / f"{path.stem}.geojson", *features)
+    return slides.with_name("drawn")
 
 
 def _tissue_source(folder: Path) -> Path:

@@ -126,14 +126,19 @@ class Bench:
         print_table(["slide", *_FLOOR_COLUMNS], [[name, *self.beside_floor(path)] for name, path in inputs.items()])
 
     def variants(self) -> None:
-        path = slide(self.data, "40x")
-        named = {" ".join(f"--{k}={v}" for k, v in flags.items()) or "defaults": flags for flags in [{}, *VARIANTS]}
-        print_table(["flags", *_FLOOR_COLUMNS], [[k, *self.beside_floor(path, **flags)] for k, flags in named.items()])
+        rows = []
+        for flags in [{}, *VARIANTS]:
+            # Enough samples that a worker's first use of its memory does not count as their cost.
+            gives_few = flags.get("mpp", 0) > 0.5 or "max_samples_per_slide" in flags
+            path = cohort(self.data, "40x", 6 if gives_few else 1)
+            name = " ".join(f"--{name}={value}" for name, value in flags.items()) or "defaults"
+            rows.append([name, *self.beside_floor(path, **flags)])
+        print_table(["flags", *_FLOOR_COLUMNS], rows)
 
     def interfaces(self) -> None:
-        path, drawn = slide(self.data, "ycbcr"), annotations(self.data, "ycbcr")
+        path = cohort(self.data, "ycbcr", 3)
         tools = {"the command": self.ours} | {way: partial(self.own_pipeline, way) for way in WAYS}
-        tools["--roi=label"] = partial(self.ours, annotations=drawn, roi="label", unannotated="keep")
+        tools["--roi=label"] = partial(self.ours, annotations=annotations(path), roi="label", unannotated="keep")
         print_table(["run by", *_FLOOR_COLUMNS], [[k, *self.beside_floor(path, tool)] for k, tool in tools.items()])
 
     def scaling(self) -> None:

@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
@@ -32,6 +33,19 @@ def read_annotations(file: FileInfo, origin: tuple[float, float] = (0, 0)) -> di
 
     `origin` is the corner of the slide's bounds, from which QuPath counts. ASAP and Aperio count from (0, 0).
     """
+    with _shapes_of(file, origin) as shapes:
+        return _merge(shapes)
+
+
+def read_classes(file: FileInfo) -> set[str]:
+    """The classes that have an outline. Several times quicker than working out their areas."""
+    with _shapes_of(file, (0, 0)) as shapes:
+        return {shape.name for shape in shapes if not (shape.negative or shape.geometry.is_empty)}
+
+
+@contextmanager
+def _shapes_of(file: FileInfo, origin: tuple[float, float]) -> Iterator[list[Shape]]:
+    """Whatever goes wrong within the block is the file's fault too."""
     if file.size > MAX_ANNOTATION_BYTES:
         detail = f"{file.path} is past the limit of {MAX_ANNOTATION_BYTES >> 20} MB. Export the regions without cells."
         raise SourceError("bad_annotations", detail)
@@ -39,9 +53,10 @@ def read_annotations(file: FileInfo, origin: tuple[float, float] = (0, 0)) -> di
     with blame_source("bad_annotations", remedy):
         data = storage.read_bytes(file.path)
         if file.path.lower().endswith(".xml"):
-            return _merge(list(_xml_shapes(ElementTree.fromstring(data))))
-        areas = _merge(list(_geojson_shapes(json.loads(data))))
-        return {name: shapely.transform(area, lambda points: points + origin) for name, area in areas.items()}
+            yield list(_xml_shapes(ElementTree.fromstring(data)))
+        else:
+            shapes = _geojson_shapes(json.loads(data))
+            yield [one._replace(geometry=shapely.transform(one.geometry, lambda at: at + origin)) for one in shapes]
 
 
 def _merge(shapes: list[Shape]) -> dict[str, shapely.Geometry]:

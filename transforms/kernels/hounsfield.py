@@ -11,7 +11,7 @@ _ANATOMY = (-1000, 2000)
 
 def stays_whole(stored: np.ndarray, slope: float, intercept: float, floor: float | None) -> bool:
     """Whether int16 holds the result exactly, which halves the memory and the work."""
-    if stored.dtype not in (np.int16, np.uint16) or slope != 1 or floor is None or intercept % 1 or floor % 1:
+    if not _only_shifts(stored, slope, intercept) or floor is None or floor % 1:
         return False
     fits = all(_INT16.min <= value <= _INT16.max for value in (intercept, floor, floor - intercept))
     return fits and int(stored.max()) + max(intercept, 0) <= _INT16.max
@@ -38,8 +38,11 @@ def rescale(
         stored.view(np.int16).clip(np.int16(floor - intercept), np.int16(_INT16.max), out=out)  # faster than maximum
         out += np.int16(intercept)
     else:
-        values = _mapped(stored, slope, intercept, lut)
-        out[...] = np.rint(values) if whole else values
+        if not lut and _only_shifts(stored, slope, intercept):
+            np.add(stored, np.float32(intercept), out=out)
+        else:
+            values = _mapped(stored, slope, intercept, lut)
+            out[...] = np.rint(values) if whole else values
         if floor is not None:
             np.maximum(out, np.float32(floor), out=out)
     if padding and floor is not None:
@@ -49,6 +52,11 @@ def rescale(
             padded = (stored >= padding[0]) & (stored <= padding[1])
             out[_outside(padded) if could_be_anatomy else padded] = floor
     return out
+
+
+def _only_shifts(stored: np.ndarray, slope: float, intercept: float) -> bool:
+    """Whether 16-bit values just gain a whole number, as in nearly all CT. float32 holds the sum exactly."""
+    return stored.dtype in (np.int16, np.uint16) and slope == 1 and intercept % 1 == 0 and abs(intercept) < 2**23
 
 
 def _mapped(stored: np.ndarray, slope: float, intercept: float, lut: tuple[int, np.ndarray] | None) -> np.ndarray:

@@ -50,14 +50,14 @@ def survey_regions(settings: RegionSettings) -> dict[str, Feature]:
 
 def _drawn_classes(settings: RegionSettings, folder: str) -> set[str]:
     """All of them with --roi=label; otherwise just enough to check --roi_classes."""
-    from imaging_io.annotations import ANNOTATION_EXTENSIONS, read_annotations
+    from imaging_io.annotations import ANNOTATION_EXTENSIONS, read_classes
 
     drawn = set[str]()
     for number, file in enumerate(list_sidecars(folder, ANNOTATION_EXTENSIONS)):
         if settings.roi != "label" and (number == _FILES_SEARCHED or not _absent(settings.roi_classes, drawn)):
             return drawn
         with suppress(SourceError):  # its slide will fail, and say why
-            drawn.update(read_annotations(file))
+            drawn |= read_classes(file)
     if missing := _absent(settings.roi_classes, drawn):
         raise UsageError(
             f"--roi_classes names {missing[0]}, but the files in {folder} have only these classes: "
