@@ -40,6 +40,7 @@ bench-data: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.loaders
 	$(BIN)/python -m benchmarks.repack
 	$(BIN)/python -m benchmarks.pca $(call peer,peer_python,pyspark)
+	$(BIN)/python -m benchmarks.pca --format=csv --rows=300000 --columns=64 $(call peer,peer_python,pyspark)
 
 peers: $(foreach name,lazyslide tiatoolbox slideflow monai pyspark,$(PEERS)/$(name)/.installed)
 

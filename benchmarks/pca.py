@@ -1,4 +1,4 @@
-"""Standardises, fits, projects and writes a Parquet table, beside scikit-learn and PySpark ML on the same cores.
+"""Standardises, fits, projects and writes a table, beside scikit-learn and PySpark ML on the same cores.
 
 python -m benchmarks.pca [--peer_python PYTHON] [--rows 2000000]
 """
@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pyarrow import csv
 
 from benchmarks.measure import ROOT, Cost, measure, microtome, print_table
 from pipelines.local_runner import usable_cores
@@ -28,7 +29,8 @@ def write_table(path: Path, rows: int, columns: int) -> None:
     mixing = rng.standard_normal((columns, 8)) * np.geomspace(3, 0.5, 8)
     mean, spread = rng.normal(0, 100, (columns, 1)), rng.lognormal(0, 1, (columns, 1))
     schema = pa.schema([*((f"x{number}", pa.float64()) for number in range(columns)), ("label", pa.string())])
-    with pq.ParquetWriter(path, schema, use_dictionary=["label"]) as writer:
+    is_csv = path.suffix == ".csv"
+    with csv.CSVWriter(path, schema) if is_csv else pq.ParquetWriter(path, schema, use_dictionary=["label"]) as writer:
         for start in range(0, rows, _ROW_GROUP):
             factors = rng.standard_normal((8, min(_ROW_GROUP, rows - start)))
             values = (mixing @ factors + rng.standard_normal((columns, factors.shape[1]))) * spread + mean
@@ -38,13 +40,14 @@ def write_table(path: Path, rows: int, columns: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer_python", help="of an environment with benchmarks/peers/pyspark.txt")
+    parser.add_argument("--format", choices=("parquet", "csv"), default="parquet")
     parser.add_argument("--rows", type=int, default=2_000_000)
     parser.add_argument("--columns", type=int, default=128)
     parser.add_argument("--cores", type=int, default=usable_cores())
     parser.add_argument("--repeats", type=int, default=3)
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        small, full, output = (Path(scratch, name) for name in ("small.parquet", "full.parquet", "out"))
+        small, full, output = (Path(scratch, name) for name in (f"small.{flags.format}", f"full.{flags.format}", "out"))
         write_table(small, _START_UP_ROWS, flags.columns)
         write_table(full, flags.rows, flags.columns)
         peers = ROOT / "benchmarks" / "pca_peers.py"

@@ -11,13 +11,14 @@ def scikit_learn(source: str, output: str, cores: int) -> list[float]:
     import numpy as np
     import pyarrow as pa
     import pyarrow.parquet as pq
+    from pyarrow import csv
     from sklearn.decomposition import PCA
     from sklearn.preprocessing import StandardScaler
     from threadpoolctl import threadpool_limits
 
     threadpool_limits(cores)
     pa.set_cpu_count(cores)
-    table = pq.read_table(source)
+    table = csv.read_csv(source) if source.endswith(".csv") else pq.read_table(source)
     labels, rows = table["label"], np.array([column.to_numpy() for column in table.drop_columns("label").columns]).T
     del table
     pca = PCA(2, svd_solver="covariance_eigh")
@@ -35,7 +36,8 @@ def pyspark(source: str, output: str, cores: int) -> list[float]:
 
     config = {"spark.ui.enabled": "false", "spark.driver.memory": "4g", "spark.driver.host": "127.0.0.1"}
     spark = SparkSession.builder.master(f"local[{cores}]").config(map=config).getOrCreate()
-    table = spark.read.parquet(source)
+    is_csv = source.endswith(".csv")
+    table = spark.read.csv(source, header=True, inferSchema=True) if is_csv else spark.read.parquet(source)
     stages = [
         VectorAssembler(inputCols=[name for name in table.columns if name != "label"], outputCol="features"),
         StandardScaler(inputCol="features", outputCol="scaled", withMean=True, withStd=True),

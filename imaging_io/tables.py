@@ -1,19 +1,12 @@
-"""Delimited text as people save it. The one reader behind label tables and PCA's tables.
+"""The rows of a delimited table. The one reader behind label tables and PCA's tables.
 
 Cells are read as text, so that an id such as 007 survives; imaging_io.cells makes numbers of them.
 No message quotes a row, since it may name a patient.
 """
 
-import codecs
-import csv
-import difflib
-import io
-import re
-import sys
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,94 +14,27 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from imaging_io import storage
-from imaging_io.cells import is_missing, is_number
+from imaging_io.cells import is_number
 from imaging_io.errors import UsageError
+from imaging_io.table_layout import SAVE_AS, TableLayout
 
-# On a tie the earlier wins: a table with semicolons may also have a decimal comma in every row.
-_DELIMITERS = "\t;|,"
-_BLOCK_BYTES = 2**20  # also the longest row
-_SAMPLE_ROWS = 200
-_SAVE_AS = "Save it as CSV UTF-8."
-
-
-def loose(name: str) -> str:
-    """A column's name without the letter case, spaces and punctuation in which its spellings differ."""
-    return re.sub(r"[\s_.\-]+", "", name.casefold())
-
-
-def find_column(name: str, columns: Iterable[str]) -> str | None:
-    """The column of this very name, else the only one that is spelled loosely alike."""
-    alike = [column for column in columns if loose(column) == loose(name)]
-    return name if name in alike else alike[0] if len(alike) == 1 else None
-
-
-def require_column(name: str, columns: Collection[str], flag: str, path: str) -> str:
-    if (found := find_column(name, columns)) is None:
-        near = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, columns, n=1))
-        raise UsageError(f"{path} has no column {name}, which {flag} names.{near or ' Check the spelling.'}")
-    return found
-
-
-@dataclass(frozen=True)
-class TableLayout:
-    """Where a table lies in its file. Rows count from 1, as a spreadsheet shows them."""
-
-    path: str
-    delimiter: str
-    columns: tuple[str, ...]
-    unnamed: frozenset[str]  # columns with no header cell, which are called column_1, column_2...
-    padding: int  # how many columns at the right are empty, in the first rows at least
-    has_header: bool
-    first_row: int  # of the data
-    offset: int  # of that row, in bytes
-    end: int = sys.maxsize  # where a piece of the table ends
+_BLOCK_BYTES = 2**20
 
 
 class TextBlock(NamedTuple):
-    cells: pa.RecordBatch  # text without the spaces around it
+    cells: pa.RecordBatch  # text without the spaces around it, but for the numbers that were asked for
     rows: np.ndarray  # the number of each row in the file; blank rows are left out
 
 
-def inspect_table(path: str, expected: Collection[str] = (), header: bool | None = None) -> TableLayout:
-    """Finds the delimiter and the header. A first row that holds an `expected` name is a header."""
-    lines, mark = _first_lines(path)
-    try:
-        delimiter = max(_DELIMITERS, key=lambda candidate: _fit(_parse(lines, candidate)[0], candidate))
-        rows, starts = _parse(lines, delimiter)
-    except csv.Error as error:
-        raise UsageError(f"{path} is not a CSV table ({error}). Look for a quote that is never closed.") from None
-    if not any(map(any, rows)):
-        raise UsageError(f"{path} is empty. Give a table with a header and at least one row.")
-    top = _skip_titles(rows)
-    if header is None:
-        header = bool({*map(loose, expected)} & {*map(loose, rows[top])}) or not _is_data(rows[top], rows[top + 1 :])
-    if header:
-        names, first = [" ".join(cell.split()) for cell in rows[top]], top + 1
-        if any(cell.startswith("CDE_ID:") for row in rows[top + 2 : top + 3] for cell in row):
-            first += 2  # TCGA's clinical files have three header rows
-    else:
-        names, first = [""] * len(rows[top]), top
-        # A blank or half-filled row just above may be data, and whoever counts rows must see it.
-        while first and all(is_missing(cell) or is_number(cell) for cell in rows[first - 1]):
-            first -= 1
-    below = [len(row) for row in rows[first:] if any(row)]
-    if below and min(below) > len(names) and not any(any(row[len(names) :]) for row in rows[first:]):
-        names += [""] * (min(below) - len(names))  # every row but the header ends in a delimiter
-    columns = tuple(name or f"column_{number}" for number, name in enumerate(names, 1))
-    for name, count in Counter(columns).items():
-        if count > 1:
-            raise UsageError(f"{path} has {count} columns named {name}. Rename or delete all but one.")
-    offset = mark + len("".join(lines[: starts[first]]).encode())
-    used = max(number for row in rows[top:] for number, cell in enumerate(row, 1) if cell)
-    padding = max(len(columns) - used, 0)
-    return TableLayout(path, delimiter, columns, frozenset(columns) - {*names}, padding, header, first + 1, offset)
+def read_blocks(layout: TableLayout, numeric: Collection[str] = ()) -> Iterator[TextBlock]:
+    """The table, a block at a time, in constant memory. Blank rows and repeats of the header are left out.
 
-
-def read_blocks(layout: TableLayout) -> Iterator[TextBlock]:
-    """The table, a block at a time, in constant memory. Blank rows and repeats of the header are left out."""
+    The `numeric` columns come as float64 in each block where all their cells are plain numbers, which is quicker.
+    """
     row = layout.first_row
     for data in _row_aligned_bytes(layout):
-        block, count = _parse_block(layout, data, row)
+        _check_utf8(layout, data, row)
+        block, count = _parse_plain_block(layout, data, row, numeric) or _parse_block(layout, data, row)
         row += count
         if len(block.rows):
             yield block
@@ -118,91 +44,12 @@ def cut_table(layout: TableLayout, piece_bytes: int) -> Iterator[TableLayout]:
     """Pieces of whole rows that workers can read on their own. Looks at every byte, but parses no cell."""
     piece, end, row = layout, layout.offset, layout.first_row
     for data in _row_aligned_bytes(layout):
-        bare = _without_quoted(data, layout.delimiter)
-        end, row = end + len(data), row + (bare.count(b"\n") or bare.count(b"\r"))
+        end, row = end + len(data), row + _count_rows(data, layout.delimiter)
         if end - piece.offset >= piece_bytes:
             yield replace(piece, end=end)
             piece = replace(layout, offset=end, first_row=row)
     if end > piece.offset:
         yield piece
-
-
-def _first_lines(path: str) -> tuple[list[str], int]:
-    """The lines that the file starts with, and the length of its byte order mark."""
-    if storage.stat(path) is None:
-        raise UsageError(f"There is no file {path}. Check the path of the table.")
-    try:
-        (head,) = storage.read_ranges(path, [(0, 2 * _BLOCK_BYTES)])
-    except PermissionError:
-        raise UsageError(f"{path} may not be read. Check its permissions.") from None
-    if head.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")):
-        raise UsageError(f"{path} is a workbook or a compressed file, not a text table. {_SAVE_AS}")
-    try:
-        text = codecs.getincrementaldecoder("utf-8-sig")().decode(head)
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise UsageError(f"{path} is not UTF-8 text. {_SAVE_AS}")
-    lines = io.StringIO(text, newline="").readlines()
-    if len(head) == 2 * _BLOCK_BYTES and len(lines) > 1:
-        lines.pop()  # cut short
-    return lines, len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
-
-
-def _parse(lines: list[str], delimiter: str) -> tuple[list[list[str]], list[int]]:
-    """The first rows, and the line on which each starts (and the last one ends)."""
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    rows, starts = [], [0]
-    try:
-        for _, row in zip(range(_SAMPLE_ROWS), reader, strict=False):
-            rows.append([cell.strip() for cell in row])
-            starts.append(reader.line_num)
-    except csv.Error:
-        if delimiter == _DELIMITERS[-1] and not rows:
-            raise  # under a wrong delimiter, a wide row is one overlong cell
-    return rows, starts
-
-
-def _fit(rows: list[list[str]], delimiter: str) -> float:
-    """How many rows this delimiter cuts into one same number of cells."""
-    widths = Counter(len(row) for row in rows if any(row))
-    agreeing = max((count for width, count in widths.items() if width > 1), default=0)
-    if 2 * agreeing < widths.total() or not agreeing:
-        return 0.5 * (delimiter == ",")  # a single column
-    return agreeing
-
-
-def _skip_titles(rows: list[list[str]]) -> int:
-    """The first row that fills most of the columns in use."""
-    filled = [row for row in rows if any(row)]
-    counts = Counter(sum(map(bool, row)) for row in filled)
-    usual = max(counts, key=lambda count: (counts[count], count))
-    width = Counter(map(len, reversed(filled))).most_common(1)[0][0]
-    # One such row may be a header, as in #id,grade; several are comments, as in cBioPortal's files.
-    commented = len(filled) > 2 and all(row[0].startswith("#") for row in filled[:2]) and filled[-1][0][:1] != "#"
-    for number, row in enumerate(rows):
-        count = sum(map(bool, row))
-        if not count or (commented and row[0].startswith("#")):
-            continue
-        above_index = len(row) == width and not row[0] and count == width - 1  # as pandas and R write it
-        if above_index or (2 * count > usual and count >= min(2, width) and 2 * len(row) > width):
-            return number
-    return rows.index(filled[0])
-
-
-def _is_data(first: list[str], rest: list[list[str]]) -> bool:
-    """Whether a table's first row looks like the rows below it."""
-    numbers = [cell for cell in first if is_number(cell)]
-    if len(numbers) > 2 and numbers == [str(number) for number in range(len(numbers))]:
-        return False  # pandas numbers the columns of a bare array
-    alike = bool(numbers)
-    for column, cell in enumerate(first):
-        below = [row[column] for row in rest if row != first and column < len(row) and not is_missing(row[column])]
-        if below and not is_missing(cell) and not is_number(cell) and all(map(is_number, below)):
-            return False
-        alike |= cell in below
-    # In a single column, a repeat of the first row is a value that recurs and not a second header.
-    return alike or (len(first) == 1 and first in rest)
 
 
 def _row_aligned_bytes(layout: TableLayout) -> Iterator[bytes]:
@@ -224,17 +71,77 @@ def _row_aligned_bytes(layout: TableLayout) -> Iterator[bytes]:
             yield data + b"\n"
 
 
-def _opening_quote(delimiter: str) -> bytes:
-    """A quote opens only at the start of a cell; elsewhere it is an inch sign."""
-    return rb'"(?<![^\r\n' + re.escape(delimiter.encode()) + rb']")'
-
-
-def _without_quoted(data: bytes, delimiter: str) -> bytes:
-    return re.sub(_opening_quote(delimiter) + rb'(?:[^"]++|"")*+"', b"_", data) if b'"' in data else data
+def _quote_edges(data: bytes, delimiter: str) -> Sequence[int] | np.ndarray:
+    """Where quoted stretches open and close, in turn. Only a cell's start opens one; other quotes mean inches."""
+    if b'"' not in data:
+        return []
+    codes = np.frombuffer(data, np.uint8)
+    quotes = np.flatnonzero(codes == ord('"'))
+    starts_cell = np.isin(codes[quotes - 1], list(f"\r\n{delimiter}".encode())) | (quotes == 0)
+    # A doubled quote closes and opens again.
+    if (starts_cell | (np.diff(quotes, prepend=-2) == 1))[::2].all():
+        return quotes
+    edges: list[int] = []
+    for at, opens in zip(quotes.tolist(), starts_cell.tolist(), strict=True):
+        if len(edges) % 2 or opens or edges[-1:] == [at - 1]:
+            edges.append(at)
+    return edges
 
 
 def _ends_inside_quotes(data: bytes, delimiter: str) -> bool:
-    return b'"' in data and re.search(_opening_quote(delimiter), _without_quoted(data, delimiter)) is not None
+    return len(_quote_edges(data, delimiter)) % 2 == 1
+
+
+def _count_rows(data: bytes, delimiter: str) -> int:
+    edges, codes = _quote_edges(data, delimiter), np.frombuffer(data, np.uint8)
+    counts = (np.count_nonzero(np.searchsorted(edges, np.flatnonzero(codes == end)) % 2 == 0) for end in b"\n\r")
+    return int(next(filter(None, counts), 0))
+
+
+def _check_utf8(layout: TableLayout, data: bytes, first_row: int) -> None:
+    try:
+        data.decode()
+    except UnicodeDecodeError as error:
+        line = first_row + data.count(b"\n", 0, error.start)
+        raise UsageError(f"{layout.path} is not UTF-8 text, near row {line}. {SAVE_AS}") from None
+
+
+def _read_cells(
+    layout: TableLayout, data: bytes, numeric: Collection[str], on_uneven: Callable[[Any], str] | None
+) -> list[pa.Array]:
+    types = dict.fromkeys(layout.columns, pa.string()) | dict.fromkeys(numeric, pa.float64())
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(data),
+        pyarrow.csv.ReadOptions(column_names=layout.columns, use_threads=False, block_size=len(data) + 1),
+        pyarrow.csv.ParseOptions(
+            delimiter=layout.delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=on_uneven
+        ),
+        pyarrow.csv.ConvertOptions(column_types=types, check_utf8=False, null_values=[]),
+    )
+    quotes_follow_spaces = b'"' in data and f'{layout.delimiter} "'.encode() in data
+
+    def tidy(text: pa.Array) -> pa.Array:
+        text = pc.utf8_trim_whitespace(text)
+        # After a space, Arrow takes quotes for part of the cell.
+        return pc.replace_substring_regex(text, '^"(.*)"$', r"\1") if quotes_follow_spaces else text
+
+    columns = (column.combine_chunks() for column in table.columns)
+    return [tidy(column) if column.type == pa.string() else column for column in columns]
+
+
+def _parse_plain_block(
+    layout: TableLayout, data: bytes, first_row: int, numeric: Collection[str]
+) -> tuple[TextBlock, int] | None:
+    """None unless every row has a finite number in each of those columns, and so is neither blank nor a header."""
+    if all(map(is_number, numeric)):
+        return None
+    try:
+        batch = pa.record_batch(_read_cells(layout, data, numeric, None), names=layout.columns)
+    except pa.ArrowInvalid:
+        return None
+    if not all(np.isfinite(batch[name].to_numpy()).all() for name in numeric):
+        return None
+    return TextBlock(batch, first_row + np.arange(len(batch))), len(batch)
 
 
 def _parse_block(layout: TableLayout, data: bytes, first_row: int) -> tuple[TextBlock, int]:
@@ -245,19 +152,7 @@ def _parse_block(layout: TableLayout, data: bytes, first_row: int) -> tuple[Text
         uneven.append(row)
         return "skip"
 
-    try:
-        data.decode()
-    except UnicodeDecodeError as error:
-        line = first_row + data.count(b"\n", 0, error.start)
-        raise UsageError(f"{layout.path} is not UTF-8 text, near row {line}. {_SAVE_AS}") from None
-    table = pyarrow.csv.read_csv(
-        pa.BufferReader(data),
-        pyarrow.csv.ReadOptions(column_names=layout.columns, use_threads=False, block_size=len(data) + 1),
-        pyarrow.csv.ParseOptions(
-            delimiter=layout.delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
-        ),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(layout.columns, pa.string()), check_utf8=False),
-    )
+    cells = _read_cells(layout, data, (), set_aside)
     for row in uneven:
         if row.text.replace(layout.delimiter, "").strip():
             raise UsageError(
@@ -265,11 +160,8 @@ def _parse_block(layout: TableLayout, data: bytes, first_row: int) -> tuple[Text
                 f"{row.expected_columns} columns. Mend or delete that row; a cell that holds "
                 f"{layout.delimiter!r} must be in quotes."
             )
-    count = len(table) + len(uneven)
+    count = len(cells[0]) + len(uneven)
     rows = first_row + np.delete(np.arange(count), [row.number - 1 for row in uneven])
-    cells = [pc.utf8_trim_whitespace(column.combine_chunks()) for column in table.columns]
-    if f'{layout.delimiter} "'.encode() in data:  # after a space, Arrow takes quotes for part of the cell
-        cells = [pc.replace_substring_regex(column, '^"(.*)"$', r"\1") for column in cells]
     drop = _rows_equal(cells, [""] * len(cells))
     if layout.has_header and len(cells) > 1:
         drop |= _rows_equal(cells, ["" if name in layout.unnamed else name for name in layout.columns])

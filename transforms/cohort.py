@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from imaging_io.column_names import find_column, loose, require_column
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.label_columns import MAX_CLASSES
 from imaging_io.labels import Join
 from imaging_io.manifest import Feature
-from imaging_io.tables import find_column, loose, require_column
 from transforms.label_settings import TRAIN, UNLABELLED, KeepRule, split_name
 from transforms.splits import Member, Placement, assign, draw, group_key
 

@@ -1,13 +1,16 @@
 import csv
 import io
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from imaging_io import tables
+from imaging_io.cells import to_numbers
 from imaging_io.errors import UsageError
-from imaging_io.tables import cut_table, inspect_table, read_blocks
+from imaging_io.table_layout import inspect_table
+from imaging_io.tables import cut_table, read_blocks
 
 ROWS = [{"slide": "007", "grade": "1", "note": "a b"}, {"slide": "1e5", "grade": "2", "note": "c"}]
 
@@ -79,3 +82,22 @@ def test_pieces_hold_each_row_once_under_its_own_number(tmp_path_factory, notes)
     assert len(pieces) > 2
     found = [pair for block in blocks for pair in zip(block.rows, block.cells["note"].to_pylist(), strict=True)]
     assert found == list(enumerate(notes, 2))
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(st.text('a,"\n', max_size=14))
+def test_rows_are_counted_as_pythons_reader_cuts_them(text):
+    *rows, last = csv.reader(io.StringIO(f"{text}\nend"))
+    data = f"{text}\n".encode()
+    assert tables._ends_inside_quotes(data, ",") == (last != ["end"])
+    assert tables._count_rows(data, ",") == len(rows)
+
+
+@pytest.mark.parametrize("odd_row", ["", ",", "x,note", "inf,c", "NA,c", " 3 ,c", '"3",c', "0x10,c"])
+def test_numbers_parsed_at_once_are_those_that_the_text_gives(tmp_path, odd_row):
+    (tmp_path / "t.csv").write_text(f"x,note\n0.1, a\n{odd_row}\n-2e3,b\n")
+    layout = inspect_table(str(tmp_path / "t.csv"))
+    (text,), (quick,) = read_blocks(layout), read_blocks(layout, ["x"])
+    np.testing.assert_array_equal(to_numbers(quick.cells["x"]), to_numbers(text.cells["x"]))
+    assert (quick.rows.tolist(), quick.cells["note"]) == (text.rows.tolist(), text.cells["note"])
+    assert (quick.cells["x"].type == "float64") == ("3" in odd_row)

@@ -12,6 +12,7 @@ import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
 from imaging_io import storage
+from imaging_io.column_names import find_column
 from imaging_io.dicom.copies import find_copies
 from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.header import Selection, read_header
@@ -20,7 +21,6 @@ from imaging_io.dicom.series import stacks
 from imaging_io.errors import SourceError
 from imaging_io.labels import LabelTable
 from imaging_io.storage import FileInfo
-from imaging_io.tables import find_column
 from transforms.batch import Outcome
 from transforms.dicom.settings import DicomSettings
 from transforms.earlier import Earlier, Settled

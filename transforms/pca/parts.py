@@ -69,16 +69,17 @@ class Part:
                 at += len(table)
 
     def _values(self, table: pa.RecordBatch) -> np.ndarray:
-        values, at = np.empty((len(self.columns.names), len(table))), 0
+        has_vectors = any(self.columns.widths.values())  # which lie row by row, and are then copied as they lie
+        values, at = np.empty((len(self.columns.names), len(table)), order="F" if has_vectors else "C"), 0
         for name, width in self.columns.widths.items():
             if width is None:
                 values[at] = _numbers(table[name])
-            else:
-                whole = pc.equal(pc.list_value_length(table[name]), width).fill_null(False)
-                vectors = table[name] if whole.true_count == len(table) else table[name].filter(whole)
-                rows = slice(None) if len(vectors) == len(table) else whole.to_numpy(zero_copy_only=False)
+            elif (whole := pc.equal(pc.list_value_length(table[name]), width).fill_null(False)).false_count:
+                rows, vectors = whole.to_numpy(zero_copy_only=False), table[name].filter(whole)
                 values[at : at + width] = np.nan
                 values[at : at + width, rows] = _numbers(vectors.flatten()).reshape(-1, width).T
+            else:
+                values[at : at + width] = _numbers(table[name].flatten()).reshape(-1, width).T
             at += width or 1
         return values
 
@@ -142,7 +143,9 @@ def is_numeric(kind: pa.DataType) -> bool:
 
 def _numbers(column: pa.Array) -> np.ndarray:
     """NaN for a missing cell."""
+    if pa.types.is_floating(column.type):
+        return column.to_numpy(zero_copy_only=False)
     if is_numeric(column.type) or pa.types.is_boolean(column.type):
-        return (column if column.type == pa.float64() else column.cast(pa.float64(), safe=False)).to_numpy(False)
+        return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     text = pc.utf8_trim_whitespace(column.cast(pa.string()))
     return np.where(cells.matches(text, ","), np.nan, cells.to_numbers(text))

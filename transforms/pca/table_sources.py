@@ -8,9 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from imaging_io import cells
+from imaging_io.column_names import require_column
 from imaging_io.errors import UsageError
 from imaging_io.label_columns import names_an_id
-from imaging_io.tables import TableLayout, TextBlock, cut_table, inspect_table, read_blocks, require_column
+from imaging_io.table_layout import TableLayout, inspect_table
+from imaging_io.tables import TextBlock, cut_table, read_blocks
 from transforms.pca.parts import Columns, Part, bad_cell, is_list, is_numeric, open_parquet, stage
 from transforms.pca.settings import PCASettings
 
@@ -110,32 +112,37 @@ class TextSource:
             yield from cut_table(layout, _PIECE_BYTES)
 
     def part(self, piece: TableLayout, staged_path: str) -> Part:
-        blocks = list(read_blocks(piece))
+        blocks = list(read_blocks(piece, self.columns.names))
         if not blocks:
             return Part(self.columns, staged_path, 0)
-        text = pa.concat_batches([block.cells for block in blocks])
-        whole = TextBlock(text, np.concatenate([block.rows for block in blocks]))
-        _check_last_row(piece, whole)
-        numbers = {name: self._numbers(piece, whole, name) for name in self.columns.names}
-        carried = {name: text[name] for name in self.columns.carried.names if name not in numbers}
+        _check_last_row(piece, blocks)
+        numbers = {name: self._column(piece, blocks, name) for name in self.columns.names}
+        texts = (name for name in self.columns.carried.names if name not in numbers)
+        carried = {name: pa.concat_arrays([block.cells[name] for block in blocks]) for name in texts}
         fits = {name: _narrowest_type(name, column, piece.delimiter) for name, column in carried.items()}
         fits |= {name: pa.float64() for name in self.columns.carried.names if name in numbers}
         return Part(self.columns, staged_path, stage(staged_path, pa.table(numbers | carried)), fits=fits)
 
-    def _numbers(self, layout: TableLayout, block: TextBlock, name: str) -> np.ndarray:
-        text = block.cells[name]
+    def _column(self, layout: TableLayout, blocks: Sequence[TextBlock], name: str) -> np.ndarray:
+        if all(block.cells[name].type == pa.float64() for block in blocks):
+            return np.concatenate([block.cells[name] for block in blocks])
+        # As one text, since a comma in one block is doubtful beside a point in another.
+        text = pa.concat_arrays([block.cells[name].cast(pa.string()) for block in blocks])
+        return self._numbers(layout, text, np.concatenate([block.rows for block in blocks]), name)
+
+    def _numbers(self, layout: TableLayout, text: pa.Array, rows: np.ndarray, name: str) -> np.ndarray:
         numbers = cells.to_numbers(text)
         bad = np.isnan(numbers)
         if (doubtful := cells.doubtful_comma(text.filter(~bad) if bad.any() else text, layout.delimiter)) is not None:
             raise UsageError(
-                f"{layout.path}, row {block.rows[~bad][doubtful]}, column {name}: the cell has a comma that may or "
+                f"{layout.path}, row {rows[~bad][doubtful]}, column {name}: the cell has a comma that may or "
                 "may not be a decimal mark. Write numbers as 1234.5."
             )
         if bad.any() and not self.columns.drop_missing:
             cell = text[bad.argmax()].as_py()
             shown = "" if names_an_id(name) else f"({cell[:40]!r}) "
             cause = "is missing" if cells.is_missing(cell) else f"{shown}is not a finite number"
-            raise bad_cell(f"{layout.path}, row {block.rows[bad.argmax()]}, column {name}", cause)
+            raise bad_cell(f"{layout.path}, row {rows[bad.argmax()]}, column {name}", cause)
         return numbers
 
 
@@ -181,13 +188,13 @@ def _check_headerless(layout: TableLayout, first: TextBlock) -> None:
         )
 
 
-def _check_last_row(layout: TableLayout, block: TextBlock) -> None:
+def _check_last_row(layout: TableLayout, blocks: Sequence[TextBlock]) -> None:
     """A spreadsheet's totals would outweigh all real rows."""
-    for column in block.cells.columns:
-        word = column[-1].as_py()
-        if _TOTAL.fullmatch(word) and pc.equal(column, word).true_count == 1:
+    for name, word in blocks[-1].cells[-1:].to_pylist()[0].items():
+        is_total = isinstance(word, str) and _TOTAL.fullmatch(word)
+        if is_total and sum(block.cells[name].to_pylist().count(word) for block in blocks) == 1:
             raise UsageError(
-                f"{layout.path}, row {block.rows[-1]}, says {word!r}, so it seems to sum up the others. Delete it."
+                f"{layout.path}, row {blocks[-1].rows[-1]}, says {word!r}, so it seems to sum up the others. Delete it."
             )
 
 

@@ -1,0 +1,25 @@
+"""Finds a column by its name, however that is spelled."""
+
+import difflib
+import re
+from collections.abc import Collection, Iterable
+
+from imaging_io.errors import UsageError
+
+
+def loose(name: str) -> str:
+    """A column's name without the letter case, spaces and punctuation in which its spellings differ."""
+    return re.sub(r"[\s_.\-]+", "", name.casefold())
+
+
+def find_column(name: str, columns: Iterable[str]) -> str | None:
+    """The column of this very name, else the only one that is spelled loosely alike."""
+    alike = [column for column in columns if loose(column) == loose(name)]
+    return name if name in alike else alike[0] if len(alike) == 1 else None
+
+
+def require_column(name: str, columns: Collection[str], flag: str, path: str) -> str:
+    if (found := find_column(name, columns)) is None:
+        near = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, columns, n=1))
+        raise UsageError(f"{path} has no column {name}, which {flag} names.{near or ' Check the spelling.'}")
+    return found
