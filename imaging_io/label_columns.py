@@ -81,6 +81,10 @@ class Column:
         unchanged = len(merged.values) == len(values)  # then the codes are shared, and cost nothing
         return type(self)(merged.values, self.codes if unchanged else merged.codes[self.codes])
 
+    def composed(self) -> Self:
+        """An accent may be typed apart from its letter, which must not make a second class that looks the same."""
+        return self.recoded(pc.utf8_normalize(self.values, "NFC"))
+
     def without(self, spellings: frozenset[str]) -> Self:
         return self.recoded(pc.if_else(cells.among(self.values, spellings), None, self.values))
 

@@ -86,7 +86,7 @@ class LabelTable:
         if not rows:
             raise UsageError(f"{spec.path} has a header but no rows. Give a table with a row for each source.")
         missing = cells.MISSING | {*spec.na_values}
-        text = {name: Column.concatenate(parts.pop(name)).without(missing) for name in list(parts)}
+        text = {name: Column.concatenate(parts.pop(name)).composed().without(missing) for name in list(parts)}
         pa.default_memory_pool().release_unused()
         hashed = {name: np.frombuffer(buffer, "<u8") for name, buffer in hashes.items()}
         table = cls(spec, layout, np.frombuffer(rows, np.int32), text, hashed)

@@ -156,8 +156,8 @@ def _parse_block(layout: TableLayout, data: bytes, first_row: int) -> tuple[Text
     for row in uneven:
         if row.text.replace(layout.delimiter, "").strip():
             raise UsageError(
-                f"{layout.path}, row {first_row + row.number - 1}, has {row.actual_columns} cells where the table has "
-                f"{row.expected_columns} columns. Mend or delete that row; a cell that holds "
+                f"{layout.path}, row {first_row + row.number - 1}, has {row.actual_columns} cell(s) where the table "
+                f"has {row.expected_columns} columns. Mend or delete that row; a cell that holds "
                 f"{layout.delimiter!r} must be in quotes."
             )
     count = len(cells[0]) + len(uneven)

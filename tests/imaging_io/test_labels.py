@@ -26,6 +26,7 @@ def column(tmp_path, values, delimiter=",", **flags):
         (["1", "0.5", "1e-3", "\N{MINUS SIGN}2"], ",", "float", [1, 0.5, 0.001, -2]),
         (["0,5", "1,234", "2"], ";", "float", [0.5, 1.234, 2]),
         (["None", "chemo", "NA"], ",", "bytes", ["None", "chemo", None]),
+        (["b\xe9nin", "be\u0301nin"], ",", "bytes", ["b\xe9nin", "b\xe9nin"]),
         (["007", "12"], ",", "bytes", ["007", "12"]),
         (["1", "2", "3a"], ",", "bytes", ["1", "2", "3a"]),
     ],
