@@ -17,9 +17,9 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 @contextmanager
-def started(job, *flags, **how):
+def started(job, *flags, held=False, **how):
     """`python -m pipelines.JOB`, leading a session of its own, as a terminal's foreground job leads its group."""
-    command = [sys.executable, "-m", f"pipelines.{job}", *map(str, flags)]
+    command = [sys.executable, "-m", *(["tests.held", job] if held else [f"pipelines.{job}"]), *map(str, flags)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with psutil.Popen(command, start_new_session=True, **{"cwd": ROOT} | pipes | how) as process:
         try:

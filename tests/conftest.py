@@ -1,12 +1,19 @@
 import os
 from pathlib import Path
 
+import hypothesis
 import pytest
 
 # Before any cloud library loads: nothing may look for credentials or a metadata server beyond this machine.
 os.environ.update(NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true", TF_CPP_MIN_LOG_LEVEL="2", HF_HUB_OFFLINE="1")
 for name in ("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"):
     os.environ[name] = "127.0.0.1:9"
+
+# The same examples in every run, and no verdict that depends on how busy the machine is.
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]
+)
+hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")

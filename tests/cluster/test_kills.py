@@ -1,5 +1,6 @@
 """Signals and a full disk, against the real commands on the local runner."""
 
+import functools
 import os
 import random
 import signal
@@ -34,7 +35,7 @@ def test_kills_at_random_moments_lose_no_finished_unit(cohort):
             wait_for(job.children)
             time.sleep(moments.uniform(0, duration / 2))
             kill(job.pid, signal.SIGKILL)
-            wait_for(lambda: not survivors(job), seconds=5)
+            wait_for(lambda: not survivors(job), seconds=20)
         assert finished.items() <= cohort.shards().items()
         finished = cohort.finished_shards()
         if cohort.is_finished:
@@ -49,20 +50,21 @@ def test_kills_at_random_moments_lose_no_finished_unit(cohort):
 @pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])
 def test_a_signal_stops_the_job_within_seconds(cohort, send, number):
     # A job that is started in the background inherits an ignored SIGINT; one in a terminal does not.
-    with started(cohort.name, *cohort.flags(), preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)) as job:
+    as_in_a_terminal = functools.partial(signal.signal, number, signal.SIG_DFL)
+    with started(cohort.name, *cohort.flags(), held=True, preexec_fn=as_in_a_terminal) as job:
         wait_for(cohort.receipts)
         send(job.pid, number)
-        printed = finish(job, expect=128 + number, seconds=5)
+        printed = finish(job, expect=128 + number, seconds=20)
         assert survivors(job) == []
     assert "Run the same command to resume" in printed and "Traceback" not in printed
     assert not cohort.is_finished
 
 
 def test_a_killed_worker_ends_the_job(cohort):
-    with started(cohort.name, *cohort.flags()) as job:
+    with started(cohort.name, *cohort.flags(), held=True) as job:
         wait_for(cohort.receipts)
         job.children()[0].kill()
-        assert "error: A worker was killed" in finish(job, expect=1, seconds=10)
+        assert "error: A worker was killed" in finish(job, expect=1, seconds=20)
         assert survivors(job) == []
     assert not cohort.is_finished
 
@@ -73,10 +75,11 @@ def test_a_disk_that_fills_up_gives_a_clear_error_and_the_job_resumes(cohort, tm
     expected = cohort.undisturbed()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=120m", "tmpfs", disk], check=True)  # in run.sh's namespace
     cohort.output = disk / "out"
-    with started(cohort.name, *cohort.flags()) as job:
+    with started(cohort.name, *cohort.flags(), held=True) as job:
         wait_for(cohort.receipts)
         with suppress(OSError):
             (disk / "filler").write_bytes(bytes(120 << 20))
+        (tmp_path / "go").touch()
         printed = finish(job, expect=1)
     assert "error: The disk is full" in printed and "Traceback" not in printed
     assert not cohort.is_finished

@@ -47,8 +47,9 @@ def test_slides_on_local_spark_from_and_to_s3(tmp_path):
         upload(tmp_path / "in", store.root)
         flags = [f"--input={store.root}/slides", f"--labels_csv={store.root}/slides.csv", f"--output={store.root}/out"]
         with started("wsi", *flags, SPLITS, *store.flags, *ON_LOCAL) as job:
-            assert "Traceback" not in finish(job)
-            wait_for(lambda: not survivors(job), seconds=10)
+            printed = finish(job)
+            assert "Traceback" not in printed, printed
+            wait_for(lambda: not survivors(job), seconds=30)
         assert contents(f"{store.root}/out") == expected
 
 

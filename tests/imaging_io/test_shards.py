@@ -77,7 +77,7 @@ def check_written(format, path, records, features):
 
 
 @pytest.mark.parametrize("format", SHARD_FORMATS)
-@settings(derandomize=True, deadline=None, max_examples=25, database=None)
+@settings(max_examples=25)
 @given(shard=shards())
 def test_any_records_come_back_within_the_size_bound(tmp_path_factory, format, shard):
     records, features = shard

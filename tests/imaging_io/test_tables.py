@@ -67,7 +67,7 @@ def test_a_broken_table_is_refused_without_quoting_its_rows(tmp_path, content, c
     assert "t.csv" in str(refusal.value) and "Smith" not in str(refusal.value)
 
 
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=40)
 @given(st.lists(st.text('a,"\n', max_size=6).map(lambda text: f"<{text}>"), min_size=30, max_size=40))
 def test_pieces_hold_each_row_once_under_its_own_number(tmp_path_factory, notes):
     stream = io.StringIO()
@@ -84,7 +84,7 @@ def test_pieces_hold_each_row_once_under_its_own_number(tmp_path_factory, notes)
     assert found == list(enumerate(notes, 2))
 
 
-@settings(max_examples=300, derandomize=True, deadline=None)
+@settings(max_examples=300)
 @given(st.text('a,"\n', max_size=14))
 def test_rows_are_counted_as_pythons_reader_cuts_them(text):
     *rows, last = csv.reader(io.StringIO(f"{text}\nend"))

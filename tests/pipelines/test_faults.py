@@ -52,15 +52,15 @@ def assert_only_listed_shards(cohort):
 
 def test_a_killed_command_redoes_only_its_unfinished_units(tmp_path):
     cohort = Slides(tmp_path).add(1, 2, 3)
-    with started(cohort.name, *cohort.flags(*cohort.slow, "--workers=1")) as job:
+    with started(cohort.name, *cohort.flags("--workers=1"), held=True) as job:
         wait_for(cohort.receipts)
         os.killpg(job.pid, signal.SIGKILL)
         job.wait()
     finished = cohort.finished_shards()
-    assert 0 < len(finished) < 3 and not cohort.is_finished
-    cohort.run(*cohort.slow)
+    assert len(finished) == 1 and not cohort.is_finished
+    cohort.run()
     assert finished.items() < cohort.shards().items()
-    assert contents(cohort.output) == cohort.undisturbed(*cohort.slow)
+    assert contents(cohort.output) == cohort.undisturbed()
     assert_only_listed_shards(cohort)
 
 

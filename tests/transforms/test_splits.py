@@ -9,7 +9,7 @@ from imaging_io.errors import UsageError
 from transforms.splits import Member, Placement, assign, group_key, with_aliases
 
 SHARES = {"train": 0.7, "validation": 0.1, "test": 0.2}
-seeded = settings(max_examples=60, derandomize=True, deadline=None)
+examples = settings(max_examples=60)
 
 
 def member(patient, *classes, ties=(), **more):
@@ -37,7 +37,7 @@ def tangled_cohorts(draw):
     return draw(st.permutations(tangled + [member(100 + number, number % 2) for number in range(12)]))
 
 
-@seeded
+@examples
 @given(tangled_cohorts(), st.integers(0, 9))
 def test_no_key_straddles_splits_or_folds_and_order_does_not_matter(members, seed):
     found = places(members, SHARES, 3, seed)
@@ -51,7 +51,7 @@ def test_no_key_straddles_splits_or_folds_and_order_does_not_matter(members, see
     assert forward == backward._replace(groups=backward.groups[::-1])
 
 
-@seeded
+@examples
 @given(st.lists(st.integers(1, 60), min_size=1, max_size=6), st.integers(0, 9))
 def test_each_split_and_fold_has_its_share_of_each_class_to_within_one(sizes, seed):
     grades = [grade for grade, size in enumerate([30, *sizes]) for _ in range(size)]
@@ -66,7 +66,7 @@ def test_each_split_and_fold_has_its_share_of_each_class_to_within_one(sizes, se
         assert abs(sum(place.split == split for place in found) - share * len(found)) < 2
 
 
-@seeded
+@examples
 @given(st.integers(10, 60), st.integers(1, 60), st.booleans(), st.integers(0, 9))
 def test_an_append_moves_nobody_and_keeps_the_shares(old, new, listed_again, seed):
     members = [member(number) for number in range(old + new)]

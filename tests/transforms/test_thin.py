@@ -53,7 +53,7 @@ def test_a_volume_counts_as_its_highest_slice_label():
     assert thin.keep_fraction(plan, [KeepRule("pe", "0", 0)], 0).record_ids() == ["a/0"]
 
 
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=40)
 @given(st.lists(st.lists(st.sampled_from(["a", "a", "a", "b", "c", None]), max_size=30), max_size=8), st.integers(0, 9))
 def test_balance_is_exact_whatever_the_order(classes, seed):
     plans = [plan_of(str(number), values) for number, values in enumerate([["a", "b", "c"], *classes])]

@@ -70,7 +70,7 @@ def test_rounded_levels_have_whole_downsamples(base, size, expected):
 boxes = st.tuples(st.integers(-300, 800), st.integers(-300, 600), st.integers(1, 300), st.integers(1, 300))
 
 
-@settings(max_examples=40, deadline=None)
+@settings(max_examples=40)
 @given(st.lists(boxes, max_size=5), st.integers(0, 7))
 def test_any_box_is_a_cut_from_the_plane_on_the_background(svs, listed, number):
     with open_slide([svs]) as slide:

@@ -2,7 +2,7 @@ import io
 import os
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from imaging_io.errors import StorageError
@@ -39,7 +39,6 @@ def test_a_long_run_is_cut_between_spans():
     assert coalesce((n * half, (n + 1) * half) for n in range(3)) == [(0, 2 * half), (2 * half, 3 * half)]
 
 
-@settings(deadline=None)
 @given(
     st.sampled_from([0, 10, BLOCK, 3 * BLOCK + 5, 6 * BLOCK]),
     st.lists(st.tuples(st.integers(0, 7 * BLOCK), st.booleans(), st.just(-1) | st.integers(0, 3 * BLOCK))),

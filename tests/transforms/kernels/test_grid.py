@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from transforms.kernels.grid import Grid
 
-seeded = settings(derandomize=True, deadline=None, max_examples=80)
+examples = settings(max_examples=80)
 
 
 @st.composite
@@ -22,7 +22,7 @@ def all_tiles(grid):
     return np.arange(np.prod(grid.shape))
 
 
-@seeded
+@examples
 @given(grids())
 def test_tiles_are_whole_fill_the_slide_and_do_not_drift(grid):
     boxes = grid.tile_boxes(all_tiles(grid))
@@ -36,7 +36,7 @@ def test_tiles_are_whole_fill_the_slide_and_do_not_drift(grid):
     assert grid.to_output(np.zeros((height, width, 3), np.uint8)).shape == (grid.tile_size, grid.tile_size, 3)
 
 
-@seeded
+@examples
 @given(grids(), st.integers(1, 400), st.floats(0, 1), st.integers(0, 9), st.booleans())
 def test_pieces_hold_each_cell_once_and_no_tile_is_cut(grid, max_tiles, share, seed, prefer_bands):
     cells = grid.cells(all_tiles(grid))
@@ -48,7 +48,7 @@ def test_pieces_hold_each_cell_once_and_no_tile_is_cut(grid, max_tiles, share, s
     assert sum(map(len, tiles)) == len(set(cells // grid.samples_per_tile))
 
 
-@seeded
+@examples
 @given(grids(), st.integers(0, 9))
 def test_shares_equal_a_count_of_pixels(grid, seed):
     assume(grid.scale == (1, 1))
