@@ -84,7 +84,7 @@ def new_pipeline(settings: JobSettings, options: "PipelineOptions") -> "beam.Pip
 
 
 def start_workers(pipeline: "beam.Pipeline", warm_up: Callable[[], object]) -> None:
-    """Lets local workers load what the job's last step needs while the launcher is still busy with the graph."""
+    """Lets a local worker load what the job's last step needs while the launcher is still busy with the graph."""
     from pipelines.local_runner import LocalRunner
 
     if isinstance(pipeline.runner, LocalRunner):

@@ -41,7 +41,7 @@ class LocalRunner(FnApiRunner):
         self._pool: WorkerPool | None = None
 
     def start(self, warm_up: Callable[[], object] | None = None) -> None:
-        """Forks the workers now, to call `warm_up` while they wait. Call this before starting threads of your own."""
+        """Forks the workers now. Call this before starting threads. The first in line calls `warm_up` meanwhile."""
         self._pool = self._pool or WorkerPool(self._workers, warm_up)
 
     def run_pipeline(self, pipeline: beam.Pipeline, options: PipelineOptions) -> Any:

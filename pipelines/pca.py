@@ -1,5 +1,7 @@
 """Standardises a table's columns, or a dataset's images, and projects them on their principal components."""
 
+import functools
+import importlib
 import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -21,6 +23,7 @@ def build(pipeline: "beam.Pipeline", settings: PCASettings) -> "Source":
     from transforms import AssembleFeatures, FitPCA, ProjectPCA, Standardize, WriteScores
 
     assemble = AssembleFeatures(settings)
+    launch.start_workers(pipeline, warm_up=functools.partial(importlib.import_module, "transforms.pca.plot"))
     features = pipeline | assemble
     model = None if settings.model else features | Standardize(settings) | FitPCA(settings)
     features | ProjectPCA(settings, model) | WriteScores(settings)

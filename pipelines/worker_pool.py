@@ -56,9 +56,9 @@ class WorkerPool:
         self._failure: BaseException | None = None
         _end_opencv_threads()
         gc.freeze()  # or the workers' collections would copy every page that they share with us
-        for _ in range(workers):
+        for number in range(1, workers + 1):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, warm_up), daemon=True)
+            process = context.Process(target=_serve, args=(theirs, warm_up if number == workers else None), daemon=True)
             process.start()
             theirs.close()
             self._processes.append(process)
