@@ -39,6 +39,7 @@ def run_command(
         settings, options = parse_flags(settings_class, argv, f"python -m pipelines.{name}", description)
         if argv is None:
             gc.freeze()
+            gc.set_threshold(500_000)  # more imports follow, and the launcher makes few cycles
             gc.enable()
         return job(settings, options)
     except UsageError as error:

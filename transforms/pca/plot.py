@@ -28,11 +28,15 @@ def draw_plot(points: pa.Table, model: Model, color_by: str | None, rows: int) -
     """`points` has pc1, then pc2 if there is one, then the column to colour by if there is one."""
     with rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure(figsize=(10, 4.6), layout="constrained")
+        figure = Figure(
+            figsize=(10, 4.6),
+        )
         scatter, scree = figure.subplots(1, 2, width_ratios=(2, 1))
         _draw_scores(scatter, points, model, color_by)
         scatter.set_title(f"{rows:,} rows" if len(points) == rows else f"{len(points):,} of {rows:,} rows")
         _draw_scree(scree, model)
+        figure.tight_layout()
+        figure.set_layout_engine(None)  # or saving would draw it all twice
         figure.savefig(stream := io.BytesIO(), format="png", dpi=110)
     return stream.getvalue()
 
@@ -54,9 +58,9 @@ def _draw_scores(axes: Axes, points: pa.Table, model: Model, color_by: str | Non
         values = column.cast(pa.float64(), safe=False).to_numpy()
         shades = colormaps["viridis"].with_extremes(bad=_GREY)
         dots = axes.scatter(x, y, c=values, cmap=shades, plotnonfinite=True, **style)
-        axes.figure.colorbar(dots, ax=axes, label=color_by)
+        axes.figure.colorbar(dots, ax=axes, label=_short(color_by))
     else:
-        _draw_classes(axes, x, y, column, color_by, style)
+        _draw_classes(axes, x, y, column, _short(color_by), style)
 
 
 def _draw_classes(
@@ -73,8 +77,7 @@ def _draw_classes(
         marker = _MARKERS[number % len(_MARKERS)]
         looks[colour, marker] += members[name]
         if number < _LEGEND_ROWS:
-            label = name if len(name) <= _MAX_LABEL else f"{name[:22]}\N{HORIZONTAL ELLIPSIS}{name[-9:]}"
-            handles.append(Line2D([], [], color=colour, marker=marker, linestyle="", label=label or "(missing)"))
+            handles.append(Line2D([], [], color=colour, marker=marker, linestyle="", label=_short(name) or "(missing)"))
     # In interleaved layers, so that no class hides another just by being drawn last.
     layers = max(1, 40 // max(len(looks), 1))
     for layer in range(layers):
@@ -84,6 +87,10 @@ def _draw_classes(
         title = f"{title} (first {_LEGEND_ROWS} of {len(members):,})"
     labels = [str(handle.get_label()) for handle in handles]
     axes.legend(handles, labels, title=title, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8)
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= _MAX_LABEL else f"{name[:22]}\N{HORIZONTAL ELLIPSIS}{name[-9:]}"
 
 
 def _draw_scree(axes: Axes, model: Model) -> None:
