@@ -103,7 +103,10 @@ class Bench:
 
     def headline(self) -> None:
         path = slide(self.data, "40x")
-        results = self.race(path, {name: partial(self.peer, name) for name in self.peers} | {"Microtome": self.ours})
+        tools = {name: partial(self.peer, name) for name in self.peers}
+        results = self.race(
+            path, tools | {"Microtome, --workers=1": partial(self.ours, workers=1), "Microtome": self.ours}
+        )
         print("Against the truth mask: precision {:.4f}, recall {:.4f}\n".format(*self.agreement(path)))
         ours = results["Microtome"]
         rows = [
