@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
 import imagecodecs
 import numpy as np
 import simplejpeg
@@ -64,7 +65,7 @@ def bare_tensorflow(folder: Path, encoding: str, shape: tuple[int, ...]) -> Any:
     return tf.data.TFRecordDataset(files).map(parse, num_parallel_calls=tf.data.AUTOTUNE)
 
 
-def bare_torch(folder: Path, encoding: str, shape: tuple[int, ...]) -> Any:
+def bare_torch(folder: Path, encoding: str, shape: tuple[int, ...], checks: bool) -> Any:
     """Holds each image's place in its tar file and its label in memory, so that only reading and decoding remain."""
     import torch
 
@@ -85,34 +86,34 @@ def bare_torch(folder: Path, encoding: str, shape: tuple[int, ...]) -> Any:
             for path, records in shards.items():
                 with open(path, "rb") as file:
                     for member, label in records:
-                        image = decode(os.pread(file.fileno(), member.size, member.offset_data))
-                        yield torch.from_numpy(image).permute(2, 0, 1), label
+                        data = os.pread(file.fileno(), member.size, member.offset_data)
+                        if checks:
+                            google_crc32c.value(data)
+                        yield torch.from_numpy(decode(data)).permute(2, 0, 1), label
 
     return Bare()
 
 
-def loader_rows(folders: dict[str, Path], encoding: str, shape: tuple[int, ...]) -> Iterator[list[object]]:
+def torch_rows(folders: dict[str, Path], encoding: str, shape: tuple[int, ...]) -> Iterator[list[object]]:
     import torch
 
     torch.set_num_threads(1)
-    ours = open_dataset(folders["tfrecord"])
-    pairs = {
-        "TensorFlow": [
-            records.batch(BATCH)
-            for records in (
-                bare_tensorflow(folders["tfrecord"], encoding, shape),
-                ours.to_tensorflow("train", label="grade"),
-            )
-        ],
-        "PyTorch": [
-            torch.utils.data.DataLoader(records, BATCH)
-            for records in (bare_torch(folders["webdataset"], encoding, shape), ours.to_torch("train", label="grade"))
-        ],
-    }
-    for name, loaders in pairs.items():
-        bare, found = race(*(functools.partial(drain, loader) for loader in loaders))
-        shares = [f"{theirs / mine:.0%}" for theirs, mine in zip(bare, found, strict=True)]
-        yield [name, encoding, *(1000 * cpu / len(ours) for cpu, _ in (bare, found)), *shares]
+    ours = open_dataset(folders["tfrecord"]).to_torch("train", label="grade")
+    for name, checks in {"PyTorch": False, "PyTorch, the bare loop taking checksums too": True}.items():
+        pair = bare_torch(folders["webdataset"], encoding, shape, checks), ours
+        yield [name, encoding, *_compare(torch.utils.data.DataLoader(records, BATCH) for records in pair)]
+
+
+def tensorflow_rows(folders: dict[str, Path], encoding: str, shape: tuple[int, ...]) -> Iterator[list[object]]:
+    ours = open_dataset(folders["tfrecord"]).to_tensorflow("train", label="grade")
+    pair = bare_tensorflow(folders["tfrecord"], encoding, shape), ours
+    yield ["TensorFlow", encoding, *_compare(records.batch(BATCH) for records in pair)]
+
+
+def _compare(loaders: Iterable[Any]) -> list[object]:
+    bare, ours = race(*(functools.partial(drain, loader) for loader in loaders))
+    shares = [f"{theirs / mine:.0%}" for theirs, mine in zip(bare, ours, strict=True)]
+    return [*(1000 * cpu / (SLIDES * PER_SLIDE) for cpu, _ in (bare, ours)), *shares]
 
 
 def writing_row(folder: Path, images: list[np.ndarray], encoding: str) -> list[object]:
@@ -141,7 +142,13 @@ def main() -> None:
             }
             for encoding, images in kinds.items()
         }
-        rows = [row for name, images in kinds.items() for row in loader_rows(folders[name], name, images[0].shape)]
+        # TensorFlow comes last, since it retunes malloc in a way that slows PyTorch's bare loop most.
+        rows = [
+            row
+            for rows_of in (torch_rows, tensorflow_rows)
+            for name, images in kinds.items()
+            for row in rows_of(folders[name], name, images[0].shape)
+        ]
     speeds = [f"speed by {clock} time (target 90%)" for clock in ("CPU", "wall")]
     print_table(["framework", "encoding", "bare, CPU ms a record", "ours", *speeds], sorted(rows))
 

@@ -121,6 +121,9 @@ def _fetch(folder: str, places: Sequence[tuple[str, int, int, int]], size: int) 
     def read(shard: str) -> None:
         read_images(storage.join(folder, shard), locations[shard], buffers[shard])
 
-    with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
-        list((pool.map if storage.is_remote(folder) else map)(read, locations))
+    if storage.is_remote(folder):
+        with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
+            list(pool.map(read, locations))
+    else:
+        list(map(read, locations))
     return run
