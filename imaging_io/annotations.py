@@ -1,6 +1,7 @@
 """Annotation files: QuPath GeoJSON, ASAP XML and Aperio XML."""
 
 import json
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -53,10 +54,11 @@ def _shapes_of(file: FileInfo, origin: tuple[float, float]) -> Iterator[list[Sha
     with blame_source("bad_annotations", remedy):
         data = storage.read_bytes(file.path)
         if file.path.lower().endswith(".xml"):
-            yield list(_xml_shapes(ElementTree.fromstring(data)))
+            shapes = _xml_shapes(ElementTree.fromstring(data))
         else:
-            shapes = _geojson_shapes(json.loads(data))
-            yield [one._replace(geometry=shapely.transform(one.geometry, lambda at: at + origin)) for one in shapes]
+            drawn = _geojson_shapes(json.loads(data))
+            shapes = (one._replace(geometry=shapely.transform(one.geometry, lambda at: at + origin)) for one in drawn)
+        yield [shape._replace(name=unicodedata.normalize("NFC", shape.name)) for shape in shapes]
 
 
 def _merge(shapes: list[Shape]) -> dict[str, shapely.Geometry]:

@@ -123,3 +123,9 @@ def test_files_are_found_by_their_slides_name(tmp_path):
         find_sidecar(str(tmp_path), "d", (".xml",))
     with pytest.raises(UsageError, match="Check the path"):
         find_sidecar(str(tmp_path / "typo"), "a", (".json", ".xml"))
+
+
+def test_an_accent_typed_apart_from_its_letter_makes_no_second_class(tmp_path):
+    shapes = feature("N\xe9crose", square(0, 0, 10)), feature("Ne\u0301crose", square(20, 0, 10))
+    areas = read_annotations(storage.stat(str(write_geojson(tmp_path / "a.geojson", *shapes))))
+    assert {name: area.area for name, area in areas.items()} == {"N\xe9crose": 200}
