@@ -35,7 +35,7 @@ def test_kills_at_random_moments_lose_no_finished_unit(cohort):
             wait_for(job.children)
             time.sleep(moments.uniform(0, duration / 2))
             kill(job.pid, signal.SIGKILL)
-            wait_for(lambda: not survivors(job), seconds=20)
+            wait_for(lambda: not survivors(job), seconds=5)
         assert finished.items() <= cohort.shards().items()
         finished = cohort.finished_shards()
         if cohort.is_finished:
@@ -54,7 +54,7 @@ def test_a_signal_stops_the_job_within_seconds(cohort, send, number):
     with started(cohort.name, *cohort.flags(), held=True, preexec_fn=as_in_a_terminal) as job:
         wait_for(cohort.receipts)
         send(job.pid, number)
-        printed = finish(job, expect=128 + number, seconds=20)
+        printed = finish(job, expect=128 + number, seconds=5)
         assert survivors(job) == []
     assert "Run the same command to resume" in printed and "Traceback" not in printed
     assert not cohort.is_finished
@@ -64,7 +64,7 @@ def test_a_killed_worker_ends_the_job(cohort):
     with started(cohort.name, *cohort.flags(), held=True) as job:
         wait_for(cohort.receipts)
         job.children()[0].kill()
-        assert "error: A worker was killed" in finish(job, expect=1, seconds=20)
+        assert "error: A worker was killed" in finish(job, expect=1, seconds=10)
         assert survivors(job) == []
     assert not cohort.is_finished
 

@@ -49,7 +49,7 @@ def test_slides_on_local_spark_from_and_to_s3(tmp_path):
         with started("wsi", *flags, SPLITS, *store.flags, *ON_LOCAL) as job:
             printed = finish(job)
             assert "Traceback" not in printed, printed
-            wait_for(lambda: not survivors(job), seconds=30)
+            wait_for(lambda: not survivors(job), seconds=10)
         assert contents(f"{store.root}/out") == expected
 
 

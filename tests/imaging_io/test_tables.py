@@ -56,7 +56,7 @@ def test_a_semicolon_beats_a_decimal_comma_in_every_row(tmp_path):
         ("slide,grade\nSmith,1\n".encode("utf-16"), "not UTF-8"),
         ("slide,grade\nSmithé,1\n".encode("cp1252"), "not UTF-8"),
         (b"PK\3\4Smith", "workbook"),
-        ("slide,grade\na,1\n\nb,2\nSmith,3,4\n", "row 5, has 3 cell"),
+        ("slide,grade\na,1\n\nb,2\nSmith,3,4\n", r"row 5, has 3 cell\(s\)"),
         ('slide,grade\na,1\nb,"Smith\nc,3\n', "never closed"),
         ("slide,grade,grade\nSmith,1,2\n", "2 columns named grade"),
     ],
