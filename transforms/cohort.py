@@ -1,6 +1,6 @@
 """From sources' ids and rows to their groups and splits: the rules that slides, DICOM and repack share."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -123,10 +123,11 @@ def seat_subjects(
     return Seating(seats, features, facts)
 
 
-def keys_in_table(join: Join, settings: CohortSettings, rows: np.ndarray) -> list[str]:
-    """The keys of the patients and of the --group_by values in these rows."""
+def keys_in_table(join: Join, settings: CohortSettings, row_sets: Iterable[np.ndarray]) -> Iterator[list[str]]:
+    """For each set of rows, the keys of the patients and of the --group_by values in it."""
     builder, nobody = _MemberBuilder((), join, settings), Subject("")
-    return [*builder.patient_keys(nobody, rows), *builder.ties(nobody, rows)]
+    for rows in row_sets:
+        yield [*builder.patient_keys(nobody, rows), *builder.ties(nobody, rows)]
 
 
 def _anchored(member: Member, subject: Subject) -> Member:

@@ -48,6 +48,7 @@ def _keys_now(earlier: Earlier, table: LabelTable, settings: CohortSettings) -> 
         source_of |= dict(zip(groups, rows["source"].to_pylist(), strict=True))
         for group, row in zip(groups, table_rows(rows).tolist(), strict=True):
             rows_of[group].add(row)
-    for group, found in rows_of.items():
-        for key in keys_in_table(join, settings, np.array(sorted(found))):
+    row_sets = (np.array(sorted(found)) for found in rows_of.values())
+    for group, keys in zip(rows_of, keys_in_table(join, settings, row_sets), strict=True):
+        for key in keys:
             yield key, group, source_of[group]

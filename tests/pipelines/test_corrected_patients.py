@@ -14,10 +14,10 @@ def append(request, tmp_path):
     kind, key, source_id = request.param
     cohort, table = kind(tmp_path).add(1, 2), tmp_path / "labels.csv"
 
-    def run(patients, *flags, expect=0):
+    def run(patients, expect=0):
         rows = (f"{source_id.format(number)},{patient},{number}\n" for number, patient in patients.items())
         table.write_text(f"{key},patient,number\n{''.join(rows)}")
-        cohort.run(f"--labels_csv={table}", "--splits=train=0.5,test=0.5", "--mode=append", *flags, expect=expect)
+        cohort.run(f"--labels_csv={table}", "--splits=train=0.5,test=0.5", "--mode=append", expect=expect)
         return {record["number"]: (record["split"], record["group"]) for record in contents(cohort.output)}
 
     run({1: "p", 2: "q"})

@@ -28,9 +28,7 @@ def draw_plot(points: pa.Table, model: Model, color_by: str | None, rows: int) -
     """`points` has pc1, then pc2 if there is one, then the column to colour by if there is one."""
     with rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure(
-            figsize=(10, 4.6),
-        )
+        figure = Figure(figsize=(10, 4.6))
         scatter, scree = figure.subplots(1, 2, width_ratios=(2, 1))
         _draw_scores(scatter, points, model, color_by)
         scatter.set_title(f"{rows:,} rows" if len(points) == rows else f"{len(points):,} of {rows:,} rows")
