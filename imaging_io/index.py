@@ -16,6 +16,7 @@ from imaging_io.errors import UsageError
 from imaging_io.manifest import INDEX_COLUMNS, Feature, Manifest
 from imaging_io.shards import LOCATION_COLUMNS, arrow_schema, read_images
 
+CHUNK_ROWS = 50_000  # index rows that are comfortable to hold at a time
 # Images are fetched a run at a time. Locally a run fits the CPU's cache; on an object store it hides the latency.
 _LOCAL_RUN_BYTES, _REMOTE_RUN_BYTES = 2 * 2**20, 32 * 2**20
 _REMOTE_THREADS = 16

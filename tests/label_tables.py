@@ -24,7 +24,7 @@ def settle(folder, text, names, earlier=None, **flags):
     settings = CohortFlags(**flags)
     table = LabelTable.read(label_spec(settings)) if text is not None else None
     slides = [SlideName(name, f"/slides/{name}.svs") for name in names]
-    return settle_slides(slides, table, settings, RESERVED, earlier or {})
+    return settle_slides(slides, table, settings, RESERVED, lambda _: earlier or {})
 
 
 def labels_of(cohort):

@@ -7,41 +7,35 @@ from collections.abc import Iterator
 import numpy as np
 
 from imaging_io.errors import UsageError
-from imaging_io.index import index_chunks
-from imaging_io.labels import LabelTable
+from imaging_io.index import CHUNK_ROWS, index_chunks
+from imaging_io.labels import Join
 from transforms.cohort import FOLD, CohortSettings, keys_in_table
 from transforms.earlier import Earlier
-from transforms.record_join import join_records
+from transforms.record_join import extend_join
 from transforms.splits import Alias, Placement, with_aliases
 
-_CHUNK_ROWS = 50_000
 
-
-def placements(earlier: Earlier, table: LabelTable | None, settings: CohortSettings) -> dict[str, Placement]:
+def placements(earlier: Earlier, join: Join | None, settings: CohortSettings) -> dict[str, Placement]:
     """Each group must stay where it is, and so must whoever the table now says that its records belong to."""
     if not earlier.manifest:
         return {}
     places = {group: Placement(split, fold) for group, split, fold in earlier.count_records("group", "split", FOLD)}
     known = with_aliases(places, earlier.manifest.facts)
-    if table and places and (table.patient_columns() or table.spec.group_by):
-        for key, group, source in _keys_now(earlier, table, settings):
+    if join and places and (join.table.patient_columns() or join.table.spec.group_by):
+        for key, group, source in _keys_now(earlier, join, settings):
             if known.setdefault(key, Alias.of(group, places)) != places[group]:
                 raise UsageError(
-                    f"By {table.spec.path}, the patient or group of {source} is in another split or fold of the "
-                    "dataset too. Mend the table, re-split the dataset with repack, or use --mode=overwrite."
+                    f"By {join.table.spec.path}, the patient or group of {source} is in another split or fold of "
+                    "the dataset too. Mend the table, re-split the dataset with repack, or use --mode=overwrite."
                 )
     return known
 
 
-def _keys_now(earlier: Earlier, table: LabelTable, settings: CohortSettings) -> Iterator[tuple[str, str, str]]:
+def _keys_now(earlier: Earlier, join: Join, settings: CohortSettings) -> Iterator[tuple[str, str, str]]:
     """The table's keys for the dataset's records, whether or not this run lists their files; with group and source."""
     assert earlier.manifest
-    chunks = functools.partial(index_chunks, earlier.folder, earlier.manifest, _CHUNK_ROWS)
-    others = [name for name, feature in earlier.manifest.features.items() if not feature.label]
-    try:
-        join, table_rows = join_records(table, chunks, earlier.manifest, others, settings.patient_regex)
-    except UsageError:  # a table of the new sources alone
-        return
+    chunks = functools.partial(index_chunks, earlier.folder, earlier.manifest, CHUNK_ROWS)
+    table_rows = extend_join(join, chunks, earlier.manifest, settings.patient_regex)
     rows_of, source_of = defaultdict(set), dict[str, str]()
     for rows in chunks():
         groups = rows["group"].to_pylist()

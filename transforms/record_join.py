@@ -1,5 +1,6 @@
 """A new label table's join to records, which have only the ids that the dataset stored."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 
@@ -9,7 +10,7 @@ import pyarrow as pa
 from imaging_io.column_names import find_column
 from imaging_io.labels import Join, Key, LabelTable
 from imaging_io.manifest import Manifest
-from transforms.slides.cohort import SlideName, join_slides
+from transforms.slides.cohort import PATIENT_KINDS, SlideName, join_slides, slide_ids
 from transforms.splits import group_key
 
 Chunks = Callable[[], Iterator[pa.Table]]  # index rows, from the start at each call
@@ -23,35 +24,52 @@ def join_records(
 ) -> tuple[Join, TableRows]:
     """The join on the finest key that matches. `reserved` has the names of the features that stay."""
     patients = _patients_by_group(table, manifest)
-    if "slide_id" not in reserved:
-        return _join_dicom(table, chunks, patients, reserved)
+    if "slide_id" in reserved:
+        slides = _slides(chunks, patients)
+        join, found = join_slides(slides, table, patient_regex, reserved)
+        return join, _by_slide(slides, found)
+    # A keyword that --tags stored serves only where --label_key names it: accession 7 is not patient 7.
+    tag = find_column(table.spec.key or "", reserved)
+    kinds = [*(kind for kind, column in _UID_COLUMNS.items() if column in reserved), tag or "PatientID"]
+    counts = Counter[Key]()
+    for rows in chunks():
+        counts += table.count_matches({kind: _dicom_ids(rows, kind, patients) for kind in kinds})
+    join = table.join(table.choose_key(counts, kinds), reserved)
+    return join, lambda rows: join.rows(_dicom_ids(rows, join.key.kind, patients))
+
+
+def extend_join(join: Join, chunks: Chunks, manifest: Manifest, patient_regex: str | None) -> TableRows:
+    """The rows that records have under a join which was chosen for other sources. They need have none."""
+    patients = _patients_by_group(join.table, manifest)
+    if "slide_id" not in manifest.features:
+        return lambda rows: join.rows(_dicom_ids(rows, join.key.kind, patients))
+    slides, found = _slides(chunks, patients), []
+    # Any part of a name may stand for a slide, but slide 7 is not patient 7.
+    for kind, ids in slide_ids(slides, join.table, patient_regex).items():
+        if (kind in PATIENT_KINDS) == (join.key.kind in PATIENT_KINDS):
+            found.append(join.rows(ids))
+    return _by_slide(slides, functools.reduce(lambda finer, coarser: np.where(finer < 0, coarser, finer), found))
+
+
+def _slides(chunks: Chunks, patients: dict[str, str]) -> list[SlideName]:
     slides = {
         row["slide_id"]: SlideName(row["slide_id"], row["source"], patients.get(row["group"]))
         for rows in chunks()
         for row in rows.group_by(["slide_id", "source", "group"], use_threads=False).aggregate([]).to_pylist()
     }
-    join, found = join_slides(list(slides.values()), table, patient_regex, reserved)
-    row_of = dict(zip(slides, found, strict=True))
-    return join, lambda rows: np.array([row_of[slide] for slide in rows["slide_id"].to_pylist()])
+    return list(slides.values())
 
 
-def _join_dicom(
-    table: LabelTable, chunks: Chunks, patients: dict[str, str], reserved: Collection[str]
-) -> tuple[Join, TableRows]:
-    # A keyword that --tags stored serves only where --label_key names it: accession 7 is not patient 7.
-    tag = find_column(table.spec.key or "", reserved)
-    columns = {kind: column for kind, column in _UID_COLUMNS.items() if column in reserved}
-    columns |= {tag: tag} if tag else {"PatientID": "group"}
+def _by_slide(slides: list[SlideName], found: np.ndarray) -> TableRows:
+    row_of = {slide.slide_id: row for slide, row in zip(slides, found, strict=True)}
+    return lambda rows: np.array([row_of[slide] for slide in rows["slide_id"].to_pylist()])
 
-    def ids(rows: pa.Table, kind: str) -> list[str | None]:
-        values = rows[columns[kind]].cast(pa.string()).to_pylist()
-        return [patients.get(group) for group in values] if columns[kind] == "group" else values
 
-    counts = Counter[Key]()
-    for rows in chunks():
-        counts += table.count_matches({kind: ids(rows, kind) for kind in columns})
-    join = table.join(table.choose_key(counts, list(columns)), reserved)
-    return join, lambda rows: join.rows(ids(rows, join.key.kind))
+def _dicom_ids(rows: pa.Table, kind: str, patients: dict[str, str]) -> list[str | None]:
+    """Each record's value of a DICOM keyword; None where the dataset did not store it."""
+    if (column := _UID_COLUMNS.get(kind, kind)) in rows.column_names:
+        return rows[column].cast(pa.string()).to_pylist()
+    return [patients.get(group) if kind == "PatientID" else None for group in rows["group"].to_pylist()]
 
 
 def _patients_by_group(table: LabelTable, manifest: Manifest) -> dict[str, str]:

@@ -14,13 +14,15 @@ def append(request, tmp_path):
     kind, key, source_id = request.param
     cohort, table = kind(tmp_path).add(1, 2), tmp_path / "labels.csv"
 
-    def run(patients, expect=0):
-        rows = (f"{source_id.format(number)},{patient},{number}\n" for number, patient in patients.items())
-        table.write_text(f"{key},patient,number\n{''.join(rows)}")
-        cohort.run(f"--labels_csv={table}", "--splits=train=0.5,test=0.5", "--mode=append", expect=expect)
+    def run(patients, expect=0, rescan_of=None):
+        ids = {number: source_id.format(old) for number, old in (rescan_of or {}).items()}
+        rows = (f"{source_id.format(n)},{patient},{n},{ids.get(n, '')}\n" for n, patient in patients.items())
+        table.write_text(f"{key},patient,number,rescan_id\n{''.join(rows)}")
+        flags = "--splits=train=0.5,test=0.5", "--mode=append", "--label_columns=number"
+        cohort.run(f"--labels_csv={table}", *flags, expect=expect)
         return {record["number"]: (record["split"], record["group"]) for record in contents(cohort.output)}
 
-    run({1: "p", 2: "q"})
+    run({1: "7", 2: "8"})
     shutil.rmtree(cohort.scans)
     cohort.scans.mkdir()
     cohort.add(3)
@@ -40,5 +42,18 @@ def test_one_patient_in_two_splits_is_refused(append, capsys):
 
 
 def test_a_table_of_the_newcomers_alone_will_do(append):
-    places = append({3: "q"})
+    places = append({3: "8"})
     assert places[3] == places[2]
+
+
+@pytest.mark.parametrize("relative", [1, 2])
+def test_corrections_are_followed_beside_a_column_that_has_the_old_ids_too(append, relative):
+    """Only the new slide tells which of the two columns is the key."""
+    places = append({1: "x", 2: "y", 3: "xy"[relative - 1]}, rescan_of={1: 2, 2: 1})
+    assert places[3] == places[relative]
+
+
+@pytest.mark.parametrize("append", [(Slides, "slide", "{}")], indirect=True)
+def test_slide_8_is_not_taken_for_patient_8(append):
+    places = append({3: "z", 8: "z", 4: "8"})
+    assert places[3][1] not in (places[1][1], places[2][1])

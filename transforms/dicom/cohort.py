@@ -164,8 +164,8 @@ def settle(run: Run, found: Sequence[_Summary | None], labels: Labels, key: Key 
         return
     joined = SeriesLabels(settings, table, key) if table and key else None
     subjects = [summary.subject for summary in summaries]
-    before = placements(earlier, table, settings)
-    seats, features, facts = seat_subjects(subjects, joined.join if joined else None, settings, before)
+    join = joined.join if joined else None
+    seats, features, facts = seat_subjects(subjects, join, settings, placements(earlier, join, settings))
     features |= joined.preset_features() if joined else {}
     if key and settings.unit == "volume" and _is_per_slice(key, subjects):
         features = {name: replace(f, shape=(None,)) if f.label else f for name, f in features.items()}

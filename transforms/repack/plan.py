@@ -13,7 +13,7 @@ import pyarrow as pa
 from imaging_io import storage
 from imaging_io.column_names import find_column
 from imaging_io.errors import SourceError, UsageError
-from imaging_io.index import index_chunks
+from imaging_io.index import CHUNK_ROWS, index_chunks
 from imaging_io.manifest import INDEX_COLUMNS, Feature, Manifest
 from imaging_io.shards import SHARD_FORMATS
 from transforms.batch import Batch, Outcome, Unit
@@ -27,7 +27,6 @@ from transforms.repack.subset import subset
 from transforms.run import Run, digest
 from transforms.splits import draw
 
-CHUNK_ROWS = 50_000  # index rows handled at a time, and about as many go into each new index file
 _SIZED_ROWS = 2048
 _SIZE = "\0size"  # no feature is named so
 

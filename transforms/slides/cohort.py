@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ _TCGA = re.compile(
     re.IGNORECASE,
 )
 _TCGA_TYPES = {"01": "primary tumour", "02": "recurrent tumour", "06": "metastatic", "11": "normal tissue"}
+PATIENT_KINDS = ("patient", "PatientID")  # every other kind of id is part of the slide's name
 
 
 class SlideName(NamedTuple):
@@ -54,9 +55,9 @@ def settle_slides(
     table: LabelTable | None,
     settings: CohortSettings,
     reserved: Collection[str],
-    earlier: Mapping[str, Placement],
+    earlier: Callable[[Join | None], Mapping[str, Placement]],
 ) -> Cohort:
-    """`reserved` has the names of the records' other features, and `earlier` the placements of a standing dataset."""
+    """`reserved` has the names of the records' other features, and `earlier` gives a standing dataset's places."""
     if not slides:
         return Cohort([], {}, {"grouped_by": "source", "notes": []})
     named = patients_from_names(slides, settings.patient_regex)
@@ -68,7 +69,7 @@ def settle_slides(
         Subject(slide.path, [row], {"PatientID": slide.patient, origin: patient}, {"slide": slide.slide_id})
         for slide, row, patient in zip(slides, rows, named, strict=True)
     ]
-    seats, features, facts = seat_subjects(subjects, join, settings, earlier, {REGION} & {*reserved})
+    seats, features, facts = seat_subjects(subjects, join, settings, earlier(join), {REGION} & {*reserved})
     labels = join.labels(rows) if join else [{} for _ in slides]
     mpps = _resolutions(join, rows) if join else [None] * len(slides)
     settled = []
@@ -86,31 +87,39 @@ def join_slides(
     slides: Sequence[SlideName], table: LabelTable, patient_regex: str | None, reserved: Collection[str]
 ) -> tuple[Join, np.ndarray]:
     """The join on the finest key that matches, and each slide's row in it."""
-    ids: dict[str, list[str | None]]
-    if table.spec.key == ROW_NUMBER:
-        ids = {ROW_NUMBER: _row_numbers(slides, table)}
-    else:
-        barcodes = [_TCGA.search(slide.slide_id) for slide in slides]
-        ids = {"slide": [slide.slide_id for slide in slides]}
-        ids["file name"] = [slide.path.rpartition("/")[2] for slide in slides]
-        if any(barcodes):
-            for part in ("barcode", "vial", "sample"):
-                ids[f"TCGA {part}"] = [found[part] if found and found["type"] else None for found in barcodes]
-        ids["patient"] = patients_from_names(slides, patient_regex)
-        if any(slide.patient for slide in slides):
-            ids["PatientID"] = [slide.patient for slide in slides]
+    ids = slide_ids(slides, table, patient_regex)
     join = table.join(table.choose_key(table.count_matches(ids), list(ids)), reserved)
     return join, join.rows(ids[join.key.kind])
 
 
+def slide_ids(slides: Sequence[SlideName], table: LabelTable, patient_regex: str | None) -> dict[str, list[str | None]]:
+    """Each kind of id by which the table may know these slides, from fine to coarse."""
+    if table.spec.key == ROW_NUMBER:
+        return {ROW_NUMBER: _row_numbers(slides, table)}
+    barcodes = [_TCGA.search(slide.slide_id) for slide in slides]
+    ids: dict[str, list[str | None]] = {"slide": [slide.slide_id for slide in slides]}
+    ids["file name"] = [slide.path.rpartition("/")[2] for slide in slides]
+    if any(barcodes):
+        for part in ("barcode", "vial", "sample"):
+            ids[f"TCGA {part}"] = [found[part] if found and found["type"] else None for found in barcodes]
+    ids["patient"] = _patients(slides, patient_regex)
+    if any(slide.patient for slide in slides):
+        ids["PatientID"] = [slide.patient for slide in slides]
+    return ids
+
+
 def patients_from_names(slides: Sequence[SlideName], regex: str | None) -> list[str | None]:
+    patients = _patients(slides, regex)
+    if regex and not any(patients):
+        raise UsageError(f"--patient_regex={regex} matches no slide's name, such as that of {slides[0].path}.")
+    return patients
+
+
+def _patients(slides: Sequence[SlideName], regex: str | None) -> list[str | None]:
     if not regex:
         return [found["patient"] if (found := _TCGA.search(slide.slide_id)) else None for slide in slides]
     pattern = re.compile(regex)
-    patients = [found[min(pattern.groups, 1)] if (found := pattern.search(s.slide_id)) else None for s in slides]
-    if not any(patients):
-        raise UsageError(f"--patient_regex={regex} matches no slide's name, such as that of {slides[0].path}.")
-    return patients
+    return [found[min(pattern.groups, 1)] if (found := pattern.search(s.slide_id)) else None for s in slides]
 
 
 def _row_numbers(slides: Sequence[SlideName], table: LabelTable) -> list[str | None]:
@@ -149,9 +158,9 @@ def _resolutions(join: Join, rows: np.ndarray) -> list[float | None]:
     return resolutions
 
 
-def _tcga_notes(slide_ids: list[str]) -> list[str]:
+def _tcga_notes(names: list[str]) -> list[str]:
     """A patient's label reaches all of the patient's slides, so normal and frozen ones must be noticed."""
-    barcodes = [found for found in map(_TCGA.search, slide_ids) if found and found["type"]]
+    barcodes = [found for found in map(_TCGA.search, names) if found and found["type"]]
     if not barcodes:
         return []
     types = Counter(found["type"] for found in barcodes)

@@ -34,6 +34,7 @@ _SLIDE_FEATURES = {
     "tissue": Feature("float"),
     "sharpness": Feature("float"),
 }
+_PRESET_FEATURES = {"slide_num": Feature("int64")}
 
 
 @dataclass(frozen=True)
@@ -63,10 +64,10 @@ def _settle(run: Run, files: Sequence[FileInfo | str], labels: Labels) -> Iterat
     settings, earlier = run.settings, Earlier(run)
     slides, others = find_slides(sorted(set(map(as_file, files))))
     _check_listing(slides, others, earlier)
-    own_features = _own_features(settings)
+    own_features = _SLIDE_FEATURES | (_PRESET_FEATURES if settings.preset else {}) | survey_regions(settings)
     names = [SlideName(slide.slide_id, slide.files[0].path, slide.patient) for slide in slides]
-    before = placements(earlier, table := labels.table(), settings)
-    cohort = settle_slides(names, table, settings, [*COMMON_FEATURES, *own_features], before)
+    reserved = [*COMMON_FEATURES, *own_features]
+    cohort = settle_slides(names, labels.table(), settings, reserved, lambda join: placements(earlier, join, settings))
     features = own_features | cohort.features
     earlier.check_features(features)
     pending = [
@@ -83,10 +84,6 @@ def _settle(run: Run, files: Sequence[FileInfo | str], labels: Labels) -> Iterat
     for part, start in enumerate(range(0, len(others), _OTHER_FILES_PER_PART), first_part):
         chunk = others[start : start + _OTHER_FILES_PER_PART]
         yield SlideSource(Batch(tuple(Outcome(file.path).stopped(error) for file, error in chunk), part))
-
-
-def _own_features(settings: SlideSettings) -> dict[str, Feature]:
-    return _SLIDE_FEATURES | ({"slide_num": Feature("int64")} if settings.preset else {}) | survey_regions(settings)
 
 
 def _check_listing(

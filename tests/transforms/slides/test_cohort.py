@@ -106,7 +106,7 @@ def test_a_patient_stays_in_one_split_and_fold(tmp_path, header, row, flags, siz
 
 def test_a_dicom_slide_is_grouped_by_its_header():
     slides = [SlideName(name, name, f"P{number // 2}") for number, name in enumerate(PAIRS)]
-    cohort = settle_slides(slides, None, CohortFlags(splits=HALVES), (), {})
+    cohort = settle_slides(slides, None, CohortFlags(splits=HALVES), (), lambda _: {})
     assert_together(cohort, 2)
     assert cohort.facts["grouped_by"] == "PatientID"
 
