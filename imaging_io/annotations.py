@@ -34,18 +34,24 @@ def read_annotations(file: FileInfo, origin: tuple[float, float] = (0, 0)) -> di
 
     `origin` is the corner of the slide's bounds, from which QuPath counts. ASAP and Aperio count from (0, 0).
     """
-    with _shapes_of(file, origin) as shapes:
-        return _merge(shapes)
+    with _shapes_of(file) as shapes:
+        areas = _merge(shapes)
+    shift = (0, 0) if _is_xml(file) else origin
+    return {name: shapely.transform(area, lambda points: points + shift) for name, area in areas.items()}
 
 
 def read_classes(file: FileInfo) -> set[str]:
     """The classes that have an outline. Several times quicker than working out their areas."""
-    with _shapes_of(file, (0, 0)) as shapes:
+    with _shapes_of(file) as shapes:
         return {shape.name for shape in shapes if not (shape.negative or shape.geometry.is_empty)}
 
 
+def _is_xml(file: FileInfo) -> bool:
+    return file.path.lower().endswith(".xml")
+
+
 @contextmanager
-def _shapes_of(file: FileInfo, origin: tuple[float, float]) -> Iterator[list[Shape]]:
+def _shapes_of(file: FileInfo) -> Iterator[list[Shape]]:
     """Whatever goes wrong within the block is the file's fault too."""
     if file.size > MAX_ANNOTATION_BYTES:
         detail = f"{file.path} is past the limit of {MAX_ANNOTATION_BYTES >> 20} MB. Export the regions without cells."
@@ -53,11 +59,7 @@ def _shapes_of(file: FileInfo, origin: tuple[float, float]) -> Iterator[list[Sha
     remedy = f"{file.path} cannot be used. Export it again as QuPath GeoJSON, ASAP XML or Aperio XML."
     with blame_source("bad_annotations", remedy):
         data = storage.read_bytes(file.path)
-        if file.path.lower().endswith(".xml"):
-            shapes = _xml_shapes(ElementTree.fromstring(data))
-        else:
-            drawn = _geojson_shapes(json.loads(data))
-            shapes = (one._replace(geometry=shapely.transform(one.geometry, lambda at: at + origin)) for one in drawn)
+        shapes = _xml_shapes(ElementTree.fromstring(data)) if _is_xml(file) else _geojson_shapes(json.loads(data))
         yield [shape._replace(name=unicodedata.normalize("NFC", shape.name)) for shape in shapes]
 
 

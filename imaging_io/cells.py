@@ -39,7 +39,7 @@ def matches(cells: pa.Array, pattern: str) -> np.ndarray:
 
 def among(cells: pa.Array, spellings: Collection[str]) -> np.ndarray:
     """Which cells are one of these spellings, in any letter case."""
-    lowered = pa.array([spelling.lower() for spelling in spellings], pa.string())
+    lowered = pc.utf8_lower(pc.utf8_normalize(pa.array(list(spellings), pa.string()), "NFC"))
     return pc.is_in(pc.utf8_lower(cells), lowered).to_numpy(zero_copy_only=False)
 
 

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from imaging_io import cells
-from imaging_io.column_names import loose
 from imaging_io.errors import UsageError
 from imaging_io.manifest import Feature
+from imaging_io.names import loose
 from imaging_io.table_layout import TableLayout
 
 MAX_CLASSES = 100

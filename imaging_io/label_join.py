@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from imaging_io import cells, label_columns
-from imaging_io.column_names import loose
 from imaging_io.errors import UsageError
 from imaging_io.label_columns import Column
 from imaging_io.manifest import Feature
+from imaging_io.names import loose
 
 if TYPE_CHECKING:
     from imaging_io.labels import LabelTable

@@ -17,11 +17,11 @@ import numpy as np
 import pyarrow as pa
 
 from imaging_io import cells, label_columns
-from imaging_io.column_names import find_column, loose, require_column
 from imaging_io.errors import UsageError
 from imaging_io.label_columns import Column
 from imaging_io.label_join import Join, Key
 from imaging_io.manifest import INDEX_COLUMNS
+from imaging_io.names import find_column, loose, require_column
 from imaging_io.table_layout import TableLayout, inspect_table
 from imaging_io.tables import read_blocks
 

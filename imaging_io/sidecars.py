@@ -3,11 +3,11 @@
 import posixpath
 import re
 import time
-import unicodedata
 from collections import defaultdict
 
 from imaging_io import storage
 from imaging_io.errors import SourceError, UsageError
+from imaging_io.names import caseless
 from imaging_io.storage import FileInfo
 
 # What exporters put between a slide's id and their own extension: the slide's extension, or a word for the content.
@@ -34,15 +34,11 @@ def list_sidecars(folder: str, extensions: tuple[str, ...]) -> list[FileInfo]:
 
 def find_sidecar(folder: str, slide_id: str, extensions: tuple[str, ...]) -> FileInfo | None:
     """The slide's file. Letter case matters only where it tells two files apart."""
-    files = _by_slide(folder, extensions).get(_folded(slide_id), [])
+    files = _by_slide(folder, extensions).get(caseless(slide_id), [])
     files = [file for file in files if posixpath.basename(file.path).startswith(slide_id)] or files
     if len(files) > 1:
         raise SourceError("ambiguous_file", f"Both {files[0].path} and {files[1].path} name this slide. Remove one.")
     return storage.stat(files[0].path) if files else None
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()  # macOS stores an accent apart from its letter
 
 
 def _by_slide(folder: str, extensions: tuple[str, ...]) -> dict[str, list[FileInfo]]:
@@ -51,7 +47,7 @@ def _by_slide(folder: str, extensions: tuple[str, ...]) -> dict[str, list[FileIn
     if time.monotonic() >= expires:
         files, index = list_sidecars(folder, extensions), defaultdict(list)
         for file in files:
-            stem = _folded(posixpath.splitext(posixpath.basename(file.path))[0])
+            stem = caseless(posixpath.splitext(posixpath.basename(file.path))[0])
             for name in {stem, _SUFFIX.sub("", stem, count=1)}:
                 index[name].append(file)
         _listings[key] = time.monotonic() + _SECONDS_PER_FILE * (len(files) - 1), index

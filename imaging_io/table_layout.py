@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 from imaging_io import storage
 from imaging_io.cells import is_missing, is_number
-from imaging_io.column_names import loose
 from imaging_io.errors import UsageError
+from imaging_io.names import loose
 
 # On a tie the earlier wins: a table with semicolons may also have a decimal comma in every row.
 _DELIMITERS = "\t;|,"

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from imaging_io.column_names import find_column, loose, require_column
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.label_columns import MAX_CLASSES
 from imaging_io.labels import Join
 from imaging_io.manifest import Feature
+from imaging_io.names import caseless, find_column, loose, require_column
 from transforms.label_settings import TRAIN, UNLABELLED, KeepRule, split_name
 from transforms.splits import Member, Placement, assign, draw, group_key
 
@@ -257,7 +257,7 @@ def _unlabelled_error(settings: CohortSettings, place: Placement) -> SourceError
 def is_class(value: Any, spelling: str) -> bool:
     """Whether a label's value is the class that a flag spells."""
     if value is None or isinstance(value, str):
-        return value is not None and value.casefold() == spelling.casefold()
+        return value is not None and caseless(value) == caseless(spelling)
     try:
         return bool(value == float(spelling))
     except ValueError:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import pyarrow.compute as pc
 
 from imaging_io import storage
-from imaging_io.column_names import find_column
 from imaging_io.errors import UsageError
 from imaging_io.index import count_records, read_index_file
 from imaging_io.ledger import Row, read_ledger
 from imaging_io.manifest import Feature, Manifest, merge_features
+from imaging_io.names import find_column
 from transforms.batch import Stamp
 from transforms.run import Run, digest
 

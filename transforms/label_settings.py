@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from imaging_io.errors import UsageError
+from imaging_io.names import caseless, loose
 from transforms.settings import Settings, setting
 
 TRAIN = "train"
@@ -109,7 +110,7 @@ class SplitSettings(Settings):
             if not found or (fraction := _fraction(found[3])) is None:
                 raise UsageError(f"--keep_fraction takes column:class=share, with a share from 0 to 1, not {item!r}.")
             rules.append(KeepRule(found[1].strip(), found[2].strip(), fraction))
-        if len({(rule.column.casefold(), rule.value.casefold()) for rule in rules}) < len(rules):
+        if len({(loose(rule.column), caseless(rule.value)) for rule in rules}) < len(rules):
             raise UsageError("--keep_fraction names a class twice. Give each class one share.")
         return rules
 

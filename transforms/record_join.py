@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Iterator
 import numpy as np
 import pyarrow as pa
 
-from imaging_io.column_names import find_column
 from imaging_io.labels import Join, Key, LabelTable
 from imaging_io.manifest import Manifest
+from imaging_io.names import find_column
 from transforms.slides.cohort import PATIENT_KINDS, SlideName, join_slides, slide_ids
 from transforms.splits import group_key
 

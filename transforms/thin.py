@@ -7,8 +7,8 @@ from typing import Any, Protocol, Self, TypeVar, cast
 import apache_beam as beam
 import numpy as np
 
-from imaging_io.column_names import find_column
 from imaging_io.errors import UsageError
+from imaging_io.names import find_column
 from transforms.cohort import CohortSettings, is_class
 from transforms.earlier import Earlier
 from transforms.job_settings import DatasetSettings

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from imaging_io.column_names import loose
 from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.keywords import tag_feature
 from imaging_io.errors import UsageError
 from imaging_io.labels import Join, Key, LabelTable
 from imaging_io.manifest import Feature
+from imaging_io.names import loose
 from transforms.cohort import Seat, Subject, seat_subjects
 from transforms.dicom.series import ID_KEYWORDS, Series, id_of, keyword_named, keywords
 from transforms.dicom.settings import DicomSettings

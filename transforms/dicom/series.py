@@ -12,7 +12,6 @@ import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
 from imaging_io import storage
-from imaging_io.column_names import find_column
 from imaging_io.dicom.copies import find_copies
 from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.header import Selection, read_header
@@ -20,6 +19,7 @@ from imaging_io.dicom.keywords import TAGS
 from imaging_io.dicom.series import stacks
 from imaging_io.errors import SourceError
 from imaging_io.labels import LabelTable
+from imaging_io.names import find_column
 from imaging_io.storage import FileInfo
 from transforms.batch import Outcome
 from transforms.dicom.settings import DicomSettings

@@ -9,10 +9,10 @@ import apache_beam as beam
 import pyarrow as pa
 
 from imaging_io import storage
-from imaging_io.column_names import loose
 from imaging_io.errors import UsageError
 from imaging_io.listing import list_files
 from imaging_io.manifest import MANIFEST_NAME, MARKER
+from imaging_io.names import loose
 from transforms.kernels.descriptors import pixel_names
 from transforms.pca import output
 from transforms.pca.dataset_source import DatasetSource

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from imaging_io import storage
-from imaging_io.column_names import find_column
 from imaging_io.errors import UsageError
+from imaging_io.names import find_column
 from transforms.pca import output
 from transforms.pca.model import MODEL_NAME, Model
 from transforms.pca.parts import Batch, Part

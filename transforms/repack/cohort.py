@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from imaging_io.column_names import find_column
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.labels import Join, LabelTable
 from imaging_io.manifest import Feature, Manifest
+from imaging_io.names import find_column
 from imaging_io.shards import arrow_schema
 from transforms.cohort import FOLD, Seating, Subject, seat_subjects
 from transforms.label_settings import UNLABELLED

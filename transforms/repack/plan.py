@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from imaging_io import storage
-from imaging_io.column_names import find_column
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.index import CHUNK_ROWS, index_chunks
 from imaging_io.manifest import INDEX_COLUMNS, Feature, Manifest
+from imaging_io.names import find_column
 from imaging_io.shards import SHARD_FORMATS
 from transforms.batch import Batch, Outcome, Unit
 from transforms.label_settings import in_order

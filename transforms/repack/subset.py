@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from imaging_io.column_names import require_column
 from imaging_io.errors import UsageError
 from imaging_io.manifest import Feature
+from imaging_io.names import require_column
 from transforms import thin
 from transforms.cohort import is_class
 from transforms.record_join import Chunks

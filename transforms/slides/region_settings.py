@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from imaging_io.errors import UsageError
+from imaging_io.names import caseless
 from transforms.settings import Settings, setting
 
 REGION, REGION_OVERLAP = "region", "region_overlap"  # the features of --roi=label
@@ -45,4 +46,4 @@ class RegionSettings(Settings):
                 raise UsageError(f"--{name} needs --annotations, the folder of annotation files.")
 
     def takes(self, region_class: str) -> bool:
-        return not self.roi_classes or region_class.casefold() in map(str.casefold, self.roi_classes)
+        return not self.roi_classes or caseless(region_class) in map(caseless, self.roi_classes)

@@ -9,6 +9,7 @@ import numpy as np
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.label_columns import MAX_CLASSES
 from imaging_io.manifest import Feature
+from imaging_io.names import caseless, loose
 from imaging_io.sidecars import find_sidecar, list_sidecars
 from imaging_io.storage import FileInfo
 from transforms.label_settings import SplitSettings
@@ -41,7 +42,7 @@ def survey_regions(settings: RegionSettings) -> dict[str, Feature]:
         return {}
     classes = sorted({NO_REGION, *filter(settings.takes, drawn)})
     for rule in settings.keep_rules() if isinstance(settings, SplitSettings) else ():
-        if rule.column.casefold() == REGION and _absent([rule.value], classes):
+        if loose(rule.column) == REGION and _absent([rule.value], classes):
             known = ", ".join(classes[:20])
             raise UsageError(f"--keep_fraction names the class {rule.value}, but those of {REGION} are {known}.")
     listed = tuple(classes) if len(classes) <= MAX_CLASSES else None
@@ -67,7 +68,7 @@ def _drawn_classes(settings: RegionSettings, folder: str) -> set[str]:
 
 
 def _absent(names: Collection[str], classes: Collection[str]) -> list[str]:
-    return [name for name in names if name.casefold() not in map(str.casefold, classes)]
+    return [name for name in names if caseless(name) not in map(caseless, classes)]
 
 
 def select_regions(

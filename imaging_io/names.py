@@ -1,15 +1,21 @@
-"""Finds a column by its name, however that is spelled."""
+"""Matches the names of columns, classes and files, however they are spelled."""
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Collection, Iterable
 
 from imaging_io.errors import UsageError
 
 
+def caseless(name: str) -> str:
+    """The same in any letter case, and with an accent stored apart from its letter, as macOS stores it."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
 def loose(name: str) -> str:
     """A column's name without the letter case, spaces and punctuation in which its spellings differ."""
-    return re.sub(r"[\s_.\-]+", "", name.casefold())
+    return re.sub(r"[\s_.\-]+", "", caseless(name))
 
 
 def find_column(name: str, columns: Iterable[str]) -> str | None:
