@@ -24,7 +24,7 @@ from benchmarks.datasets import ct_images, make_dataset, slide_batch, tissue_ima
 from benchmarks.measure import print_table
 from imaging_io import open_dataset
 from imaging_io.shards import SHARD_FORMATS, write_shard
-from transforms.records import to_records
+from transforms.records import encode_batch, to_records
 from transforms.slides.settings import SlideSettings
 
 BATCH, REPEATS = 32, 7
@@ -121,7 +121,7 @@ def writing_row(folder: Path, images: list[np.ndarray], encoding: str) -> list[o
     settings, batch = SlideSettings(input="none", output=folder, encoding=encoding), slide_batch(0, 100, images)
 
     def write(format: str) -> None:
-        write_shard(format, str(folder / "shard"), *to_records(batch, settings))
+        write_shard(format, str(folder / "shard"), *to_records(encode_batch(batch, settings), settings))
         os.remove(folder / "shard")
 
     costs = race(*(functools.partial(write, format) for format in SHARD_FORMATS))

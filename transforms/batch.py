@@ -1,6 +1,6 @@
 """What flows between transforms: one batch for each unit of work."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -57,7 +57,7 @@ class EncodedImage(NamedTuple):
 class Sample(NamedTuple):
     """One record to be: pixels of shape ([depth,] height, width, channels), and its other features."""
 
-    image: Any  # a NumPy array; only repack passes an EncodedImage
+    image: Any  # a NumPy array; an EncodedImage only in repack and within the writer
     features: Mapping[str, Any]  # int, float, str or a list of one of these; None is an absent feature
     source: str
     context: Any = None  # for later steps, never stored: a frame's rescale, say
@@ -67,6 +67,30 @@ class Sample(NamedTuple):
 
     def with_features(self, **features: Any) -> "Sample":
         return self._replace(features={**self.features, **features})
+
+
+@dataclass(frozen=True)
+class _ChangedSamples(Sequence[Sample]):
+    """Makes each image only when it is read. The next step finds it in the CPU's cache, and no second batch is held."""
+
+    originals: Sequence[Sample]
+    change: Callable[[np.ndarray], np.ndarray]
+
+    def __len__(self) -> int:
+        return len(self.originals)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return map(self._changed, self.originals)
+
+    def __getitem__(self, at: Any) -> Any:
+        chosen = self.originals[at]
+        return tuple(map(self._changed, chosen)) if isinstance(at, slice) else self._changed(chosen)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)
+
+    def _changed(self, sample: Sample) -> Sample:
+        return sample.with_image(self.change(sample.image))
 
 
 @dataclass(frozen=True)
@@ -83,7 +107,7 @@ class Batch:
     unit: str = ""  # from Run.unit_name; empty where there was nothing to decode
     split: str = ""
     group: str = ""
-    samples: tuple[Sample, ...] = ()
+    samples: Sequence[Sample] = ()
     features: Mapping[str, Feature] = field(default_factory=dict)  # declared; the writer infers the rest
     context: Any = None  # for later steps, never stored: a slide's stain fit, say
     replayed: bool = False  # an earlier attempt left this unit's receipt, so nothing was decoded
@@ -93,8 +117,15 @@ class Batch:
         outcomes = tuple(outcome.stopped(error) if outcome.status == "ok" else outcome for outcome in self.outcomes)
         return replace(self, outcomes=outcomes, samples=())
 
-    def map_images(self, change: Callable[[Sample], np.ndarray]) -> Self:
-        return replace(self, samples=tuple(sample.with_image(change(sample)) for sample in self.samples))
+    def map_images(self, change: Callable[[np.ndarray], np.ndarray]) -> Self:
+        """`change` runs each time a sample is read, so it must be a pure function."""
+        return replace(self, samples=_ChangedSamples(self.samples, change))
+
+    @property
+    def pixel_bytes(self) -> int:
+        """What the batch holds in memory now."""
+        held = self.samples.originals if isinstance(self.samples, _ChangedSamples) else self.samples
+        return sum(getattr(sample.image, "nbytes", 0) for sample in held)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Turns a batch's samples into the records of a shard, and describes their features."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,15 @@ _TYPES = {"b": "int64", "i": "int64", "u": "int64", "f": "float", "U": "bytes"}
 COMMON_FEATURES = ("id", "image", "height", "width", "channels", "group")
 
 
+def encode_batch(batch: Batch, settings: DatasetSettings) -> Batch:
+    """In one pass over the samples, since a step may make each image anew whenever it is read."""
+    return replace(batch, samples=[sample.with_image(_encoded(sample.image, settings)) for sample in batch.samples])
+
+
 def to_records(batch: Batch, settings: DatasetSettings) -> tuple[list[dict[str, Any]], dict[str, Feature]]:
-    """A record for each sample, with the image encoded and a key for every feature."""
-    kinds = {(sample.image.dtype.name, sample.image.shape) for sample in batch.samples}
-    images = ({"image": Feature(dtype, shape, settings.encoding, settings.layout)} for dtype, shape in kinds)
+    """A record for each sample of an encoded batch, with a key for every feature."""
+    kinds = {(sample.image.dtype, sample.image.shape) for sample in batch.samples}
+    images = ({"image": Feature(dtype.name, shape, settings.encoding, settings.layout)} for dtype, shape in kinds)
     image = merge_features(*images)["image"]
     axes = AXES[-len(image.shape) :]
     features = {"id": Feature("bytes"), "image": image, **dict.fromkeys(axes, Feature("int64"))}
@@ -30,7 +36,7 @@ def to_records(batch: Batch, settings: DatasetSettings) -> tuple[list[dict[str, 
             **blank,
             **sample.features,
             **dict(zip(axes, sample.image.shape, strict=False)),
-            "image": _encoded(sample.image, settings),
+            "image": sample.image.data,
         }
         for sample in batch.samples
     ]
@@ -40,7 +46,9 @@ def to_records(batch: Batch, settings: DatasetSettings) -> tuple[list[dict[str, 
 
 
 def _encoded(image: np.ndarray | EncodedImage, settings: DatasetSettings) -> Any:
-    return image.data if isinstance(image, EncodedImage) else encode_image(image, settings.encoding, settings.layout)
+    if isinstance(image, EncodedImage):
+        return image
+    return EncodedImage(encode_image(image, settings.encoding, settings.layout), image.dtype, image.shape)
 
 
 def _adopt(name: str, records: Sequence[dict[str, Any]]) -> Mapping[str, Feature]:

@@ -109,7 +109,7 @@ class _BatchCoder(beam.coders.Coder):
         return pickle.loads(encoded)
 
     def estimate_size(self, value: Batch) -> int:
-        return 1000 + sum(getattr(sample.image, "nbytes", 0) for sample in value.samples)
+        return 1000 + value.pixel_bytes
 
     def to_type_hint(self) -> type:
         return Batch

@@ -15,7 +15,7 @@ from transforms.finish import FinishDataset
 from transforms.job_settings import DatasetSettings
 from transforms.parts import Written
 from transforms.receipts import Receipt, shard_path
-from transforms.records import to_records
+from transforms.records import encode_batch, to_records
 from transforms.run import Run
 
 
@@ -66,7 +66,7 @@ class WriteWebDataset(WriteDataset):
 
 def _write_batch(run: Run, batch: Batch) -> Iterator[tuple[int, Written]]:
     if batch.unit and not batch.replayed:
-        _write_unit(run, batch).write(run, batch.unit)
+        _write_unit(run, encode_batch(batch, run.settings)).write(run, batch.unit)
     yield batch.part, Written(batch.order, batch.unit, () if batch.unit else batch.outcomes)
 
 

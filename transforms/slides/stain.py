@@ -66,7 +66,7 @@ def _fit_target_file(info: storage.FileInfo, recipe: Recipe) -> Appearance:
 
 
 def _normalize(batch: Batch) -> Batch:
-    return batch.map_images(lambda sample: batch.context.apply(sample.image))
+    return batch.map_images(batch.context.apply) if batch.samples else batch
 
 
 class StainNormalize(beam.PTransform):
