@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import google_crc32c
 import imagecodecs
 import numpy as np
 import simplejpeg
@@ -27,7 +26,7 @@ from imaging_io.shards import SHARD_FORMATS, write_shard
 from transforms.records import encode_batch, to_records
 from transforms.slides.settings import SlideSettings
 
-BATCH, REPEATS = 32, 7
+BATCH, REPEATS = 32, 15
 SLIDES, PER_SLIDE = 8, 256
 
 
@@ -47,14 +46,14 @@ def drain(batches: Iterable[Any]) -> None:
         raise SystemExit("A loader lost records.")
 
 
-def bare_tensorflow(folder: Path, encoding: str, shape: tuple[int, ...]) -> Any:
+def bare_tensorflow(folder: Path, encoding: str, like: np.ndarray) -> Any:
     import tensorflow as tf
 
     spec = {"image": tf.io.FixedLenFeature([], tf.string), "grade": tf.io.FixedLenFeature([], tf.int64)}
     decode = {
         "jpeg": functools.partial(tf.io.decode_jpeg, dct_method="INTEGER_ACCURATE"),
         "png": tf.io.decode_png,
-        "raw": lambda data: tf.reshape(tf.io.decode_raw(data, tf.float32), shape),
+        "raw": lambda data: tf.reshape(tf.io.decode_raw(data, like.dtype), like.shape),
     }[encoding]
 
     def parse(data: Any) -> Any:
@@ -65,14 +64,14 @@ def bare_tensorflow(folder: Path, encoding: str, shape: tuple[int, ...]) -> Any:
     return tf.data.TFRecordDataset(files).map(parse, num_parallel_calls=tf.data.AUTOTUNE)
 
 
-def bare_torch(folder: Path, encoding: str, shape: tuple[int, ...], checks: bool) -> Any:
+def bare_torch(folder: Path, encoding: str, like: np.ndarray) -> Any:
     """Holds each image's place in its tar file and its label in memory, so that only reading and decoding remain."""
     import torch
 
     decode = {
         "jpeg": simplejpeg.decode_jpeg,
         "png": imagecodecs.png_decode,
-        "raw": lambda data: np.frombuffer(data, np.float32)[-np.prod(shape) :].reshape(shape).copy(),
+        "raw": lambda data: np.frombuffer(data, like.dtype)[-like.size :].reshape(like.shape).copy(),
     }[encoding]
     shards = {}
     for path in sorted(folder.glob("train/*")):
@@ -87,27 +86,24 @@ def bare_torch(folder: Path, encoding: str, shape: tuple[int, ...], checks: bool
                 with open(path, "rb") as file:
                     for member, label in records:
                         data = os.pread(file.fileno(), member.size, member.offset_data)
-                        if checks:
-                            google_crc32c.value(data)
                         yield torch.from_numpy(decode(data)).permute(2, 0, 1), label
 
     return Bare()
 
 
-def torch_rows(folders: dict[str, Path], encoding: str, shape: tuple[int, ...]) -> Iterator[list[object]]:
+def torch_loaders(folders: dict[str, Path], encoding: str, like: np.ndarray) -> list[Any]:
     import torch
 
     torch.set_num_threads(1)
     ours = open_dataset(folders["tfrecord"]).to_torch("train", label="grade")
-    for name, checks in {"PyTorch": False, "PyTorch, the bare loop taking checksums too": True}.items():
-        pair = bare_torch(folders["webdataset"], encoding, shape, checks), ours
-        yield [name, encoding, *_compare(torch.utils.data.DataLoader(records, BATCH) for records in pair)]
+    return [
+        torch.utils.data.DataLoader(one, BATCH) for one in (bare_torch(folders["webdataset"], encoding, like), ours)
+    ]
 
 
-def tensorflow_rows(folders: dict[str, Path], encoding: str, shape: tuple[int, ...]) -> Iterator[list[object]]:
+def tensorflow_loaders(folders: dict[str, Path], encoding: str, like: np.ndarray) -> list[Any]:
     ours = open_dataset(folders["tfrecord"]).to_tensorflow("train", label="grade")
-    pair = bare_tensorflow(folders["tfrecord"], encoding, shape), ours
-    yield ["TensorFlow", encoding, *_compare(records.batch(BATCH) for records in pair)]
+    return [one.batch(BATCH) for one in (bare_tensorflow(folders["tfrecord"], encoding, like), ours)]
 
 
 def _compare(loaders: Iterable[Any]) -> list[object]:
@@ -116,7 +112,7 @@ def _compare(loaders: Iterable[Any]) -> list[object]:
     return [*(1000 * cpu / (SLIDES * PER_SLIDE) for cpu, _ in (bare, ours)), *shares]
 
 
-def writing_row(folder: Path, images: list[np.ndarray], encoding: str) -> list[object]:
+def writing_costs(folder: Path, images: list[np.ndarray], encoding: str) -> list[float]:
     """Encoding and writing alone. A job also reads and transforms, which brings the formats closer still."""
     settings, batch = SlideSettings(input="none", output=folder, encoding=encoding), slide_batch(0, 100, images)
 
@@ -125,32 +121,37 @@ def writing_row(folder: Path, images: list[np.ndarray], encoding: str) -> list[o
         os.remove(folder / "shard")
 
     costs = race(*(functools.partial(write, format) for format in SHARD_FORMATS))
-    return [encoding, *(1000 * cpu / len(batch.samples) for cpu, _ in costs)]
+    return [1000 * cpu / len(batch.samples) for cpu, _ in costs]
 
 
 def main() -> None:
-    tissue = tissue_images()
-    kinds = {"jpeg": tissue, "png": tissue, "raw": ct_images()}
+    tissue, windows = tissue_images(), ct_images()
+    hounsfield = list(np.random.default_rng(0).integers(-1024, 3072, (4, 512, 512, 1), np.int16))
+    kinds = {
+        "JPEG": (tissue, "jpeg"),
+        "PNG": (tissue, "png"),
+        "raw, 3 float channels": (windows, "raw"),
+        "raw, 1 int16 channel": (hounsfield, "raw"),
+    }
     with tempfile.TemporaryDirectory() as scratch:
-        header = ["encoding", *(f"{format}, CPU ms a record" for format in SHARD_FORMATS)]
-        print_table(header, [writing_row(Path(scratch), images, encoding) for encoding, images in kinds.items()])
+        header = ["images", *(f"{format}, CPU ms a record" for format in SHARD_FORMATS)]
+        print_table(header, [[name, *writing_costs(Path(scratch), *kind)] for name, kind in kinds.items()])
         # All are made before a framework is imported, since the runner forks.
         folders = {
-            encoding: {
-                format: make_dataset(Path(scratch, f"{encoding}-{format}"), images, encoding, SLIDES, PER_SLIDE, format)
+            name: {
+                format: make_dataset(Path(scratch, f"{number}-{format}"), *kind, SLIDES, PER_SLIDE, format)
                 for format in ("tfrecord", "webdataset")
             }
-            for encoding, images in kinds.items()
+            for number, (name, kind) in enumerate(kinds.items())
         }
         # TensorFlow comes last, since it retunes malloc in a way that slows PyTorch's bare loop most.
         rows = [
-            row
-            for rows_of in (torch_rows, tensorflow_rows)
-            for name, images in kinds.items()
-            for row in rows_of(folders[name], name, images[0].shape)
+            [framework, name, *_compare(loaders(folders[name], encoding, images[0]))]
+            for framework, loaders in (("PyTorch", torch_loaders), ("TensorFlow", tensorflow_loaders))
+            for name, (images, encoding) in kinds.items()
         ]
     speeds = [f"speed by {clock} time (target 90%)" for clock in ("CPU", "wall")]
-    print_table(["framework", "encoding", "bare, CPU ms a record", "ours", *speeds], sorted(rows))
+    print_table(["framework", "images", "bare, CPU ms a record", "ours", *speeds], rows)
 
 
 if __name__ == "__main__":

@@ -6,16 +6,16 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from imaging_io import storage
-from imaging_io.encodings import PICTURE_ENCODINGS, decode_image
+from imaging_io.encodings import PICTURE_ENCODINGS, decode_arrays, decode_image, planar
 from imaging_io.errors import UsageError
-from imaging_io.index import read_index, stored_images
+from imaging_io.index import fetch_runs, read_index, stored_images
 from imaging_io.manifest import Feature, Manifest, finished_manifest
 from imaging_io.shards import measure_shard
 
@@ -150,11 +150,15 @@ class Dataset:
         return (self.index.take(positions[at : at + _BLOCK_ROWS]) for at in range(0, len(positions), _BLOCK_ROWS))
 
     def images(self, rows: pa.Table, layout: str | None) -> Iterator[np.ndarray]:
-        """The decoded images of these index rows. Raw ones share a few megabytes of memory with their neighbours."""
-        feature = self.features["image"]
-        for data, shape in stored_images(self.folder, rows, feature):
-            image = decode_image(data, feature.encoding, feature.layout, feature.type, shape)
-            yield image.transpose(-1, *range(image.ndim - 1)) if layout == "chw" else image
+        """The decoded images of these index rows. Raw ones may share a few megabytes with their neighbours."""
+        image = self.features["image"]
+        form = image.encoding, image.layout, image.type
+        if image.encoding in PICTURE_ENCODINGS or None in image.shape:
+            images = (decode_image(data, *form, shape) for data, shape in stored_images(self.folder, rows, image))
+        else:
+            runs, shape = fetch_runs(self.folder, rows), cast(tuple[int, ...], image.shape)
+            images = (one for run in runs for one in decode_arrays(run.block.data, *form, shape))
+        return map(planar, images) if layout == "chw" else images
 
     def _records(self, positions: np.ndarray) -> Iterator[dict[str, Any]]:
         names = [name for name in self.features if name != "image"]

@@ -17,6 +17,7 @@ JPEG_QUALITY = 95
 PICTURE_ENCODINGS = ("jpeg", "png")
 _PICTURE_DTYPES = {"jpeg": ("uint8",), "png": ("uint8", "uint16")}
 _PICTURE_CHANNELS = {"jpeg": (1, 3), "png": (1, 2, 3, 4)}
+_OPENCV_TYPES = {1: np.uint8, 2: np.uint16, 4: np.int32, 8: np.float64}  # by size, to carry any type's bytes
 
 
 def check_encoding(encoding: str, dtype: DTypeLike, shape: tuple[int | None, ...]) -> None:
@@ -65,7 +66,7 @@ def encode_image(image: np.ndarray, encoding: str, layout: str = "hwc") -> Encod
     if encoding == "png":
         return encode_png(image)
     dtype = stored_dtype(image.dtype, encoding)
-    array = np.ascontiguousarray(np.moveaxis(image, -1, 0), dtype) if layout == "chw" else _interleaved(image, dtype)
+    array = planar(image).astype(dtype, copy=False) if layout == "chw" else _interleaved(image, dtype)
     return array.reshape(-1).view(np.uint8).data
 
 
@@ -86,6 +87,19 @@ def decode_arrays(
     """Raw or vector images of one shape, which lie end to end, as one array."""
     arrays = np.frombuffer(data, stored_dtype(dtype, encoding)).reshape(-1, *stored_shape(shape, layout))
     return (np.moveaxis(arrays, 1, -1) if layout == "chw" else arrays).astype(dtype, copy=False)
+
+
+def planar(image: np.ndarray) -> np.ndarray:
+    """Contiguous, with channels first. It shares the image's memory where that lies so already."""
+    if not (2 <= image.shape[-1] <= 4 and image.flags.c_contiguous and image.itemsize in _OPENCV_TYPES):
+        return np.ascontiguousarray(image.transpose(-1, *range(image.ndim - 1)))
+    import cv2  # several times quicker at this than NumPy or PyTorch
+
+    *sides, width, channels = image.shape
+    pixels = image.reshape(-1, width, channels).view(_OPENCV_TYPES[image.itemsize])
+    planes = np.empty((channels, len(pixels), width), pixels.dtype)
+    cv2.split(pixels, list(planes))
+    return planes.view(image.dtype).reshape(channels, *sides, width)
 
 
 def _interleaved(image: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Reading a dataset's index, and the images that its rows point to."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,9 +19,8 @@ from imaging_io.shards import LOCATION_COLUMNS, arrow_schema, read_images
 
 CHUNK_ROWS = 50_000  # index rows that are comfortable to hold at a time
 # Images are fetched a run at a time. Locally a run fits the CPU's cache; on an object store it hides the latency.
-_LOCAL_RUN_BYTES, _REMOTE_RUN_BYTES = 2 * 2**20, 32 * 2**20
+_LOCAL_RUN_BYTES, _REMOTE_RUN_BYTES = 8 * 2**20, 32 * 2**20
 _REMOTE_THREADS = 16
-_ALIGNMENT = 64  # TensorFlow adopts an array that is aligned so, and copies any other
 
 
 def index_schema(manifest: Manifest) -> pa.Schema:
@@ -99,7 +99,8 @@ class ImageRun(NamedTuple):
 
 def fetch_runs(folder: str, rows: pa.Table, local_bytes: int = _LOCAL_RUN_BYTES) -> Iterator[ImageRun]:
     """The encoded images of these index rows, in their order, a few megabytes at a time."""
-    places = list(zip(*(rows[name].to_pylist() for name in ("shard", *LOCATION_COLUMNS)), strict=True))
+    paths = map(functools.cache(functools.partial(storage.join, folder)), rows["shard"].to_pylist())
+    places = list(zip(paths, *(rows[name].to_numpy().tolist() for name in LOCATION_COLUMNS), strict=True))
     limit = _REMOTE_RUN_BYTES if storage.is_remote(folder) else local_bytes
     start = size = 0
     for end, (_, _, length, _) in enumerate(places, 1):
@@ -110,21 +111,16 @@ def fetch_runs(folder: str, rows: pa.Table, local_bytes: int = _LOCAL_RUN_BYTES)
 
 
 def _fetch(folder: str, places: Sequence[tuple[str, int, int, int]], size: int) -> ImageRun:
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    run = ImageRun(memory[-memory.ctypes.data % _ALIGNMENT :][:size], [])
-    locations, buffers, rest = defaultdict(list), defaultdict(list), run.block.data
-    for shard, offset, length, crc in places:
+    # Arrow aligns to 64 bytes, so TensorFlow adopts the array without a copy. It also reuses what was freed.
+    run = ImageRun(np.frombuffer(pa.allocate_buffer(size), np.uint8), [])
+    by_shard, rest = defaultdict(list), run.block.data
+    for path, offset, length, crc in places:
         image, rest = rest[:length], rest[length:]
         run.images.append(image)
-        locations[shard].append((offset, length, crc))
-        buffers[shard].append(image)
-
-    def read(shard: str) -> None:
-        read_images(storage.join(folder, shard), locations[shard], buffers[shard])
-
+        by_shard[path].append((offset, image, crc))
     if storage.is_remote(folder):
         with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
-            list(pool.map(read, locations))
+            list(pool.map(read_images, by_shard, by_shard.values()))
     else:
-        list(map(read, locations))
+        list(map(read_images, by_shard, by_shard.values()))
     return run

@@ -57,4 +57,6 @@ class TorchDataset(IterableDataset):
 
 def _items(column: Any) -> list[Any]:
     """A column's items in forms that the default collate takes: it refuses arrays of text."""
+    if isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype == np.int64:
+        return column.tolist()  # collated faster than NumPy's own numbers
     return [item.tolist() if isinstance(item, np.ndarray) and item.dtype == object else item for item in column]

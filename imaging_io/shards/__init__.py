@@ -56,14 +56,15 @@ def write_shard(format_name: str, path: str, records: Sequence[Record], features
     return WrittenShard(sink.size, format_checksum(sink.crc), locations)
 
 
-def read_images(path: str, locations: Sequence[Location], buffers: Sequence[memoryview]) -> None:
-    """Fills the buffers with the encoded images at these places in a shard of any format, and checks them."""
+def read_images(path: str, wanted: Sequence[tuple[int, memoryview, int]]) -> None:
+    """For each (offset, buffer, checksum), fills the buffer with the encoded image there. For a shard of any format."""
     try:
-        images = storage.read_into(path, [(at[0], buffer) for at, buffer in zip(locations, buffers, strict=True)])
+        images = storage.read_into(path, [(offset, buffer) for offset, buffer, _ in wanted])
     except FileNotFoundError:
         raise UsageError(f"The shard {path} is missing. Copy the dataset again, or rebuild it.") from None
-    if any((len(image), crc32c(image)) != at[1:] for image, at in zip(images, locations, strict=True)):
-        raise UsageError(f"The shard {path} is damaged or cut short. Copy the dataset again, or rebuild it.")
+    for image, (_, buffer, crc) in zip(images, wanted, strict=True):
+        if len(image) != len(buffer) or crc32c(image) != crc:
+            raise UsageError(f"The shard {path} is damaged or cut short. Copy the dataset again, or rebuild it.")
 
 
 def measure_shard(path: str) -> tuple[int, str]:

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
-import google_crc32c
-import numpy as np
+import fastcrc
 
 from imaging_io.encodings import Encoded
 from imaging_io.manifest import Feature
@@ -17,8 +16,7 @@ Span = tuple[int, int]  # the offset and length of a record's encoded image with
 
 
 def crc32c(data: Encoded, crc: int = 0) -> int:
-    # Some releases of google_crc32c refuse a memoryview, but all take an array.
-    return google_crc32c.extend(crc, data if isinstance(data, bytes) else np.frombuffer(data, np.uint8))
+    return fastcrc.crc32.iscsi(data, crc)  # CRC-32C, under its other name
 
 
 def format_checksum(crc: int) -> str:

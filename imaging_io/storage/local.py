@@ -59,8 +59,11 @@ def read_ranges(path: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
 
 
 def read_into(path: str, targets: Sequence[tuple[int, memoryview]]) -> list[memoryview]:
-    with open(path, "rb", buffering=0) as stream:
-        return [buffer[: os.preadv(stream.fileno(), [buffer], at)] for at, buffer in targets]
+    file = os.open(path, os.O_RDONLY)  # quicker than a file object, and a shuffling loader opens one for each image
+    try:
+        return [buffer[: os.preadv(file, [buffer], at)] for at, buffer in targets]
+    finally:
+        os.close(file)
 
 
 @contextmanager

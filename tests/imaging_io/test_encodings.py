@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image, JpegImagePlugin
 
-from imaging_io.encodings import decode_image, encode_image
+from imaging_io.encodings import decode_image, encode_image, planar
 from imaging_io.errors import UsageError
 
 VIEWS = {
@@ -85,3 +85,14 @@ def test_raw_does_not_copy():
 def test_refuses_what_the_encoding_cannot_hold(encoding, shape, dtype, cause):
     with pytest.raises(UsageError, match=cause):
         encode_image(np.zeros(shape, dtype), encoding)
+
+
+@pytest.mark.parametrize("view", ["plain", "cropped", "one row"])
+@pytest.mark.parametrize("dtype", ["uint8", "int8", ">i2", "float16", "uint32", "float32", "int64"])
+@pytest.mark.parametrize("shape", [(7, 9, 2), (7, 9, 3), (7, 9, 5), (6, 7, 9, 4)])
+def test_planar_keeps_every_bit(view, dtype, shape):
+    bits = np.random.default_rng(0).bytes(np.prod(shape) * np.dtype(dtype).itemsize)
+    image = VIEWS[view](np.frombuffer(bits, dtype).reshape(shape))
+    planes, expected = planar(image), np.moveaxis(image, -1, 0)
+    assert (planes.shape, planes.dtype, planes.flags.c_contiguous) == (expected.shape, expected.dtype, True)
+    assert planes.tobytes() == expected.tobytes()

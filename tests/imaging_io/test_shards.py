@@ -36,7 +36,7 @@ def shards(draw):
 
 def images_in(path, locations):
     buffers = [memoryview(bytearray(length)) for _, length, _ in locations]
-    read_images(str(path), locations, buffers)
+    read_images(str(path), [(at, buffer, crc) for (at, _, crc), buffer in zip(locations, buffers, strict=True)])
     return buffers
 
 
