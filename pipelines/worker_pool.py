@@ -51,23 +51,24 @@ class WorkerPool:
         # A forked worker skips Beam's import, which costs seconds. Forking is unsafe on macOS.
         context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
         self._processes: list[Any] = []
-        # The process that worked last goes first, since it has loaded what the next stage is likely to need.
-        self._idle: queue.LifoQueue[tuple[Any, Connection]] = queue.LifoQueue()
+        # The lowest number goes first, so one process runs all the small stages and loads what they need just once.
+        self._idle: queue.PriorityQueue[tuple[int, Connection]] = queue.PriorityQueue()
         self._failure: BaseException | None = None
         _end_opencv_threads()
         gc.freeze()  # or the workers' collections would copy every page that they share with us
-        for number in range(1, workers + 1):
+        for number in range(workers):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, warm_up if number == workers else None), daemon=True)
+            process = context.Process(target=_serve, args=(theirs, None if number else warm_up), daemon=True)
             process.start()
             theirs.close()
             self._processes.append(process)
-            self._idle.put((process, ours))
+            self._idle.put((number, ours))
         gc.unfreeze()
 
     def run(self, descriptor: Any, request: Any, elements: list[Any], state: Any) -> tuple[Any, list[Any]]:
         """Runs one bundle, answering its requests for side inputs and state. Returns its response and output."""
-        process, pipe = self._idle.get()
+        number, pipe = self._idle.get()
+        process = self._processes[number]
         try:
             pipe.send((descriptor, request, elements))
             while (message := pipe.recv())[0] == "state":
@@ -80,7 +81,7 @@ class WorkerPool:
             process.join(1)
             raise self._fail(JobError(_obituary(process.exitcode))) from None
         finally:
-            self._idle.put((process, pipe))
+            self._idle.put((number, pipe))
 
     def stop(self) -> None:
         """Lets idle workers tear down their DoFns and leave."""
