@@ -106,7 +106,10 @@ class Painter:
         width, height = min(plane.tile[0], plane.size[0] - x), min(plane.tile[1], plane.size[1] - y)
         if fetched is not None:
             try:
-                pixels = self._source.decode(plane.level, fetched, plane.reduction, self._overview)[:height, :width]
+                pixels = self._source.decode(plane.level, fetched, plane.reduction, self._overview)
+                if pixels.shape == (height, width, 3) and pixels.dtype == np.uint8 and not self._recolour:
+                    return Patch(pixels)  # as nearly every tile is
+                pixels = pixels[:height, :width]
                 if pixels.shape[:2] != (height, width) or pixels.dtype != np.uint8:
                     raise ValueError("A tile holds other pixels than the header says")
                 return self._as_rgb(pixels)

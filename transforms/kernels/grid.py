@@ -4,6 +4,7 @@ Three planes of coordinates meet here: output pixels, pixels of the plane that i
 Tiles are numbered row by row, and so are the samples within a tile. A cell is a sample's number in the whole grid.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,7 +13,7 @@ import numpy as np
 
 # A band of fewer rows than this decodes too many stored tiles twice, at its edges, so it is cut into blocks instead.
 _MIN_BAND_ROWS = 4
-_BLOCK_ROWS = 15  # after which the grid meets the edges of Aperio's 240 px tiles again, so a cut there is free
+_BLOCK_SIDE = 15  # after which the grid meets the edges of Aperio's 240 px tiles again, so a cut there is free
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ class Grid:
         tiles, tile_of_cell = np.unique(cells // self.samples_per_tile, return_inverse=True)
         rows, columns = np.divmod(tiles, max(self.shape[0], 1))
         piece_of_tile, pieces, start = np.empty(len(tiles), int), 0, 0
-        height = min(_BLOCK_ROWS, round(max_tiles**0.5))
+        height = min(_BLOCK_SIDE, math.isqrt(max_tiles))
         step = 1 if prefer_bands else height  # pieces end at multiples of this many rows
         while start < len(tiles):
             end = len(tiles)
@@ -111,10 +112,9 @@ class Grid:
                 last = rows[start + max_tiles] // step * step
                 is_thin = last - rows[start] < (_MIN_BAND_ROWS if prefer_bands else 1)
                 end = int(np.searchsorted(rows, (rows[start] + height) // step * step if is_thin else last))
-            blocks = -(-(end - start) // max_tiles)
-            by_column = start + np.argsort(columns[start:end], kind="stable")
-            piece_of_tile[by_column] = pieces + np.arange(end - start) * blocks // (end - start)
-            pieces, start = pieces + blocks, end
+            block_of_square = _packed(np.bincount(squares := columns[start:end] // height), max_tiles)
+            piece_of_tile[start:end] = pieces + block_of_square[squares]
+            pieces, start = pieces + int(block_of_square[-1]) + 1, end
         piece_of_cell = piece_of_tile[tile_of_cell]
         return np.split(np.argsort(piece_of_cell, kind="stable"), np.bincount(piece_of_cell).cumsum())[:-1]
 
@@ -123,6 +123,15 @@ class Grid:
         # Never past the far edge, where rounding could put the last tile.
         last = np.subtract(self.extent, self.tile_box_size)
         return self.origin + np.minimum(np.rint(positions * steps).astype(np.int64), last)
+
+
+def _packed(sizes: np.ndarray, limit: int) -> np.ndarray:
+    """Each item's bin, where bins take the items in order for as long as they have room."""
+    bins, number, used = [], 0, 0
+    for size in sizes.tolist():
+        number, used = (number, used + size) if used + size <= limit else (number + 1, size)
+        bins.append(number)
+    return np.array(bins)
 
 
 def _interpolate(values: np.ndarray, at: np.ndarray, axis: int) -> np.ndarray:
