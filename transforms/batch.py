@@ -1,6 +1,6 @@
 """What flows between transforms: one batch for each unit of work."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from imaging_io.errors import SourceError
 from imaging_io.manifest import Feature
+from transforms.lazy import Lazy
 from transforms.packed import PicklesPacked
 
 # Upper bound on the pixels of one batch, at any step. A single record may be larger.
@@ -62,35 +63,11 @@ class Sample(NamedTuple):
     source: str
     context: Any = None  # for later steps, never stored: a frame's rescale, say
 
-    def with_image(self, image: np.ndarray) -> "Sample":
+    def with_image(self, image: np.ndarray | EncodedImage) -> "Sample":
         return self._replace(image=image)
 
     def with_features(self, **features: Any) -> "Sample":
         return self._replace(features={**self.features, **features})
-
-
-@dataclass(frozen=True)
-class _ChangedSamples(Sequence[Sample]):
-    """Makes each image only when it is read. The next step finds it in the CPU's cache, and no second batch is held."""
-
-    originals: Sequence[Sample]
-    change: Callable[[np.ndarray], np.ndarray]
-
-    def __len__(self) -> int:
-        return len(self.originals)
-
-    def __iter__(self) -> Iterator[Sample]:
-        return map(self._changed, self.originals)
-
-    def __getitem__(self, at: Any) -> Any:
-        chosen = self.originals[at]
-        return tuple(map(self._changed, chosen)) if isinstance(at, slice) else self._changed(chosen)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, (tuple(self),)
-
-    def _changed(self, sample: Sample) -> Sample:
-        return sample.with_image(self.change(sample.image))
 
 
 @dataclass(frozen=True)
@@ -100,7 +77,7 @@ class Batch:
     All samples belong to one split and one slide or series. No transform mutates a batch or its arrays.
     """
 
-    outcomes: tuple[Outcome, ...]
+    outcomes: Sequence[Outcome]
     # Batches of one part are finished together, into one index file. All units of a file share a part.
     part: int = 0
     order: tuple[Any, ...] = ()  # sorts a part's units in the index and in dataset.json
@@ -117,15 +94,36 @@ class Batch:
         outcomes = tuple(outcome.stopped(error) if outcome.status == "ok" else outcome for outcome in self.outcomes)
         return replace(self, outcomes=outcomes, samples=())
 
+    def streamed(self, make: Callable[[], Generator[Sample, None, Sequence[Outcome]]]) -> Self:
+        """The same unit with samples that are made as they are read, so each passes all steps in the CPU's cache.
+
+        `make` returns the outcomes. A SourceError from it ends the samples, and stops the sources.
+        """
+        endings: list[Sequence[Outcome]] = []
+
+        def one_pass() -> Iterator[Sample]:
+            try:
+                endings.append((yield from make()))
+            except SourceError as error:
+                endings.insert(0, self.stopped(error).outcomes)  # whatever other passes say, this one lacks samples
+
+        def outcomes() -> Sequence[Outcome]:
+            if not endings:
+                samples.keep()
+            return endings[0]
+
+        samples = Lazy(one_pass)
+        return replace(self, outcomes=Lazy(outcomes), samples=samples)
+
     def map_images(self, change: Callable[[np.ndarray], np.ndarray]) -> Self:
-        """`change` runs each time a sample is read, so it must be a pure function."""
-        return replace(self, samples=_ChangedSamples(self.samples, change))
+        """`change` may run each time that a sample is read, so it must be a pure function."""
+        return replace(self, samples=Lazy(lambda: (each.with_image(change(each.image)) for each in self.samples)))
 
     @property
     def pixel_bytes(self) -> int:
-        """What the batch holds in memory now."""
-        held = self.samples.originals if isinstance(self.samples, _ChangedSamples) else self.samples
-        return sum(getattr(sample.image, "nbytes", 0) for sample in held)
+        """Of the samples that have been made."""
+        held = self.samples.kept if isinstance(self.samples, Lazy) else self.samples
+        return sum(getattr(sample.image, "nbytes", 0) for sample in held or ())
 
 
 @dataclass(frozen=True)

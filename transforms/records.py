@@ -45,7 +45,7 @@ def to_records(batch: Batch, settings: DatasetSettings) -> tuple[list[dict[str, 
     return records, features
 
 
-def _encoded(image: np.ndarray | EncodedImage, settings: DatasetSettings) -> Any:
+def _encoded(image: np.ndarray | EncodedImage, settings: DatasetSettings) -> EncodedImage:
     if isinstance(image, EncodedImage):
         return image
     return EncodedImage(encode_image(image, settings.encoding, settings.layout), image.dtype, image.shape)

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import cv2
@@ -16,6 +17,7 @@ from imaging_io.slides.source import TileSource
 from imaging_io.slides.tile_codecs import shrink
 
 Window = tuple[slice, slice]
+_Piece = tuple[int, Window, Window]  # a box's number, and what it shares with a tile, as the box and the tile count it
 _WHOLE = (slice(None), slice(None))
 
 
@@ -54,24 +56,22 @@ class Painter:
         self._background = np.array(source.background, np.uint8)
         self.damage = ""  # what the codec said of the last damaged tile
 
-    def paint(self, plane: Plane, boxes: list[list[int]]) -> list[Patch]:
-        """The pixels of each (x, y, width, height)."""
-        patches = _allocate(boxes)
-        (width, height), (tile_width, tile_height) = plane.size, plane.tile
-        touching, cuts = defaultdict(list), functools.cache(_cuts)  # boxes share their rows and columns
-        for (x, y, w, h), patch in zip(boxes, patches, strict=True):
-            left, top, right, bottom = max(x, 0), max(y, 0), min(x + w, width), min(y + h, height)
-            if (right - left, bottom - top) != (w, h):
-                patch.pixels[:] = self._blank(w, 1)
-            columns = cuts(left, right, x, tile_width)
-            for row, rows_in_box, rows_in_tile in cuts(top, bottom, y, tile_height):
-                for column, in_box, in_tile in columns:
-                    touching[row, column].append((patch, (rows_in_box, in_box), (rows_in_tile, in_tile)))
-        cells = sorted(touching)
-        for cell, tile in zip(cells, self._plane_tiles(plane, cells), strict=True):
-            for patch, window, part in touching[cell]:
-                patch.paste(window, tile, part)
-        return patches
+    def paint(self, plane: Plane, boxes: list[list[int]]) -> Iterator[Patch]:
+        """The pixels of each (x, y, width, height), as soon as they are whole."""
+        touching, tiles_needed = _touching(plane, boxes)
+        tiles = zip(touching.values(), self._plane_tiles(plane, list(touching)), strict=True)
+        started: dict[int, Patch] = {}
+        for number, count in enumerate(tiles_needed):
+            for pieces, tile in islice(tiles, count):
+                for box, window, part in pieces:
+                    if box not in started:
+                        started[box] = self._new_patch(plane, *boxes[box])
+                    started[box].paste(window, tile, part)
+            yield started.pop(number) if number in started else self._new_patch(plane, *boxes[number])
+
+    def _new_patch(self, plane: Plane, x: int, y: int, width: int, height: int) -> Patch:
+        is_inside = 0 <= x <= plane.size[0] - width and 0 <= y <= plane.size[1] - height
+        return Patch(np.empty((height, width, 3), np.uint8) if is_inside else self._blank(width, height))
 
     def _plane_tiles(self, plane: Plane, cells: list[tuple[int, int]]) -> Iterator[Patch]:
         """The plane's tiles at each (row, column), decoded as they are asked for."""
@@ -107,8 +107,6 @@ class Painter:
         if fetched is not None:
             try:
                 pixels = self._source.decode(plane.level, fetched, plane.reduction, self._overview)
-                if pixels.shape == (height, width, 3) and pixels.dtype == np.uint8 and not self._recolour:
-                    return Patch(pixels)  # as nearly every tile is
                 pixels = pixels[:height, :width]
                 if pixels.shape[:2] != (height, width) or pixels.dtype != np.uint8:
                     raise ValueError("A tile holds other pixels than the header says")
@@ -125,6 +123,8 @@ class Painter:
         return Patch(blank, absent=everywhere) if fetched is None else Patch(blank, damaged=everywhere)
 
     def _as_rgb(self, pixels: np.ndarray) -> Patch:
+        if pixels.shape[2] == 3 and not self._recolour:
+            return Patch(pixels)
         if not pixels.size:
             return Patch(np.empty((*pixels.shape[:2], 3), np.uint8))
         alpha = None
@@ -170,19 +170,23 @@ class Painter:
         return patch.resized(lambda pixels: cv2.resize(pixels, box[2:], interpolation=cv2.INTER_AREA))
 
 
-def _allocate(boxes: list[list[int]]) -> list[Patch]:
-    """One allocation for all, which is cheaper than one for each box."""
-    memory = np.empty(sum(w * h * 3 for _, _, w, h in boxes), np.uint8)
-    patches, start = [], 0
-    for _, _, w, h in boxes:
-        patches.append(Patch(memory[start : start + w * h * 3].reshape(h, w, 3)))
-        start += w * h * 3
-    return patches
+def _touching(plane: Plane, boxes: list[list[int]]) -> tuple[dict[tuple[int, int], list[_Piece]], list[int]]:
+    """The pieces of each (row, column), in the order in which boxes first need them, and how many tiles each adds."""
+    (width, height), (tile_width, tile_height) = plane.size, plane.tile
+    touching, added = defaultdict[tuple[int, int], list[_Piece]](list), []
+    cuts = functools.cache(_cuts)  # boxes share their rows and columns
+    for number, (x, y, w, h) in enumerate(boxes):
+        before, columns = len(touching), cuts(x, w, tile_width, width)
+        for row, rows_in_box, rows_in_tile in cuts(y, h, tile_height, height):
+            for column, in_box, in_tile in columns:
+                touching[row, column].append((number, (rows_in_box, in_box), (rows_in_tile, in_tile)))
+        added.append(len(touching) - before)
+    return touching, added
 
 
-def _cuts(start: int, stop: int, origin: int, side: int) -> list[tuple[int, slice, slice]]:
-    """Along one axis, each tile under [start, stop), with the shared stretch as the box and the tile count it."""
-    cuts = []
+def _cuts(origin: int, extent: int, side: int, edge: int) -> list[tuple[int, slice, slice]]:
+    """Along one axis, each tile under a box, with the shared stretch as the box and the tile count it."""
+    cuts, start, stop = [], max(origin, 0), min(origin + extent, edge)
     while start < stop:
         number, within = divmod(start, side)
         length = min(side - within, stop - start)

@@ -59,10 +59,14 @@ class Slide:
 
         Absent tiles, and whatever lies past the edge, show the background.
         """
+        return list(self.stream(plane, boxes))
+
+    def stream(self, plane: Plane, boxes: np.ndarray) -> Iterator[np.ndarray | None]:
+        """As `read`, but decodes as it goes. Boxes that come row by row need memory for only one row."""
         listed = np.asarray(boxes, np.int64).reshape(-1, 4).tolist()
         with blame_source("unreadable", COPY_AGAIN):
-            patches = Painter(self._source, self._recolour, overview=False).paint(plane, listed)
-        return [patch.pixels if patch.damaged is None else None for patch in patches]
+            for patch in Painter(self._source, self._recolour, overview=False).paint(plane, listed):
+                yield patch.pixels if patch.damaged is None else None
 
     def overview(self, downsample: float) -> Overview:
         """The slide within a factor of 1.5 of this downsample. Damage to a small level is mended from a finer one."""
@@ -71,7 +75,7 @@ class Slide:
         whole = Patch(np.empty((plane.size[1], plane.size[0], 3), np.uint8))
         with blame_source("unreadable", COPY_AGAIN):
             for x, y, w, h in _blocks(plane):
-                whole.paste((slice(y, y + h), slice(x, x + w)), painter.paint(plane, [[x, y, w, h]])[0])
+                whole.paste((slice(y, y + h), slice(x, x + w)), next(painter.paint(plane, [[x, y, w, h]])))
         if whole.damaged is not None and (whole.damaged | (False if whole.absent is None else whole.absent)).all():
             raise SourceError("damaged", f"No part of the image can be decoded: {painter.damage}. {COPY_AGAIN}")
         return Overview(whole.pixels, plane.downsample, whole.absent, whole.damaged)

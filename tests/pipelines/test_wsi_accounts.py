@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 from imaging_io import open_dataset
+from imaging_io.errors import SourceError
 from pipelines import wsi
 from tests.jobs import run_job
 from tests.slide_files import damage_tile, picture, write_svs
+from transforms.slides.plan import read_tiles
 
 
 @pytest.fixture
@@ -87,6 +89,20 @@ def test_damaged_samples_are_dropped_up_to_one_per_cent(tmp_path, monkeypatch, t
     assert (row["status"], row["records"], row["damaged"]) == (status, str(records), str(len(tiles)))
     assert [(record["image"] == whole[record["id"]]).all() for record in out.records] == [True] * records
     assert bool(list(out.folder.rglob("*.tfrecord"))) == bool(records)
+
+
+def test_a_slide_that_becomes_unreadable_within_a_unit_leaves_no_records(slides, tmp_path, monkeypatch):
+    def cut_short(slide, scale, tiles):
+        yield from read_tiles(slide, scale, tiles[:1])
+        raise SourceError("unreadable", "The file went away.")
+
+    monkeypatch.setattr("transforms.slides.decode._RUN_BYTES", 1)
+    monkeypatch.setattr("transforms.slides.decode.read_tiles", cut_short)
+    out = run_job(wsi, tmp_path / "out", expect=3, input=slides / "a.svs")
+    assert (out.verdicts, out.records) == ({"a.svs": ("failed", "unreadable")}, [])
+    assert not list(out.folder.rglob("*.tfrecord"))
+    monkeypatch.undo()
+    assert len(run_job(wsi, out.folder, input=slides / "a.svs", mode="append").records) == 2
 
 
 def test_two_slides_with_one_id_are_refused(slides, tmp_path, capsys):

@@ -1,8 +1,11 @@
 import pickle
+from dataclasses import replace
 
 import numpy as np
+import pytest
 
-from transforms.batch import Batch, Sample
+from imaging_io.errors import SourceError
+from transforms.batch import Batch, Outcome, Sample
 
 
 def batch_of(*levels):
@@ -21,7 +24,43 @@ def test_changed_images_read_as_a_tuple_would_and_leave_the_originals_alone():
     assert levels(batch.samples) == [1, 2, 3]
 
 
-def test_measuring_a_batch_changes_no_image():
-    calls = []
-    assert batch_of(1, 2).map_images(calls.append).pixel_bytes == 24
-    assert not calls
+def streamed(passes, fails_in_pass=None):
+    """Three samples, of which the second is dropped and counted."""
+
+    def make():
+        passes.append(1)
+        yield from batch_of(1).samples
+        if len(passes) == fails_in_pass:
+            raise SourceError("unreadable", "The file went away.")
+        yield from batch_of(3).samples
+        return [Outcome("a.svs", counts={"damaged": 1})]
+
+    return Batch((Outcome("a.svs"),)).streamed(make)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda batch: (levels(batch.samples), batch.outcomes[0]),
+        lambda batch: (batch.outcomes[0], levels(batch.samples))[::-1],
+        lambda batch: (levels(list(batch.samples)), batch.outcomes[0]),
+        lambda batch: (levels((copy := pickle.loads(pickle.dumps(batch))).samples), copy.outcomes[0]),
+    ],
+)
+def test_a_streamed_batch_is_made_once_in_whatever_order_it_is_read(read):
+    batch = streamed(passes := []).map_images(lambda image: image * 2)
+    assert (batch.pixel_bytes, passes) == (0, [])
+    assert read(batch) == ([2, 6], Outcome("a.svs", counts={"damaged": 1}))
+    assert len(passes) == 1
+
+
+def test_a_step_that_reads_only_some_samples_still_passes_on_all_the_counts():
+    batch = streamed([])
+    assert replace(batch, samples=[next(iter(batch.samples))]).outcomes[0].counts == {"damaged": 1}
+
+
+@pytest.mark.parametrize("failing", [1, 2])
+def test_a_source_fails_if_any_pass_over_its_samples_is_cut_short(failing):
+    batch = streamed([], fails_in_pass=failing)
+    assert sorted([levels(batch.samples), levels(batch.samples)]) == [[1], [1, 3]]
+    assert (batch.outcomes[0].status, batch.outcomes[0].reason) == ("failed", "unreadable")

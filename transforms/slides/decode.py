@@ -1,26 +1,35 @@
 """Reads a planned batch of samples, and applies the checks that need full resolution."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice, pairwise
+from typing import TypeVar
 
 import numpy as np
 
 from imaging_io.slides import open_slide
-from transforms.batch import Batch, Sample
+from transforms.batch import Batch, Outcome, Sample
 from transforms.kernels.classic_filter import classic_tissue
 from transforms.kernels.sharpness import sharpness
 from transforms.slides.plan import SlidePlan, read_tiles
 from transforms.slides.settings import SlideSettings
 
+T = TypeVar("T")
+_RUN_BYTES = 8 * 2**20
+
 
 def decode_samples(settings: SlideSettings, batch: Batch, plan: SlidePlan) -> Batch:
-    dropped, samples = Counter[str](), []
-    source, ids, positions, labels = batch.outcomes[0].source, plan.record_ids(), plan.positions(), plan.record_labels()
-    for at, image, measured in _surviving(plan, settings, dropped):
+    return batch.streamed(lambda: _samples(replace(plan, batch=batch), settings))
+
+
+def _samples(plan: SlidePlan, settings: SlideSettings) -> Generator[Sample, None, Sequence[Outcome]]:
+    dropped, source = Counter[str](), plan.batch.outcomes[0].source
+    ids, positions, labels = plan.record_ids(), plan.positions(), plan.record_labels()
+    for at, image, measured in _in_runs(_surviving(plan, settings, dropped), settings.sample_size):
         x, y = positions[at]
-        samples.append(Sample(image, {**labels[at], **measured, "id": ids[at], "x": x, "y": y}, source))
-    return replace(replace(plan, batch=batch).counted(dropped).batch, samples=tuple(samples))
+        yield Sample(image, {**labels[at], **measured, "id": ids[at], "x": x, "y": y}, source)
+    return plan.counted(dropped).batch.outcomes
 
 
 def screen(plan: SlidePlan, settings: SlideSettings) -> SlidePlan:
@@ -37,18 +46,25 @@ def _surviving(
     """The position in the plan, the pixels and the measures of each sample that passes. Counts the rest."""
     assert plan.scale
     grid, side = plan.scale.grid, settings.sample_size
-    numbers, tile_of_cell = np.unique(plan.cells // grid.samples_per_tile, return_inverse=True)
-    with open_slide([file.path for file in plan.files], settings.icc) as slide:
-        tiles = read_tiles(slide, plan.scale, numbers)
+    tile_of_cell, offsets = plan.cells // grid.samples_per_tile, grid.offsets(plan.cells).tolist()
+    starts = np.flatnonzero(np.diff(tile_of_cell, prepend=-1)).tolist()
     by_edges = settings.tissue_filter == "edges"
-    coverage = [classic_tissue(t, settings.tissue_threshold) if by_edges and t is not None else None for t in tiles]
-    for at, (number, (x, y)) in enumerate(zip(tile_of_cell.tolist(), grid.offsets(plan.cells).tolist(), strict=True)):
-        tile, tissue = tiles[number], coverage[number]
-        if tile is None:
-            dropped["damaged"] += 1
-        elif by_edges and tissue is None:
-            dropped["dropped_glass"] += 1
-        elif (score := sharpness(image := tile[y : y + side, x : x + side])) < settings.min_sharpness:
-            dropped["dropped_blur"] += 1
-        else:
-            yield at, image, {"sharpness": score} if tissue is None else {"sharpness": score, "tissue": tissue}
+    with open_slide([file.path for file in plan.files], settings.icc) as slide:
+        tiles = _in_runs(read_tiles(slide, plan.scale, tile_of_cell[starts]), grid.tile_size)
+        for tile, (start, end) in zip(tiles, pairwise([*starts, len(offsets)]), strict=True):
+            tissue = classic_tissue(tile, settings.tissue_threshold) if by_edges and tile is not None else None
+            for at, (x, y) in enumerate(offsets[start:end], start):
+                if tile is None:
+                    dropped["damaged"] += 1
+                elif by_edges and tissue is None:
+                    dropped["dropped_glass"] += 1
+                elif (score := sharpness(image := tile[y : y + side, x : x + side])) < settings.min_sharpness:
+                    dropped["dropped_blur"] += 1
+                else:
+                    yield at, image, {"sharpness": score} if tissue is None else {"sharpness": score, "tissue": tissue}
+
+
+def _in_runs(images: Iterator[T], side: int) -> Iterator[T]:
+    """Reads a little ahead. A step that runs many times in a row is faster, as long as the pixels stay in the cache."""
+    while run := list(islice(images, max(1, _RUN_BYTES // (3 * side**2)))):
+        yield from run

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -89,10 +89,10 @@ class SlidePlan:
         return self.scale.grid.cut(self.cells, max(1, BATCH_BYTES // tile_bytes), is_remote(self.files[0].path))
 
 
-def read_tiles(slide: Slide, scale: Scale, tiles: np.ndarray) -> list[np.ndarray | None]:
+def read_tiles(slide: Slide, scale: Scale, tiles: np.ndarray) -> Iterator[np.ndarray | None]:
     """Each tile at the output's resolution, or None where it is damaged."""
-    read = slide.read(scale.plane, scale.grid.tile_boxes(tiles))
-    return [None if pixels is None else scale.grid.to_output(pixels) for pixels in read]
+    read = slide.stream(scale.plane, scale.grid.tile_boxes(tiles))
+    return (None if pixels is None else scale.grid.to_output(pixels) for pixels in read)
 
 
 def read_patches(slide: Slide, scale: Scale, cells: np.ndarray) -> list[np.ndarray | None]:

@@ -66,7 +66,7 @@ def _fit_target_file(info: storage.FileInfo, recipe: Recipe) -> Appearance:
 
 
 def _normalize(batch: Batch) -> Batch:
-    return batch.map_images(batch.context.apply) if batch.samples else batch
+    return batch.map_images(lambda image: batch.context.apply(image))  # a batch with no samples has no fit
 
 
 class StainNormalize(beam.PTransform):

@@ -91,6 +91,14 @@ def test_a_read_fetches_once_and_decodes_only_the_touched_tiles(svs, monkeypatch
     assert len(decoded) == 5
 
 
+def test_a_stream_gives_each_box_before_it_decodes_the_next_ones_tiles(svs, monkeypatch):
+    decoded, decode = [], RangeSource.decode
+    monkeypatch.setattr(RangeSource, "decode", lambda *given: decoded.append(1) or decode(*given))
+    boxes = np.array([[650, 450, 20, 20], [0, 0, 100, 100], [-90, 0, 50, 50], [50, 50, 200, 200], [0, 0, 9, 9]])
+    with open_slide([svs]) as slide:
+        assert [len(decoded) for _ in slide.stream(slide.planes[0], boxes)] == [1, 2, 2, 5, 5]
+
+
 @pytest.mark.parametrize("tile", [100, 75])
 def test_tiles_that_a_reduction_does_not_divide(tmp_path, tile):
     pixels = picture(431, 333)
