@@ -9,7 +9,7 @@ from imaging_io import cells, label_columns
 from imaging_io.errors import UsageError
 from imaging_io.label_columns import Column
 from imaging_io.manifest import Feature
-from imaging_io.names import loose
+from imaging_io.names import caseless, loose
 
 if TYPE_CHECKING:
     from imaging_io.labels import LabelTable
@@ -69,7 +69,7 @@ class Join:
             notes.append(f"{unmatched:,} of the {len(self.table):,} rows in the label table matched no source.")
         for name, feature in self.features.items():
             words = [value for value in feature.classes or () if isinstance(value, str)]
-            if len({word.casefold() for word in words}) < len(words):
+            if len({caseless(word) for word in words}) < len(words):
                 notes.append(f"Label {name} has classes that differ only in letter case; they were kept apart.")
             if 0 < sum(map(cells.is_number, words)) < len(words):
                 notes.append(f"Label {name} mixes numbers and words, so it is stored as text; see --na_values.")
@@ -94,7 +94,7 @@ class Join:
         for feature, column in wanted:
             if loose(feature) in reserved and self._is_read_otherwise(column):
                 continue
-            if loose(feature) in reserved or feature.casefold() in map(str.casefold, stored):
+            if loose(feature) in reserved or caseless(feature) in map(caseless, stored):
                 raise UsageError(
                     f"Column {column} of {path} cannot be stored as {feature}, since records have another feature of "
                     f"that name. Rename it, as in --label_columns=label_{loose(feature)}={column}, or leave it out."

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -12,17 +12,20 @@ from imaging_io.labels import Join
 from transforms.cohort import FOLD, CohortSettings, keys_in_table
 from transforms.earlier import Earlier
 from transforms.record_join import extend_join
+from transforms.slides.cohort import SlideName
 from transforms.splits import Alias, Placement, with_aliases
 
 
-def placements(earlier: Earlier, join: Join | None, settings: CohortSettings) -> dict[str, Placement]:
+def placements(
+    earlier: Earlier, join: Join | None, settings: CohortSettings, listed: Sequence[SlideName] = ()
+) -> dict[str, Placement]:
     """Each group must stay where it is, and so must whoever the table now says that its records belong to."""
     if not earlier.manifest:
         return {}
     places = {group: Placement(split, fold) for group, split, fold in earlier.count_records("group", "split", FOLD)}
     known = with_aliases(places, earlier.manifest.facts)
     if join and places and (join.table.patient_columns() or join.table.spec.group_by):
-        for key, group, source in _keys_now(earlier, join, settings):
+        for key, group, source in _keys_now(earlier, join, settings, listed):
             if known.setdefault(key, Alias.of(group, places)) != places[group]:
                 raise UsageError(
                     f"By {join.table.spec.path}, the patient or group of {source} is in another split or fold of "
@@ -31,11 +34,13 @@ def placements(earlier: Earlier, join: Join | None, settings: CohortSettings) ->
     return known
 
 
-def _keys_now(earlier: Earlier, join: Join, settings: CohortSettings) -> Iterator[tuple[str, str, str]]:
+def _keys_now(
+    earlier: Earlier, join: Join, settings: CohortSettings, listed: Sequence[SlideName]
+) -> Iterator[tuple[str, str, str]]:
     """The table's keys for the dataset's records, whether or not this run lists their files; with group and source."""
     assert earlier.manifest
     chunks = functools.partial(index_chunks, earlier.folder, earlier.manifest, CHUNK_ROWS)
-    table_rows = extend_join(join, chunks, earlier.manifest, settings.patient_regex)
+    table_rows = extend_join(join, listed, chunks, earlier.manifest, settings.patient_regex)
     rows_of, source_of = defaultdict(set), dict[str, str]()
     for rows in chunks():
         groups = rows["group"].to_pylist()

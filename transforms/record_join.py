@@ -2,15 +2,15 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from imaging_io.labels import Join, Key, LabelTable
+from imaging_io.labels import ROW_NUMBER, Join, Key, LabelTable
 from imaging_io.manifest import Manifest
 from imaging_io.names import find_column
-from transforms.slides.cohort import PATIENT_KINDS, SlideName, join_slides, slide_ids
+from transforms.slides.cohort import PATIENT_KINDS, SlideName, join_slides, numbered_alike, slide_ids
 from transforms.splits import group_key
 
 Chunks = Callable[[], Iterator[pa.Table]]  # index rows, from the start at each call
@@ -38,12 +38,16 @@ def join_records(
     return join, lambda rows: join.rows(_dicom_ids(rows, join.key.kind, patients))
 
 
-def extend_join(join: Join, chunks: Chunks, manifest: Manifest, patient_regex: str | None) -> TableRows:
+def extend_join(
+    join: Join, listed: Sequence[SlideName], chunks: Chunks, manifest: Manifest, patient_regex: str | None
+) -> TableRows:
     """The rows that records have under a join which was chosen for other sources. They need have none."""
     patients = _patients_by_group(join.table, manifest)
     if "slide_id" not in manifest.features:
         return lambda rows: join.rows(_dicom_ids(rows, join.key.kind, patients))
     slides, found = _slides(chunks, patients), []
+    if join.key.kind == ROW_NUMBER:
+        slides = numbered_alike(slides, listed)
     # Any part of a name may stand for a slide, but slide 7 is not patient 7.
     for kind, ids in slide_ids(slides, join.table, patient_regex).items():
         if (kind in PATIENT_KINDS) == (join.key.kind in PATIENT_KINDS):
@@ -62,7 +66,7 @@ def _slides(chunks: Chunks, patients: dict[str, str]) -> list[SlideName]:
 
 def _by_slide(slides: list[SlideName], found: np.ndarray) -> TableRows:
     row_of = {slide.slide_id: row for slide, row in zip(slides, found, strict=True)}
-    return lambda rows: np.array([row_of[slide] for slide in rows["slide_id"].to_pylist()])
+    return lambda rows: np.array([row_of.get(slide, -1) for slide in rows["slide_id"].to_pylist()])
 
 
 def _dicom_ids(rows: pa.Table, kind: str, patients: dict[str, str]) -> list[str | None]:

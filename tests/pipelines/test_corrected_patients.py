@@ -1,11 +1,13 @@
 """An append follows patient ids that were corrected for sources which it does not list."""
 
+import os
 import shutil
 
 import pytest
 
 from tests.cohorts import Series, Slides
 from tests.commands import contents
+from tests.slide_files import picture, write_svs
 
 
 @pytest.fixture(params=[(Slides, "slide", "{}"), (Series, "SeriesInstanceUID", "1.2.{}.1")], ids=["slides", "dicom"])
@@ -57,3 +59,35 @@ def test_corrections_are_followed_beside_a_column_that_has_the_old_ids_too(appen
 def test_slide_8_is_not_taken_for_patient_8(append):
     places = append({3: "z", 8: "z", 4: "8"})
     assert places[3][1] not in (places[1][1], places[2][1])
+
+
+@pytest.fixture
+def by_row_number(tmp_path):
+    """Appends these slides alone, under a table that has these patients in its rows."""
+    cohort, table = Slides(tmp_path), tmp_path / "labels.csv"
+
+    def run(names, patients):
+        paths = [write_svs(cohort.scans / f"{name}.svs", picture(256, 256)) for name in names]
+        table.write_text("patient,grade\n" + "".join(f"{patient},1\n" for patient in patients))
+        flags = "--splits=train=0.5,test=0.5", "--mode=append", "--label_key=row_number"
+        cohort.run(f"--labels_csv={table}", *flags)
+        for path in paths:
+            os.remove(path)
+        return {record["slide_id"]: (record["split"], record["group"]) for record in contents(cohort.output)}
+
+    run(["a1", "a2"], "pq")
+    return run
+
+
+def test_cohorts_that_each_count_from_one_keep_their_own_patients(by_row_number):
+    by_row_number(["b1", "b2"], "qr")
+    places = by_row_number(["c1", "c2"], "rs")
+    assert (places["b1"], places["c1"]) == (places["a2"], places["b2"])
+    assert len({group for _, group in places.values()}) == 4
+
+
+@pytest.mark.parametrize("newcomer", ["a3", "b3"])
+@pytest.mark.parametrize("relative", [1, 2])
+def test_corrections_are_followed_where_the_numbering_goes_on(by_row_number, newcomer, relative):
+    places = by_row_number([newcomer], ["x", "y", "xy"[relative - 1]])
+    assert places[newcomer] == places[f"a{relative}"]

@@ -1,7 +1,8 @@
 """Settles every slide's labels, group and split from names alone, before any slide is opened."""
 
 import re
-from collections import Counter
+import string
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -122,16 +123,33 @@ def _patients(slides: Sequence[SlideName], regex: str | None) -> list[str | None
     return [found[min(pattern.groups, 1)] if (found := pattern.search(s.slide_id)) else None for s in slides]
 
 
+def numbered_alike(stored: Sequence[SlideName], listed: Sequence[SlideName]) -> list[SlideName]:
+    """The stored slides that a table of row numbers is about too. A cohort that counts from 1 again has its own."""
+
+    def cohort(slide: SlideName) -> str:
+        return slide.slide_id.rstrip(string.digits)
+
+    claims = defaultdict[int | None, set[str]](set)
+    for slide in (*stored, *listed):
+        claims[_row_number(slide)].add(cohort(slide))
+    rivals = {name for number, names in claims.items() if number is not None and len(names) > 1 for name in names}
+    others = rivals - {*map(cohort, listed)}
+    return [slide for slide in stored if cohort(slide) not in others]
+
+
+def _row_number(slide: SlideName) -> int | None:
+    found = re.search(r"[0-9]+$", slide.slide_id)
+    # TUPAC16 numbers its test slides from 1 as well, but its table is for the training slides.
+    return int(found[0]) if found and not slide.slide_id.upper().startswith("TUPAC-TE") else None
+
+
 def _row_numbers(slides: Sequence[SlideName], table: LabelTable) -> list[str | None]:
     claims: dict[int, str] = {}
     numbers: list[str | None] = []
     for slide in slides:
-        found = re.search(r"[0-9]+$", slide.slide_id)
-        # TUPAC16 numbers its test slides from 1 as well, but its table is for the training slides.
-        if not found or slide.slide_id.upper().startswith("TUPAC-TE"):
+        if (number := _row_number(slide)) is None:
             numbers.append(None)
             continue
-        number = int(found[0])
         if claims.setdefault(number, slide.path) != slide.path and 1 <= number <= len(table):
             raise UsageError(
                 f"{claims[number]} and {slide.path} both claim row {number} of {table.spec.path}, as "

@@ -1,5 +1,6 @@
 """Sorts a listing into slides, and settles their labels and splits before any slide is opened."""
 
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -67,7 +68,8 @@ def _settle(run: Run, files: Sequence[FileInfo | str], labels: Labels) -> Iterat
     own_features = _SLIDE_FEATURES | (_PRESET_FEATURES if settings.preset else {}) | survey_regions(settings)
     names = [SlideName(slide.slide_id, slide.files[0].path, slide.patient) for slide in slides]
     reserved = [*COMMON_FEATURES, *own_features]
-    cohort = settle_slides(names, labels.table(), settings, reserved, lambda join: placements(earlier, join, settings))
+    places = functools.partial(placements, earlier, settings=settings, listed=names)
+    cohort = settle_slides(names, labels.table(), settings, reserved, places)
     features = own_features | cohort.features
     earlier.check_features(features)
     pending = [
