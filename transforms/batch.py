@@ -64,7 +64,7 @@ class Sample(NamedTuple):
     context: Any = None  # for later steps, never stored: a frame's rescale, say
 
     def with_image(self, image: np.ndarray | EncodedImage) -> "Sample":
-        return self._replace(image=image)
+        return Sample(image, self.features, self.source, self.context)
 
     def with_features(self, **features: Any) -> "Sample":
         return self._replace(features={**self.features, **features})

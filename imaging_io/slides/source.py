@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -66,29 +67,29 @@ class RangeSource(TileSource):
         return (tile for run in runs for tile in self._read(level, run))
 
     def _read(self, level: int, tiles: list[int]) -> list[Any]:
-        """The bytes of each part of each tile. None is an absent tile, or a part that cannot be read whole."""
         table = self.tables[level]
         # No codec needs this much, so a corrupt length cannot fill the memory.
         most = 16 * math.prod(self.levels[level].tile) + 2**24
-        ranges = table.ranges[tiles]
         files = np.zeros(len(tiles), int) if table.file_numbers is None else table.file_numbers[tiles]
-        lengths, data = ranges[..., 1], np.full(ranges.shape[:2], None, object)
-        readable = (lengths > 0) & (lengths <= most)
-        for file in set(files.tolist()):
-            if (wanted := readable & (files == file)[:, None]).any():
-                parts = list(map(tuple, ranges[wanted].tolist()))
-                read = storage.read_ranges(table.paths[file], parts)
-                data[wanted] = [part if len(part) == n else None for part, (_, n) in zip(read, parts, strict=True)]
-        held = (lengths != 0).sum(axis=1).tolist()
-        return [parts if count else None for parts, count in zip(data.tolist(), held, strict=True)]
+        listed = list(zip(files.tolist(), table.ranges[tiles].tolist(), strict=True))
+        wanted: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        for file, parts in listed:
+            wanted[file] += [(at, n) for at, n in parts if 0 < n <= most]
+        data = {file: iter(storage.read_ranges(table.paths[file], ranges)) for file, ranges in wanted.items() if ranges}
+        return [
+            [(next(data[file]) if 0 < n <= most else b"", n) for _, n in parts] if any(n for _, n in parts) else None
+            for file, parts in listed
+        ]
 
     def decode(self, level: int, fetched: Any, reduction: int, rough: bool) -> np.ndarray:
-        if None in fetched:
-            raise ValueError("A tile lies past the end of the file")
+        for data, length in fetched:
+            if len(data) != length:
+                raise ValueError("A tile lies past the end of the file")
         decoders = self.tables[level].decoders
         if len(decoders) == 1:
-            return decoders[0](fetched[0], reduction, rough)
-        return np.dstack([each(part, reduction, rough)[..., 0] for each, part in zip(decoders, fetched, strict=True)])
+            return decoders[0](fetched[0][0], reduction, rough)
+        parts = zip(fetched, decoders, strict=True)
+        return np.dstack([decoder(data, reduction, rough)[..., 0] for (data, _), decoder in parts])
 
     def stored(self, level: int) -> np.ndarray:
         return self.tables[level].ranges[:, 0, 1].reshape(self.levels[level].grid[::-1])
