@@ -95,7 +95,7 @@ class Batch:
         return replace(self, outcomes=outcomes, samples=())
 
     def streamed(self, make: Callable[[], Generator[Sample, None, Sequence[Outcome]]]) -> Self:
-        """The same unit with samples that are made as they are read, so each passes all steps in the CPU's cache.
+        """The same unit with samples that are made as they are read, so that few pixels are held at a time.
 
         `make` returns the outcomes. A SourceError from it ends the samples, and stops the sources.
         """
