@@ -24,6 +24,13 @@ def test_changed_images_read_as_a_tuple_would_and_leave_the_originals_alone():
     assert levels(batch.samples) == [1, 2, 3]
 
 
+def test_measuring_a_batch_counts_the_samples_made_and_makes_none():
+    calls = []
+    changed = batch_of(1, 2).map_images(lambda image: calls.append(1) or image)
+    assert (batch_of(1, 2).pixel_bytes, changed.pixel_bytes, calls) == (24, 0, [])
+    assert (len(changed.samples), changed.pixel_bytes) == (2, 24)
+
+
 def streamed(passes, fails_in_pass=None):
     """Three samples, of which the second is dropped and counted."""
 
