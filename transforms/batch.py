@@ -22,6 +22,9 @@ class Stamp(NamedTuple):
     place: str = ""
     frames: str = ""  # those of a multi-frame file that the dataset holds, as a hexadecimal mask; empty for all
 
+    def with_probes(self, probes: Sequence[Any]) -> "Stamp":
+        return self
+
 
 @dataclass(frozen=True)
 class Outcome:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from imaging_io.storage import FileInfo
+from imaging_io.storage.probes import Probe
 
 
 class PixelFormat(NamedTuple):
@@ -52,6 +53,7 @@ class Instance(NamedTuple):
     sop_uid: str
     frames: int
     format: PixelFormat
+    header: Probe  # of all that precedes the pixels
 
 
 class Frame(NamedTuple):

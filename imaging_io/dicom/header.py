@@ -18,6 +18,7 @@ from imaging_io.dicom.keywords import TAGS
 from imaging_io.dicom.pixels import locate_frames
 from imaging_io.errors import SourceError, is_environment_fault
 from imaging_io.storage import FileInfo
+from imaging_io.storage.probes import Probe
 
 MAX_FRAMES = 20_000
 _KEYWORDS = """
@@ -100,7 +101,8 @@ def _frames(file: FileInfo, stream: BinaryIO, selection: Selection) -> list[Fram
     format = pixel_format(elements, data.syntax)
     sop_uid = elements.code("SOPInstanceUID") or data.meta.code("MediaStorageSOPInstanceUID")
     series_uid = elements.code("SeriesInstanceUID") or _stand_in_series_uid(file, elements)
-    instance = Instance(file, series_uid, sop_uid, len(layers), format)
+    stream.seek(0)
+    instance = Instance(file, series_uid, sop_uid, len(layers), format, Probe.of(0, stream.read(data.pixel_offset)))
     known = {"SOPInstanceUID": sop_uid, "SeriesInstanceUID": series_uid, "TransferSyntaxUID": data.syntax}
     # A classic multi-frame image gives the position of its first frame only.
     has_positions = len(layers) == 1 or layers[0] is not layers[1]

@@ -9,11 +9,13 @@ import numpy as np
 from pydicom import encaps, uid
 
 from imaging_io import storage
+from imaging_io.content import changed
 from imaging_io.dicom.codecs import END_OF_IMAGE, NATIVE_SYNTAXES, decompress, truncated
 from imaging_io.dicom.elements import UNDEFINED_LENGTH, DataSet, Inflated, read_meta
 from imaging_io.dicom.fragments import split_fragments
 from imaging_io.dicom.frames import Frame, Instance, PixelFormat
 from imaging_io.errors import SourceError, blame_source
+from imaging_io.storage.probes import Probe
 
 _READ_BYTES = 16 * 2**20  # of a multi-frame file at a time
 _REMEDY = "Copy or export the file again."
@@ -54,19 +56,32 @@ def _frame_starts(stream: BinaryIO, start: int, count: int) -> list[int]:
 
 
 def read_encoded(frames: Sequence[Frame]) -> Iterator[bytes]:
-    """The pixel data of some frames of one file, as stored."""
-    path, format = frames[0].path, frames[0].instance.format
-    if format.syntax == uid.DeflatedExplicitVRLittleEndian:
-        stream = io.BytesIO(storage.read_bytes(path))
+    """The pixel data of some frames of one file, as stored. Their places hold only while the header is the same."""
+    instance, path = frames[0].instance, frames[0].path
+    if instance.format.syntax == uid.DeflatedExplicitVRLittleEndian:
+        whole = storage.read_bytes(path)
+        _check_header(instance, whole[: instance.header.length])
+        stream = io.BytesIO(whole)
         read_meta(stream)
         inflated = Inflated(stream)
         for frame in frames:
             inflated.seek(frame.offset)
             yield inflated.read(frame.length)
         return
-    step = max(1, _READ_BYTES // format.frame_bytes)
+    step = max(1, _READ_BYTES // instance.format.frame_bytes)
     for at in range(0, len(frames), step):
-        yield from storage.read_ranges(path, [(frame.offset, frame.length) for frame in frames[at : at + step]])
+        ranges = [(frame.offset, frame.length) for frame in frames[at : at + step]]
+        is_last = at + step >= len(frames)
+        # The header comes last, so that a change during the read shows too.
+        found = storage.read_ranges(path, [*ranges, instance.header[:2]] if is_last else ranges)
+        if is_last:
+            _check_header(instance, found.pop())
+        yield from found
+
+
+def _check_header(instance: Instance, data: bytes) -> None:
+    if Probe.of(0, data) != instance.header:
+        raise changed("its header differs")
 
 
 def read_stored(frames: Sequence[Frame], outs: Sequence[np.ndarray]) -> None:

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from imaging_io import storage
 from imaging_io.errors import UsageError
-from imaging_io.shards.base import Features, Record, Sink, crc32c, format_checksum
+from imaging_io.shards.base import Features, Record, Sink, format_checksum
 from imaging_io.shards.parquet import PARQUET, arrow_schema
 from imaging_io.shards.tfrecord import TFRECORD
 from imaging_io.shards.webdataset import WEBDATASET
+from imaging_io.storage.probes import crc32c
 
 __all__ = [
     "LOCATION_COLUMNS",

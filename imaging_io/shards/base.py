@@ -3,20 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
-import fastcrc
-
 from imaging_io.encodings import Encoded
 from imaging_io.manifest import Feature
+from imaging_io.storage.probes import crc32c
 
 # Every feature by name: an int, float or str, a flat list of one of these, or None where it is absent.
 # `image` is already encoded.
 Record = Mapping[str, Any]
 Features = Mapping[str, Feature]
 Span = tuple[int, int]  # the offset and length of a record's encoded image within its shard
-
-
-def crc32c(data: Encoded, crc: int = 0) -> int:
-    return fastcrc.crc32.iscsi(data, crc)  # CRC-32C, under its other name
 
 
 def format_checksum(crc: int) -> str:

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from imaging_io.errors import UsageError
-from imaging_io.shards.base import Features, Record, ShardFormat, Sink, Span, crc32c, features_bound
+from imaging_io.shards.base import Features, Record, ShardFormat, Sink, Span, features_bound
+from imaging_io.storage.probes import crc32c
 
 # Field numbers in tensorflow/core/example/{example,feature}.proto.
 _FEATURES = _ENTRY = _KEY = _VALUES = 1

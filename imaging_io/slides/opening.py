@@ -12,35 +12,48 @@ from imaging_io.slides.listing import OPENSLIDE_EXTENSIONS, companions
 from imaging_io.slides.slide import Slide
 from imaging_io.slides.source import COPY_AGAIN, TileSource
 from imaging_io.storage import FileInfo
+from imaging_io.storage.probes import SHORT_BYTES, Probe, note_probes, taking_probes
 
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PLAIN_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"BM", b"RIFF", b"\0\0\0\x0cjP  ")
 _CACHED_SLIDES = 8
 
 
-def open_slide(paths: Sequence[str], icc: bool = False) -> Slide:
+def open_slide(paths: Sequence[str | FileInfo], icc: bool = False) -> Slide:
     """Opens one file, or the files of one DICOM series. With `icc`, pixels are converted to sRGB.
 
     Use the result in a `with` block. Raises SourceError for a file that cannot be read.
     """
     with blame_source("unreadable", COPY_AGAIN), ExitStack() as resources:
         files = tuple(_stat(path) for path in ([paths] if isinstance(paths, str) else paths))
-        source = _direct_source(files)
+        source, probes = _read_header(files)
+        note_probes(probes)
         if source is None:
             path = resources.enter_context(storage.local_copy(files[0].path, companions(files[0].path)))
             source = _openslide_source(path, files[0], os.getpid())
         return Slide(source, icc, resources)
 
 
-def _stat(path: str) -> FileInfo:
+def _stat(path: str | FileInfo) -> FileInfo:
+    if isinstance(path, FileInfo):
+        return path
     if (found := storage.stat(str(path))) is None:
         raise SourceError("missing", "The file is no longer there. Restore it, or run again without it.")
     return found
 
 
 @functools.lru_cache(maxsize=_CACHED_SLIDES)
+def _read_header(files: tuple[FileInfo, ...]) -> tuple[TileSource | None, dict[str, list[Probe]]]:
+    """A file's size and time are part of the cache's key. The probes are kept, since a later opening reads nothing."""
+    with taking_probes() as probes:
+        source = _direct_source(files)
+        if source is None:  # OpenSlide's own reads cannot be seen, and headers lie at one end or the other
+            storage.read_ranges(files[0].path, [(0, SHORT_BYTES), (max(files[0].size - SHORT_BYTES, 0), SHORT_BYTES)])
+    return source, probes
+
+
 def _direct_source(files: tuple[FileInfo, ...]) -> TileSource | None:
-    """None for a format that OpenSlide must read. A file's size and time are part of the cache's key."""
+    """None for a format that OpenSlide must read."""
     path = files[0].path
     [start] = storage.read_ranges(path, [(0, 132)])
     if not start:

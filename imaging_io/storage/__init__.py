@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, BinaryIO
 
-from imaging_io.storage import local, remote
+from imaging_io.storage import local, probes, remote
 from imaging_io.storage.local import FileInfo
 
 __all__ = [
@@ -72,7 +72,7 @@ def files_at(path: str) -> Iterator[FileInfo]:
 
 def open_read(path: str) -> BinaryIO:
     """A seekable stream, buffered for small scattered reads such as headers."""
-    return _backend(path).open_read(path)
+    return probes.probed(path, _backend(path).open_read(path))
 
 
 def read_bytes(path: str) -> bytes:
@@ -81,7 +81,9 @@ def read_bytes(path: str) -> bytes:
 
 def read_ranges(path: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
     """The bytes of each (offset, length), in the order given. A range past the end of the file comes back short."""
-    return _backend(path).read_ranges(path, ranges)
+    found = _backend(path).read_ranges(path, ranges)
+    probes.note_reads(path, ranges, found)
+    return found
 
 
 def read_into(path: str, targets: Sequence[tuple[int, memoryview]]) -> list[memoryview]:

@@ -20,6 +20,7 @@ class FileInfo(NamedTuple):
     path: str
     size: int
     modified: float
+    checksum: str = ""  # an object store's own
 
 
 def stat(path: str) -> FileInfo | None:

@@ -15,6 +15,7 @@ from imaging_io.labels import Join, Key, LabelTable
 from imaging_io.manifest import Feature
 from imaging_io.names import loose
 from transforms.cohort import Seat, Subject, seat_subjects
+from transforms.dicom.features import FEATURES
 from transforms.dicom.series import ID_KEYWORDS, Series, id_of, keyword_named, keywords
 from transforms.dicom.settings import DicomSettings
 from transforms.earlier import Earlier
@@ -24,24 +25,6 @@ from transforms.placements import placements
 from transforms.records import COMMON_FEATURES
 from transforms.run import Run
 
-_TEXT, _WHOLE = Feature("bytes"), Feature("int64")
-_SERIES_FEATURES = {"study_uid": _TEXT, "series_uid": _TEXT, "stack": _WHOLE}
-_FEATURES = {
-    "slice": {
-        **_SERIES_FEATURES,
-        "sop_uid": _TEXT,
-        "frame": _WHOLE,
-        "slice_index": _WHOLE,
-        "spacing": Feature("float", (2,)),
-        "image_position": Feature("float", (3,)),
-    },
-    "volume": {
-        **_SERIES_FEATURES,
-        "depth": _WHOLE,
-        "spacing": Feature("float", (3,)),
-        "affine": Feature("float", (16,)),
-    },
-}
 _RSNA_COLUMN, _RSNA_FEATURE = "pe_present_on_image", "label"
 _FRAMES_PER_PART = 50_000
 _Uids = tuple[str | None, str]  # of a study, and of a series
@@ -77,7 +60,7 @@ class SeriesLabels:
     def __init__(self, settings: DicomSettings, table: LabelTable, key: Key) -> None:
         named = {loose(feature) for feature, _ in settings.stored_columns()}
         self._rsna_column = table.column(_RSNA_COLUMN) if settings.preset and _RSNA_FEATURE not in named else None
-        reserved = [*COMMON_FEATURES, *_FEATURES[settings.unit], *settings.tags]
+        reserved = [*COMMON_FEATURES, *FEATURES[settings.unit], *settings.tags]
         self.join: Join = table.join(key, [*reserved, _RSNA_FEATURE] if self._rsna_column else reserved)
         self._at = keywords(settings, table).index(key.kind)
 
@@ -186,7 +169,7 @@ def settle(run: Run, found: Sequence[_Summary | None], labels: Labels, key: Key 
         if summary.key not in beyond
     }
     tags = {keyword: feature for keyword in settings.tags if (feature := tag_feature(keyword))}
-    yield Cohort(places, key, _FEATURES[settings.unit] | tags | features)
+    yield Cohort(places, key, FEATURES[settings.unit] | tags | features)
 
 
 def _series_names(summaries: Sequence[_Summary], held: Iterable[_Uids]) -> list[str]:

@@ -1,8 +1,7 @@
 """Fills a unit's batch with stored values."""
 
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,15 +9,15 @@ import numpy as np
 
 from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.keywords import tag_value
-from imaging_io.dicom.pixels import read_stored
 from imaging_io.errors import SourceError
 from imaging_io.manifest import Feature
 from transforms.batch import Batch, Outcome, Sample
+from transforms.dicom.block import read_block
 from transforms.dicom.geometry import volume_grid
 from transforms.dicom.planes import Scan, as_channels
 from transforms.dicom.preview import preview_of
 from transforms.dicom.records import Record
-from transforms.dicom.series import id_of, try_each
+from transforms.dicom.series import id_of
 from transforms.dicom.settings import DicomSettings
 from transforms.dicom.units import Work
 from transforms.run import Run
@@ -29,11 +28,8 @@ _MISSING_ITEM = {"float": math.nan, "bytes": ""}
 
 def decode_unit(run: Run, batch: Batch, work: Work) -> Batch:
     settings = run.settings
-    block, errors = _read_block(list(work.frames.values()))
-    batch = replace(
-        batch, outcomes=tuple(o.stopped(errors[o.source]) if o.source in errors else o for o in batch.outcomes)
-    )
-    row_of = {index: row for row, (index, frame) in enumerate(work.frames.items()) if frame.path not in errors}
+    batch, block, failed = read_block(batch, list(work.frames.values()))
+    row_of = {index: row for row, (index, frame) in enumerate(work.frames.items()) if frame.path not in failed}
     if settings.unit == "slice":
         records = (record for record in work.records if record.level in row_of)
         batch = replace(batch, samples=tuple(_slice(record, work, block, row_of, settings) for record in records))
@@ -46,20 +42,6 @@ def decode_unit(run: Run, batch: Batch, work: Work) -> Batch:
         planes = {index: (block[row], work.frames[index]) for index, row in row_of.items()}
         preview_of(planes, work.preview, settings).save(run, batch.samples[0].source)
     return batch
-
-
-def _read_block(frames: Sequence[Frame]) -> tuple[np.ndarray, dict[str, SourceError]]:
-    """A plane for each frame, and the error of each file that could not be read."""
-    format = frames[0].instance.format
-    dtype = np.result_type(*{frame.instance.format.dtype for frame in frames})
-    block, rows_of = np.empty((len(frames), format.rows, format.columns), dtype), defaultdict(list)
-    for row, frame in enumerate(frames):
-        rows_of[frame.path].append(row)
-
-    def read(path: str) -> None:
-        read_stored([frames[row] for row in rows_of[path]], [block[row] for row in rows_of[path]])
-
-    return block, {path: error for path, error in try_each(read, rows_of).items() if error}
 
 
 def _shared_features(record: Record, frame: Frame, work: Work, settings: DicomSettings) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from imaging_io.dicom.header import Selection, read_header
 from imaging_io.dicom.keywords import TAGS
 from imaging_io.dicom.series import stacks
 from imaging_io.errors import SourceError
+from imaging_io.guard import working_on
 from imaging_io.labels import LabelTable
 from imaging_io.names import find_column
 from imaging_io.storage import FileInfo
@@ -110,7 +111,8 @@ def try_each(read: Callable[[str], T], paths: Collection[str]) -> dict[str, T | 
 
     def attempt(path: str) -> T | SourceError:
         try:
-            return read(path)
+            with working_on(path):
+                return read(path)
         except SourceError as error:
             return error
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from imaging_io.guard import working_on
 from imaging_io.slides import open_slide
 from transforms.batch import Batch, Outcome, Sample
 from transforms.kernels.classic_filter import classic_tissue
@@ -49,7 +50,7 @@ def _surviving(
     tile_of_cell, offsets = plan.cells // grid.samples_per_tile, grid.offsets(plan.cells).tolist()
     starts = np.flatnonzero(np.diff(tile_of_cell, prepend=-1)).tolist()
     by_edges = settings.tissue_filter == "edges"
-    with open_slide([file.path for file in plan.files], settings.icc) as slide:
+    with working_on(plan.files[0].path), open_slide(plan.files, settings.icc) as slide:
         tiles = _in_runs(read_tiles(slide, plan.scale, tile_of_cell[starts]), grid.tile_size)
         for tile, (start, end) in zip(tiles, pairwise([*starts, len(offsets)]), strict=True):
             tissue = classic_tissue(tile, settings.tissue_threshold) if by_edges and tile is not None else None

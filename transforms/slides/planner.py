@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 
 from imaging_io.errors import SourceError
+from imaging_io.guard import working_on
 from imaging_io.slides import Overview, Slide, companion_files, open_slide
 from transforms.kernels.grid import Grid
 from transforms.kernels.tissue import TissueMap, find_tissue, overview_downsample
@@ -35,7 +36,7 @@ def plan_slide(run: Run, source: SlideSource) -> Iterator[SlidePlan]:
     plan = SlidePlan(source.batch, source.files, features=source.features)
     if source.files:
         try:
-            with open_slide([file.path for file in source.files], run.settings.icc) as slide:
+            with working_on(source.files[0].path), open_slide(source.files, run.settings.icc) as slide:
                 plan = replace(plan, inputs=tuple(companion_files(source.files[0].path)))
                 plan = _survey(run, slide, plan, choose_scale(slide, source.table_mpp, run.settings))
         except SourceError as error:

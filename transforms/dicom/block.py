@@ -1,0 +1,47 @@
+"""Reads the stored values of a unit's frames, and notes what each file held."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from imaging_io.content import Content, check_unchanged
+from imaging_io.dicom.frames import Frame
+from imaging_io.dicom.pixels import read_stored
+from imaging_io.errors import SourceError
+from imaging_io.storage.probes import Probe, taking_probes
+from transforms.batch import Batch, Outcome
+from transforms.dicom.series import try_each
+
+_PIXEL_PROBES = 2  # of each file: its first frame, and the middle of that
+
+
+def read_block(batch: Batch, frames: Sequence[Frame]) -> tuple[Batch, np.ndarray, set[str]]:
+    """The batch with its outcomes brought up to date, a plane for each frame, and the files that could not be read."""
+    format = frames[0].instance.format
+    dtype = np.result_type(*{frame.instance.format.dtype for frame in frames})
+    block, rows_of = np.empty((len(frames), format.rows, format.columns), dtype), defaultdict(list)
+    for row, frame in enumerate(frames):
+        rows_of[frame.path].append(row)
+
+    def read(path: str) -> list[Probe]:
+        own = [frames[row] for row in rows_of[path]]
+        try:
+            with taking_probes() as probes:
+                read_stored(own, [block[row] for row in rows_of[path]])
+        except SourceError:  # a changed file must not pass for a broken one
+            check_unchanged(path, Content.of(own[0].instance.file, [own[0].instance.header]))
+            raise
+        return [probe for probe in probes[path] if probe.offset >= own[0].offset][:_PIXEL_PROBES]
+
+    found = try_each(read, rows_of)
+
+    def updated(outcome: Outcome) -> Outcome:
+        result = found[outcome.source]
+        if isinstance(result, SourceError):
+            return outcome.stopped(result)
+        return replace(outcome, stamp=outcome.stamp.with_probes(result))
+
+    failed = {path for path, result in found.items() if isinstance(result, SourceError)}
+    return replace(batch, outcomes=tuple(map(updated, batch.outcomes))), block, failed
