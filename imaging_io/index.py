@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from imaging_io import storage
 from imaging_io.encodings import image_shape
 from imaging_io.errors import UsageError
-from imaging_io.manifest import INDEX_COLUMNS, Feature, Manifest
+from imaging_io.manifest import INDEX_COLUMNS, Feature, Manifest, stays_inside
 from imaging_io.shards import LOCATION_COLUMNS, arrow_schema, read_images
 
 CHUNK_ROWS = 50_000  # index rows that are comfortable to hold at a time
@@ -39,6 +39,9 @@ def read_index_file(folder: str, manifest: Manifest, name: str, columns: Collect
         raise UsageError(
             f"The index file {path} is missing or damaged. Copy the dataset again, or rebuild it."
         ) from None
+    names = (name for column in present & {"shard", "split"} for name in table[column].unique().to_pylist())
+    if not all(name and stays_inside(name) for name in names):
+        raise _mismatch(folder)
     arrays = [table[f.name].cast(f.type) if f.name in present else pa.nulls(len(table), f.type) for f in schema]
     return pa.Table.from_arrays(arrays, schema=schema)
 
@@ -80,6 +83,13 @@ def index_chunks(folder: str, manifest: Manifest, size: int) -> Iterator[pa.Tabl
         raise _mismatch(folder)
     if len(pending):
         yield pending.combine_chunks()
+
+
+def recoded(rows: pa.Table, column: str, change: Callable[[str], str]) -> pa.Table:
+    """The rows with each value of a text column changed."""
+    old = rows[column].unique()
+    new = pa.array([change(value) for value in old.to_pylist()], old.type)
+    return rows.set_column(rows.column_names.index(column), column, new.take(pc.index_in(rows[column], old)))
 
 
 def _mismatch(folder: str) -> UsageError:

@@ -8,7 +8,7 @@ from typing import Any, Self
 from imaging_io import storage
 from imaging_io.errors import UsageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_NAME = "dataset.json"
 WORK_FOLDER = "_work"
 MARKER = f"{WORK_FOLDER}/microtome"  # claims a folder for a dataset, from the start of its first run
@@ -85,33 +85,52 @@ class Manifest:
     generation: int = 0
     # What the run found out, such as `grouped_by` or the mean that was subtracted.
     facts: Mapping[str, Any] = field(default_factory=dict)
+    # Names the launch that made this commit, so that a retry of its last step knows its own work.
+    launch: str = ""
+    # What made the pixels, besides the settings: `version`, `steps`, and the checksum of any file that shaped them.
+    pixels: Mapping[str, Any] = field(default_factory=lambda: {"version": 1})
+    # The private file that links patients to groups. Empty if there is none; None in format 1, whose groups are keys.
+    link: str | None = None
 
     def records(self, split: str | None = None) -> int:
         return sum(shard.records for name, shards in self.splits.items() if split in (None, name) for shard in shards)
 
-    def write(self, folder: str) -> None:
+    def files(self) -> set[str]:
+        """All that a reader needs besides dataset.json, relative to the folder."""
+        return {self.ledger, *self.index, *(shard.path for shards in self.splits.values() for shard in shards)}
+
+    def to_bytes(self) -> bytes:
         stored = {"format_version": FORMAT_VERSION, **vars(self)}
         stored["features"] = {name: feature.to_json() for name, feature in self.features.items()}
         stored["splits"] = {
             name: {"records": self.records(name), "shards": [vars(shard) for shard in shards]}
             for name, shards in self.splits.items()
         }
-        storage.write_bytes(storage.join(folder, MANIFEST_NAME), json.dumps(stored, indent=1).encode())
+        return json.dumps(stored, indent=1).encode()
+
+    def write(self, folder: str) -> None:
+        storage.write_bytes(storage.join(folder, MANIFEST_NAME), self.to_bytes())
 
     @classmethod
     def read(cls, folder: str) -> Self | None:
         """The folder's manifest, or None where no run has finished."""
         path = storage.join(folder, MANIFEST_NAME)
-        if storage.stat(path) is None:
-            return None
+        return cls.parse(storage.read_bytes(path), path) if storage.stat(path) else None
+
+    @classmethod
+    def parse(cls, data: bytes, path: str) -> Self:
         try:
-            stored = json.loads(storage.read_bytes(path))
+            stored = json.loads(data)
             if (version := stored.pop("format_version")) <= FORMAT_VERSION:
                 stored["features"] = {name: Feature.from_json(value) for name, value in stored["features"].items()}
                 stored["splits"] = {
                     name: tuple(Shard(**shard) for shard in split["shards"]) for name, split in stored["splits"].items()
                 }
-                return cls(**{**stored, "index": tuple(stored["index"])})
+                manifest = cls(**{**stored, "index": tuple(stored["index"])})
+                names = (*manifest.files(), *manifest.splits, *manifest.facts.get("runs", ()), manifest.link or "-")
+                if outside := [name for name in names if not stays_inside(name)]:
+                    raise ValueError(f"{outside[0]} lies outside the dataset's folder")
+                return manifest
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UsageError(
                 f"{path} is damaged or was not written by Microtome ({error!r}). Restore it, or use another folder."
@@ -119,6 +138,11 @@ class Manifest:
         raise UsageError(
             f"{path} has format_version {version}, but this release reads up to {FORMAT_VERSION}. Upgrade Microtome."
         )
+
+
+def stays_inside(name: str) -> bool:
+    """Whether a name, joined to a folder, is below that folder."""
+    return {"", ".."}.isdisjoint(name.split("/"))
 
 
 def finished_manifest(folder: str) -> Manifest:

@@ -1,8 +1,10 @@
 """Real S3 and GCS servers on loopback, each behind a proxy that counts the traffic and can spoil it."""
 
 import http.client
+import json
 import logging
 import os
+import re
 import socket
 import threading
 from collections import deque
@@ -10,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
+from urllib.parse import parse_qs, quote, urlparse
 
 from imaging_io import storage
 
@@ -74,10 +77,26 @@ class _Forward(BaseHTTPRequestHandler):
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
 
     def ask_upstream(self, body):
+        if self.fails_gcs_precondition(body):
+            return (
+                412,
+                [("Content-Type", "application/json")],
+                b'{"error": {"code": 412, "message": "conditionNotMet"}}',
+            )
         upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream_port)
         upstream.request(self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"})
         with upstream.getresponse() as response:
             return response.status, response.getheaders(), response.read()
+
+    def fails_gcs_precondition(self, body):
+        """The emulator ignores ifGenerationMatch. GCS compares it with the live generation, or 0 for no object."""
+        if not (wanted := parse_qs(urlparse(self.path).query).get("ifGenerationMatch")):
+            return False
+        name = quote(re.search(rb'"name": "([^"]+)"', body)[1], safe="")
+        upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream_port)
+        upstream.request("GET", f"/storage/v1/b/{BUCKET}/o/{name}")
+        with upstream.getresponse() as response:
+            return wanted != [json.load(response)["generation"] if response.status == 200 else "0"]
 
     def log_message(self, *_):
         pass

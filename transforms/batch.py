@@ -6,8 +6,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from imaging_io.content import Content
 from imaging_io.errors import SourceError
 from imaging_io.manifest import Feature
+from imaging_io.storage.probes import Probe
 from transforms.lazy import Lazy
 from transforms.packed import PicklesPacked
 
@@ -16,14 +18,23 @@ BATCH_BYTES = 64 * 2**20
 
 
 class Stamp(NamedTuple):
-    """What a source was when it was read, so that `append` notices a change. Made by transforms.earlier.stamp."""
+    """What a source was when it was read, so that an append knows it again wherever it lies, and notices a change."""
 
-    identity: str = ""
-    place: str = ""
+    id: str = ""
+    files: tuple[Content, ...] = ()
+    labels: str = ""  # a digest
+    context: str = ""  # a digest of what the other files of its series contribute to its records
     frames: str = ""  # those of a multi-frame file that the dataset holds, as a hexadecimal mask; empty for all
 
-    def with_probes(self, probes: Sequence[Any]) -> "Stamp":
-        return self
+    @classmethod
+    def from_json(cls, stored: Sequence[Any]) -> "Stamp":
+        id, files, *rest = stored
+        return cls(id, tuple(map(Content.from_json, files)), *rest)
+
+    def with_probes(self, probes: Sequence[Probe]) -> "Stamp":
+        """With more probes of its first file."""
+        first, *others = self.files
+        return Stamp(self.id, (Content(*first[:3], (*first.probes, *probes)), *others), *self[2:])
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,7 @@ class Outcome:
     stamp: Stamp = field(default_factory=Stamp)
     units: int = 1  # how many units speak of this file; with fewer receipts than that, it has failed
     merged: bool = False
+    was: str = ""  # for a source that the dataset holds already, its path there: only its path and stamp are news
     # Extra columns of sources.csv. Counts are summed over units; `planned` and `damaged` count samples.
     # The report flags a source that has a `warning` fact.
     counts: Mapping[str, int] = field(default_factory=dict)

@@ -9,6 +9,7 @@ import numpy as np
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.label_columns import MAX_CLASSES
 from imaging_io.labels import Join
+from imaging_io.link import Link
 from imaging_io.manifest import Feature
 from imaging_io.names import caseless, find_column, loose, require_column
 from transforms.label_settings import TRAIN, UNLABELLED, KeepRule, split_name
@@ -58,13 +59,14 @@ class Subject:
     group: str | None = None  # its key in the dataset that it comes from, when repacking
     classes: Collection[Any] | None = None  # its values of --stratify, where these are not in the table
     ties: Sequence[str] = ()  # what --group_by made of it in that dataset
+    copy_of: str | None = None  # the key of a patient with whom it shares a scan
     labelled: bool = True  # where there is no table to tell
 
 
 class Seat(NamedTuple):
     """Where a subject's records go."""
 
-    group: str
+    group: str  # the patient's key, which `Link.naming` turns into what records store
     split: str  # for records that have a row; and for all, with no table
     fold: int | None
     # Why its records that have no row are left out. Where this is None, they go to the split `unlabelled`.
@@ -75,7 +77,8 @@ class Seat(NamedTuple):
 class Seating(NamedTuple):
     seats: list[Seat]
     features: dict[str, Feature]  # the labels, and `fold`
-    facts: dict[str, Any]  # for dataset.json: grouped_by, notes, and what an append needs
+    facts: dict[str, Any]  # for dataset.json: grouped_by and notes
+    link: Link  # its groups are not named yet
 
 
 def seat_subjects(
@@ -92,7 +95,7 @@ def seat_subjects(
     features = dict(join.features) if join else {}
     _check_columns(subjects, join, settings, own_labels)
     rows = [np.unique(np.asarray(subject.rows, np.int64)) for subject in subjects]
-    builder = _MemberBuilder(subjects, join, settings)
+    builder = _MemberBuilder(subjects, join, settings, {place.split for place in earlier.values()})
     members = [builder.member(subject, found[found >= 0]) for subject, found in zip(subjects, rows, strict=True)]
     if builder.split_column and (settings.balance or settings.keep_rules()) and all(m.split != TRAIN for m in members):
         raise UsageError("--keep_fraction and --balance thin the split named train, but the split column has none.")
@@ -113,14 +116,11 @@ def seat_subjects(
         if find_column(FOLD, features):
             raise UsageError("--folds stores fold, and so would a label column. Leave that out of --label_columns.")
         features[FOLD] = Feature("int64", classes=tuple(range(settings.folds)))
-    facts: dict[str, Any] = {"grouped_by": grouped_by, "notes": notes}
     # `group` is only the patient, so an append or a repack needs to be told what else held patients together.
-    if builder.group_kind not in ("slide", "series", "study") and (ties := _ties_by_group(members, seats)):
-        facts["group_ties"] = ties
+    ties = {} if builder.group_kind in ("slide", "series", "study") else _ties_by_group(members, seats)
     # With one split and no folds there is nothing for an append to keep apart.
-    if aliases and (builder.split_column or builder.divides):
-        facts["group_aliases"] = aliases
-    return Seating(seats, features, facts)
+    link = Link({}, aliases if builder.split_column or builder.divides else {}, ties)
+    return Seating(seats, features, {"grouped_by": grouped_by, "notes": notes}, link)
 
 
 def keys_in_table(join: Join, settings: CohortSettings, row_sets: Iterable[np.ndarray]) -> Iterator[list[str]]:
@@ -150,11 +150,19 @@ def _ties_by_group(members: Sequence[Member], seats: Sequence[Seat]) -> dict[str
 
 
 class _MemberBuilder:
-    def __init__(self, subjects: Sequence[Subject], join: Join | None, settings: CohortSettings) -> None:
+    def __init__(
+        self,
+        subjects: Sequence[Subject],
+        join: Join | None,
+        settings: CohortSettings,
+        held_splits: Collection[str] = (),
+    ) -> None:
         self.join, self.settings = join, settings
         self.origins: set[str] = set()
-        self.divides = len(settings.shares()) > 1 or bool(settings.folds)
         self.split_column = join.table.column("split") if join and not settings.splits else None
+        named = join.table.text[self.split_column].values.drop_null().to_pylist() if join and self.split_column else []
+        splits = {*map(caseless, named), *held_splits} - {UNLABELLED} if named else settings.shares()
+        self.divides = len(splits) > 1 or bool(settings.folds)
         self.patient_columns = join.table.patient_columns() if join else []
         self.group_column = join.table.spec.group_by if join else None
         kinds = {kind for subject in subjects for kind in subject.ids}
@@ -173,6 +181,7 @@ class _MemberBuilder:
         labelled = len(rows) > 0 if self.join else subject.labelled
         keys = self.patient_keys(subject, rows)
         ties = self.ties(subject, rows)
+        split = self._split(subject, rows)
         kind = "series" if "series" in subject.ids else "slide"
         if not keys and not ties and labelled and self.divides:
             by_name = " take the patient from the name with --patient_regex," if kind == "slide" else ""
@@ -183,12 +192,11 @@ class _MemberBuilder:
             )
         if not keys:  # then the column named is the patient
             keys, ties = ties or [group_key(kind, subject.ids.get(kind) or subject.name)], []
+        ties += [subject.copy_of] if subject.copy_of else []
         classes = subject.classes
         if classes is None and self.join and self.join.table.spec.stratify:
             classes = self.join.values(self.join.table.spec.stratify, rows)
-        return Member(
-            subject.name, tuple(keys), tuple(ties), frozenset(classes or ()), self._split(subject, rows), labelled
-        )
+        return Member(subject.name, tuple(keys), tuple(ties), frozenset(classes or ()), split, labelled)
 
     def _cells(self, column: str | None, rows: np.ndarray) -> list[str]:
         return sorted({*filter(None, self.join.texts(column, rows))}) if self.join and column else []

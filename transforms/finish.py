@@ -1,10 +1,9 @@
 """Finishes a dataset inside the graph, since a launcher may not wait: the accounts, the commit and the sweep."""
 
-import os
-import re
+import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import apache_beam as beam
@@ -12,19 +11,18 @@ import apache_beam as beam
 from imaging_io import storage
 from imaging_io.errors import StorageError, UsageError
 from imaging_io.ledger import COLUMNS, SOURCES_NAME, STATUSES, Row, read_ledger, write_ledger, write_sources_csv
-from imaging_io.manifest import MARKER, WORK_FOLDER, Manifest, Shard, merge_features
+from imaging_io.manifest import MANIFEST_NAME, Manifest, Shard, merge_features
 from transforms.carry_over import CarriedOver
+from transforms.copies import Copies
+from transforms.earlier import Earlier
 from transforms.job_settings import DatasetSettings
 from transforms.label_settings import in_order
 from transforms.parts import Part, Written, finish_part
+from transforms.provenance import check_same_pixels, describe_pixels
+from transforms.readme import write_readme
 from transforms.report import write_report
-from transforms.run import Run
-
-# Every name that a run writes outside _work/, whole or half-written. Nothing else is ever deleted.
-_OURS = re.compile(
-    r"(([^/]+)/\2-[0-9a-f]{20}-\d+\.(tfrecord|parquet|tar)|index/(index|_sources)-[0-9a-f]{20}(-\d+\.parquet|\.jsonl))"
-    r"(\.\w+\.partial)?|(dataset\.json|sources\.csv|report\.html)\.\w+\.partial"
-)
+from transforms.run import COMMIT_LOCK, Run
+from transforms.sweep import list_output, sweep, sweep_late
 
 Accounts = Callable[[Run, Iterator[Row]], Iterable[Row]]
 
@@ -32,110 +30,153 @@ Accounts = Callable[[Run, Iterator[Row]], Iterable[Row]]
 class FinishDataset(beam.PTransform):
     """Groups receipts by part, rejects sources that failed or lack a unit, and commits. Emits the dataset's folder.
 
-    `accounts(run, rows)` may rewrite the rows of sources.csv.
+    For records that come from the dataset `origin`, `accounts(run, rows)` rewrites the rows of sources.csv.
     """
 
-    def __init__(self, settings: DatasetSettings, accounts: Accounts | None = None) -> None:
+    def __init__(
+        self, settings: DatasetSettings, origin: Manifest | None = None, accounts: Accounts | None = None
+    ) -> None:
         super().__init__()
-        self._settings, self._accounts = settings, accounts
+        self._settings, self._origin, self._accounts = settings, origin, accounts
 
     def expand(self, written: beam.PCollection[tuple[int, Written]]) -> beam.PCollection[str]:
         run = Run.of(written.pipeline, self._settings)
+        pixels = self._origin.pixels if self._origin else describe_pixels(run, written)
+        if (earlier := Earlier(run)).manifest:
+            check_same_pixels(earlier.manifest.pixels, pixels, earlier.folder)
         parts = written | beam.GroupByKey() | "FinishPart" >> run.step(finish_part)
-        return parts | "Commit" >> run.gather(_commit, self._accounts)
+        return parts | "Commit" >> run.gather(_commit, pixels, self._accounts)
 
 
-def _commit(run: Run, parts: list[Part], accounts: Accounts | None) -> Iterator[str]:
+def _commit(run: Run, parts: list[Part], pixels: Mapping[str, Any], accounts: Accounts | None) -> Iterator[str]:
     if run.settings.plan_only:
         return
-    manifest = Manifest.read(run.folder)
-    if manifest is None or manifest.generation < run.generation:
-        manifest = _assemble(run, sorted(parts, key=lambda part: part.number), accounts)
-        manifest.write(run.folder)
-    elif manifest.facts["runs"][-1] != run.fingerprint:  # otherwise this very step ran before
-        raise UsageError(f"Another job finished a dataset in {run.folder} meanwhile. Give each job its own --output.")
-    _sweep(run, manifest)
+    try:
+        is_swept = _try_commit(run, sorted(parts, key=lambda part: part.number), pixels, accounts)
+    except Exception:  # also what another job's sweep causes, by deleting this one's files
+        if run.builds_on(Manifest.read(run.folder)):
+            raise
+        is_swept = False
+    if not is_swept:
+        standing = Manifest.read(run.folder)
+        if standing:
+            _describe(run, standing)  # this run may have written its own account over the other's
+            sweep_late(run)
+        if not standing or standing.launch != run.launch:  # otherwise this very step ran before
+            raise run.overtaken()
     yield run.folder
 
 
-def _assemble(run: Run, parts: Sequence[Part], accounts: Accounts | None) -> Manifest:
+def _try_commit(run: Run, parts: Sequence[Part], pixels: Mapping[str, Any], accounts: Accounts | None) -> bool:
+    """False where the folder no longer holds the dataset that this run builds on."""
+    path = run.path(MANIFEST_NAME)
+    seen = storage.read_bytes(path) if storage.stat(path) else None
+    standing = None if seen is None else Manifest.parse(seen, path)
+    if not run.builds_on(standing):
+        return False
+    manifest = _assemble(run, parts, pixels, accounts)
+    if standing and not run.appending:
+        _check_replaces(run, standing, manifest)
+    # Listed before the commit, so that none of these files can belong to a job that builds on it.
+    present = list_output(run)
+    _check_present(run, manifest.files() - present)
+    _describe(run, manifest)
+    if not storage.swap(path, seen, manifest.to_bytes(), run.path(COMMIT_LOCK)):
+        return False
+    sweep(run, manifest, present)
+    return True
+
+
+def _assemble(run: Run, parts: Sequence[Part], pixels: Mapping[str, Any], accounts: Accounts | None) -> Manifest:
     """Writes all that the manifest will list, and returns it."""
     carried = CarriedOver(run, parts)
-    base = carried.manifest
-    ledger = f"index/_sources-{run.fingerprint}.jsonl"
-    rows = carried.rows()
-    statuses, extra_columns = _write_accounts(run, ledger, accounts(run, rows) if accounts else rows)
-    index, old_shards = carried.contents()
-    splits: dict[str, list[Shard]] = defaultdict(list)
-    for split, shard in (*old_shards, *(entry for part in parts for entry in part.shards)):
+    base = carried.manifest()
+    splits = defaultdict[str, list[Shard]](list, {name: list(s) for name, s in base.splits.items()} if base else {})
+    for split, shard in (entry for part in parts for entry in part.shards):
         splits[split].append(shard)
-    facts = _facts(run, base.facts if base else {})
-    failures = statuses["failed"] - facts.get("inherited_failures", 0)  # repack does not judge its input's again
+    link = run.noted_link()
     manifest = Manifest(
         kind=run.settings.kind,
         format=run.settings.format,
         settings=run.settings.values(),
         features=merge_features(base.features if base else {}, *(part.features for part in parts)),
         splits={name: tuple(splits[name]) for name in in_order(splits)},
-        sources={status: statuses[status] for status in STATUSES},
-        too_many_failed=failures > run.settings.max_failed * (statuses.total() - statuses["skipped"]),
-        index=(*index, *(part.index for part in parts if part.index)),
-        ledger=ledger,
+        sources={},
+        too_many_failed=False,
+        index=(*(base.index if base else ()), *(part.index for part in parts if part.index)),
+        ledger=f"index/_sources-{run.name(run.launch)}.jsonl",
         generation=run.generation,
-        facts=facts,
+        facts=_facts(run, base.facts if base else {}),
+        launch=run.launch,
+        pixels=pixels,
+        link=f"_patients-{run.name(run.launch)}.json" if link else "",
     )
-    _check_present(run, manifest)
-    # Neither replaces the standing dataset's until both are written, so that a failure leaves that one true.
-    with storage.create(run.path(SOURCES_NAME)) as stream:
-        write_sources_csv(stream, read_ledger(run.path(ledger)), extra_columns)
-        write_report(run, manifest)
-    return manifest
+    rows: Iterable[Row] = carried.rows()
+    if accounts:  # the records of a dataset were kept apart from their copies while they were planned
+        rows = accounts(run, iter(rows))
+    else:
+        copies = Copies(run, manifest, base)
+        manifest, rows, link = copies.manifest(), copies.rows(rows), link and copies.link(link)
+        manifest.facts["notes"].extend(copies.notes())
+    if link:
+        link.write(run.path(str(manifest.link)))
+    return _with_accounts(run, manifest, rows)
 
 
-def _write_accounts(run: Run, ledger: str, rows: Iterable[Row]) -> tuple[Counter[str], list[str]]:
-    """Returns the count of each status, and the columns beyond the usual ones."""
-    statuses, columns = Counter[str](), dict[str, Any]()
+def _with_accounts(run: Run, manifest: Manifest, rows: Iterable[Row]) -> Manifest:
+    statuses = Counter[str]()
 
     def tally(row: Row) -> Row:
         statuses[row["status"]] += 1
-        columns.update(row)
         return row
 
-    write_ledger(run.path(ledger), map(tally, rows))
-    return statuses, [name for name in columns if name not in (*COLUMNS, "stamp")]
+    write_ledger(run.path(manifest.ledger), map(tally, rows))
+    failures = statuses["failed"] - manifest.facts.get("inherited_failures", 0)  # repack's input has answered for those
+    return replace(
+        manifest,
+        sources={status: statuses[status] for status in STATUSES},
+        too_many_failed=failures > run.settings.max_failed * (statuses.total() - statuses["skipped"]),
+    )
 
 
 def _facts(run: Run, earlier: Mapping[str, Any]) -> dict[str, Any]:
-    """This run's facts replace the earlier ones, except that mappings add up."""
-    noted = run.noted()
-    grown = {name: earlier.get(name, {}) | value for name, value in noted.items() if isinstance(value, dict)}
-    return {**earlier, **noted, **grown, "runs": [*earlier.get("runs", ()), run.fingerprint]}
+    return {**earlier, **run.noted(), "runs": [*earlier.get("runs", ()), run.fingerprint]}
 
 
-def _listed(manifest: Manifest) -> set[str]:
-    return {manifest.ledger, *manifest.index, *(shard.path for shards in manifest.splits.values() for shard in shards)}
+def _describe(run: Run, manifest: Manifest) -> None:
+    """Writes the files for people."""
+    ledger = run.path(manifest.ledger)
+    columns = {name: None for row in read_ledger(ledger) for name in row if name not in (*COLUMNS, "stamp")}
+    # Neither replaces the standing dataset's until both are written, so that a failure leaves that one true.
+    with storage.create(run.path(SOURCES_NAME)) as stream:
+        write_sources_csv(stream, read_ledger(ledger), list(columns))
+        write_report(run, manifest)
+    write_readme(run, manifest)
 
 
-def _present(run: Run) -> set[str]:
-    return {file.path.removeprefix(f"{run.folder}/") for file in storage.walk(run.folder)}
-
-
-def _check_present(run: Run, manifest: Manifest) -> None:
-    if missing := _listed(manifest) - _present(run):
+def _check_present(run: Run, unseen: Iterable[str]) -> None:
+    if missing := [name for name in unseen if not storage.stat(storage.join(run.folder, name))]:
         remedy = " Restore it, or use --mode=overwrite." if run.appending else ""
         raise StorageError(f"{run.path(min(missing))} has vanished, so the dataset was not finished.{remedy}")
 
 
-def _sweep(run: Run, manifest: Manifest) -> None:
-    """Deletes our files that the manifest does not list, and the work of runs that have no share in it."""
-    kept_work = (MARKER, *(f"{WORK_FOLDER}/{fingerprint}/" for fingerprint in manifest.facts["runs"]))
-    stale = [
-        run.path(path)
-        for path in _present(run) - _listed(manifest)
-        if _OURS.fullmatch(path) or (path.startswith(f"{WORK_FOLDER}/") and not path.startswith(kept_work))
-    ]
-    storage.delete(stale)
-    if not storage.is_remote(run.folder):
-        for folder in {os.path.dirname(path) for path in stale}:
-            with suppress(OSError):
-                os.removedirs(folder)  # only as far as they are empty
+def _check_replaces(run: Run, standing: Manifest, new: Manifest) -> None:
+    """An overwrite must not lose records to a fault that will pass, such as a share that is not mounted."""
+    if not standing.records() or (new.records() and not new.too_many_failed):
+        return
+    rows = list(read_ledger(run.path(new.ledger)))
+    lost = [row for row in rows if row["status"] == "failed"]
+    if new.records():
+        held = {row["source"] for row in read_ledger(run.path(standing.ledger)) if row["status"] == "ok"}
+        # A scan that has moved and cannot be read has only its name to be known by.
+        moved = {posixpath.basename(path) for path in held.difference(row["source"] for row in rows)}
+        lost = [row for row in lost if row["source"] in held or posixpath.basename(row["source"]) in moved]
+        if not lost:
+            return
+    cause = f"{len(lost):,} source(s) that it holds failed" if new.records() else "no source gave a record"
+    example = "".join(f" For example, {row['source']}: {row['detail']}" for row in (lost or rows)[:1])
+    allow = ", or allow them with --max_failed" if new.records() else ""
+    raise UsageError(
+        f"The dataset in {run.folder} was left as it is, since {cause}.{example} Mend or --exclude such sources{allow}"
+        ", and run the same command again: finished work is kept."
+    )

@@ -20,7 +20,7 @@ class ListInputs(beam.PTransform):
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection[FileInfo]:
         configure(storage_options(begin.pipeline.options))
-        inputs = check_inputs(self._settings.input)
+        inputs = check_inputs(self._settings.input, self._settings.exclude)
         run = Run.of(begin.pipeline, self._settings)
         return begin | beam.Impulse() | "List" >> run.step(_list, inputs, absolute(self._settings.output))
 

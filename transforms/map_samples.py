@@ -21,13 +21,13 @@ class MapSamples(beam.PTransform):
 
     def __init__(self, fn: SampleFn) -> None:
         super().__init__()
-        self._fn = fn
+        self.fn = fn
 
     def default_label(self) -> str:
-        return f"MapSamples({getattr(self._fn, '__name__', type(self._fn).__name__)})"
+        return f"MapSamples({getattr(self.fn, '__name__', type(self.fn).__name__)})"
 
     def expand(self, batches: beam.PCollection[Batch]) -> beam.PCollection[Batch]:
-        return batches | beam.Map(_map_batch, self._fn)
+        return batches | beam.Map(_map_batch, self.fn)
 
 
 def _map_batch(batch: Batch, fn: SampleFn) -> Batch:

@@ -1,5 +1,7 @@
 """Settles one part of a dataset from its receipts: a verdict on each source, and the index of the records that stay."""
 
+import hashlib
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +12,7 @@ import pyarrow.parquet as pq
 
 from imaging_io import storage
 from imaging_io.ledger import STATUSES, Row, write_ledger
-from imaging_io.manifest import Feature, Shard, merge_features
+from imaging_io.manifest import Feature, Manifest, Shard, merge_features
 from transforms.batch import Outcome
 from transforms.receipts import Receipt
 from transforms.run import Run
@@ -29,7 +31,7 @@ class Written(NamedTuple):
 @dataclass(frozen=True)
 class Part:
     number: int
-    ledger: str  # in the work folder
+    ledger: str  # in the work folder; a row with `was` only says where an earlier source lies now
     index: str | None  # relative to the dataset's folder
     shards: Sequence[tuple[str, Shard]]  # each with its split
     features: Mapping[str, Feature]
@@ -37,24 +39,33 @@ class Part:
 
 def finish_part(run: Run, grouped: tuple[int, Iterable[Written]]) -> Iterator[Part]:
     number, written = grouped[0], sorted(grouped[1], key=lambda item: (item.order, item.unit))
-    # Keyed by unit, since a bundle that ran twice may be heard from twice.
-    receipts = [Receipt.read(run, unit) for unit in dict.fromkeys(item.unit for item in written if item.unit)]
-    rows = _judge_sources(receipts, [outcome for item in written for outcome in item.outcomes])
+    try:
+        # Keyed by unit, since a bundle that ran twice may be heard from twice.
+        receipts = [Receipt.read(run, unit) for unit in dict.fromkeys(item.unit for item in written if item.unit)]
+    except FileNotFoundError:
+        if run.builds_on(Manifest.read(run.folder)):
+            raise
+        return  # another job has committed and swept them away, which this job's commit will report
+    without_units = [outcome for item in written for outcome in item.outcomes]
+    rows = _judge_sources(receipts, [outcome for outcome in without_units if not outcome.was])
     kept = [receipt for receipt in _drop_failed(receipts, rows) if receipt.shards]
-    ledger = run.work_path("parts", f"{number}.jsonl")
-    write_ledger(ledger, (rows[source] for source in sorted(rows)))
+    ledger = run.launch_path("parts", f"{number}.jsonl")
+    moves = ({"was": one.was, "source": one.source, "stamp": one.stamp} for one in without_units if one.was)
+    write_ledger(ledger, itertools.chain((rows[source] for source in sorted(rows)), moves))
     features = merge_features(*(receipt.features for receipt in kept))
     tables = [receipt.index for receipt in kept]
-    index = write_index(run, number, pa.concat_tables(tables, promote_options="default")) if kept else None
+    index = write_index(run, pa.concat_tables(tables, promote_options="default")) if kept else None
     shards = [(receipt.split, shard) for receipt in kept for shard in receipt.shards]
     yield Part(number, ledger, index, shards, features)
 
 
-def write_index(run: Run, number: int, table: pa.Table) -> str:
-    """Returns the file's name within the dataset."""
-    name = f"index/index-{run.fingerprint}-{number:05}.parquet"
-    with storage.create(run.path(name)) as stream:
-        pq.write_table(table, stream, compression="zstd")
+def write_index(run: Run, table: pa.Table) -> str:
+    """Returns the file's name within the dataset. It follows from the content, so no other rows can take its place."""
+    stream = pa.BufferOutputStream()
+    pq.write_table(table, stream, compression="zstd")
+    data = stream.getvalue().to_pybytes()
+    name = f"index/index-{run.name(hashlib.blake2b(data, digest_size=10).hexdigest())}.parquet"
+    storage.write_bytes(run.path(name), data)
     return name
 
 

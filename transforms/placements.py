@@ -7,11 +7,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from imaging_io.errors import UsageError
-from imaging_io.index import CHUNK_ROWS, index_chunks
 from imaging_io.labels import Join
 from transforms.cohort import FOLD, CohortSettings, keys_in_table
 from transforms.earlier import Earlier
-from transforms.record_join import extend_join
+from transforms.record_join import extend_join, keyed_chunks
 from transforms.slides.cohort import SlideName
 from transforms.splits import Alias, Placement, with_aliases
 
@@ -22,8 +21,9 @@ def placements(
     """Each group must stay where it is, and so must whoever the table now says that its records belong to."""
     if not earlier.manifest:
         return {}
-    places = {group: Placement(split, fold) for group, split, fold in earlier.count_records("group", "split", FOLD)}
-    known = with_aliases(places, earlier.manifest.facts)
+    found = earlier.count_records("group", "split", FOLD)
+    places = {earlier.link.key_of(group): Placement(split, fold) for group, split, fold in found}
+    known = with_aliases(places, earlier.link)
     if join and places and (join.table.patient_columns() or join.table.spec.group_by):
         for key, group, source in _keys_now(earlier, join, settings, listed):
             if known.setdefault(key, Alias.of(group, places)) != places[group]:
@@ -39,8 +39,8 @@ def _keys_now(
 ) -> Iterator[tuple[str, str, str]]:
     """The table's keys for the dataset's records, whether or not this run lists their files; with group and source."""
     assert earlier.manifest
-    chunks = functools.partial(index_chunks, earlier.folder, earlier.manifest, CHUNK_ROWS)
-    table_rows = extend_join(join, listed, chunks, earlier.manifest, settings.patient_regex)
+    chunks = functools.partial(keyed_chunks, earlier.folder, earlier.manifest, earlier.link)
+    table_rows = extend_join(join, listed, chunks, earlier.manifest, earlier.link, settings.patient_regex)
     rows_of, source_of = defaultdict(set), dict[str, str]()
     for rows in chunks():
         groups = rows["group"].to_pylist()

@@ -42,7 +42,7 @@ class Receipt:
         table = pa.ipc.open_stream(storage.read_bytes(_path(run, unit))).read_all()
         header: dict[str, Any] = json.loads(table.schema.metadata[b"receipt"])
         return cls(
-            [Outcome(**outcome | {"stamp": Stamp(*outcome["stamp"])}) for outcome in header["outcomes"]],
+            [Outcome(**outcome | {"stamp": Stamp.from_json(outcome["stamp"])}) for outcome in header["outcomes"]],
             header["records"],
             header["split"],
             [Shard(**shard) for shard in header["shards"]],

@@ -7,7 +7,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
+from imaging_io.index import CHUNK_ROWS, index_chunks, recoded
 from imaging_io.labels import ROW_NUMBER, Join, Key, LabelTable
+from imaging_io.link import Link
 from imaging_io.manifest import Manifest
 from imaging_io.names import find_column
 from transforms.slides.cohort import PATIENT_KINDS, SlideName, join_slides, numbered_alike, slide_ids
@@ -19,11 +21,16 @@ TableRows = Callable[[pa.Table], np.ndarray]  # each record's row in the table, 
 _UID_COLUMNS = {"SOPInstanceUID": "sop_uid", "SeriesInstanceUID": "series_uid", "StudyInstanceUID": "study_uid"}
 
 
+def keyed_chunks(folder: str, manifest: Manifest, link: Link) -> Iterator[pa.Table]:
+    """The index, with each patient's key in place of the group."""
+    return (recoded(rows, "group", link.key_of) for rows in index_chunks(folder, manifest, CHUNK_ROWS))
+
+
 def join_records(
-    table: LabelTable, chunks: Chunks, manifest: Manifest, reserved: Collection[str], patient_regex: str | None
+    table: LabelTable, chunks: Chunks, link: Link, reserved: Collection[str], patient_regex: str | None
 ) -> tuple[Join, TableRows]:
     """The join on the finest key that matches. `reserved` has the names of the features that stay."""
-    patients = _patients_by_group(table, manifest)
+    patients = _patients_by_group(table, link)
     if "slide_id" in reserved:
         slides = _slides(chunks, patients)
         join, found = join_slides(slides, table, patient_regex, reserved)
@@ -39,10 +46,10 @@ def join_records(
 
 
 def extend_join(
-    join: Join, listed: Sequence[SlideName], chunks: Chunks, manifest: Manifest, patient_regex: str | None
+    join: Join, listed: Sequence[SlideName], chunks: Chunks, manifest: Manifest, link: Link, patient_regex: str | None
 ) -> TableRows:
     """The rows that records have under a join which was chosen for other sources. They need have none."""
-    patients = _patients_by_group(join.table, manifest)
+    patients = _patients_by_group(join.table, link)
     if "slide_id" not in manifest.features:
         return lambda rows: join.rows(_dicom_ids(rows, join.key.kind, patients))
     slides, found = _slides(chunks, patients), []
@@ -76,8 +83,7 @@ def _dicom_ids(rows: pa.Table, kind: str, patients: dict[str, str]) -> list[str 
     return [patients.get(group) if kind == "PatientID" else None for group in rows["group"].to_pylist()]
 
 
-def _patients_by_group(table: LabelTable, manifest: Manifest) -> dict[str, str]:
-    """A dataset keeps no patient id, but a table's patient ids hash to the groups that it does keep."""
-    aliases = manifest.facts.get("group_aliases", {})
+def _patients_by_group(table: LabelTable, link: Link) -> dict[str, str]:
+    """A dataset keeps no patient id, but a table's patient ids hash to the keys in its link."""
     cells = (cell for name in table.patient_columns()[:1] for cell in table.text[name].values.drop_null().to_pylist())
-    return {aliases.get(key := group_key("patient", cell), key): cell for cell in cells}
+    return {link.aliases.get(key := group_key("patient", cell), key): cell for cell in cells}

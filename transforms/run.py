@@ -1,13 +1,16 @@
 """One run of a job that writes a dataset: the launcher's checks of the output folder, and names for its work."""
 
+import fcntl
 import functools
 import hashlib
 import json
+import os
 import shutil
 import tempfile
 import uuid
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,9 +20,15 @@ import apache_beam as beam
 import imaging_io
 from imaging_io import storage
 from imaging_io.errors import UsageError
-from imaging_io.manifest import MARKER, WORK_FOLDER, Manifest
+from imaging_io.link import Link
+from imaging_io.manifest import MARKER, WORK_FOLDER, Manifest, stays_inside
+from imaging_io.storage.local import locked
 from transforms.job_settings import DatasetSettings
+from transforms.settings import declarations
 from transforms.step import Gather, Step, storage_options
+
+JOB_LOCK, COMMIT_LOCK = f"{MARKER}.job", f"{MARKER}.commit"
+_AT_ONCE = fcntl.LOCK_EX | fcntl.LOCK_NB
 
 _runs: weakref.WeakKeyDictionary[beam.Pipeline, dict[str, "Run"]] = weakref.WeakKeyDictionary()
 
@@ -36,6 +45,8 @@ class Run:
     # Hashes all that shapes the records, the sources aside. Runs that share it can finish each other's work.
     fingerprint: str
     appending: bool
+    launch: str = ""  # unique to this launch, and shared by the runner's retries of its steps
+    base: str | None = None  # the launch that made the standing dataset; None where there was none
 
     @staticmethod
     def of(pipeline: beam.Pipeline, settings: DatasetSettings) -> "Run":
@@ -60,21 +71,69 @@ class Run:
 
     def unit_name(self, *identity: Any) -> str:
         """Names a unit by all else that shapes its records: its files, region, labels and split, as JSON values."""
-        return digest(self.fingerprint, *identity)
+        return self.name(digest(self.fingerprint, *identity))
+
+    def name(self, unique: str) -> str:
+        """For a file. The generation tells a sweep whether the file's run can still commit."""
+        return f"{self.generation}_{unique}"
 
     def path(self, *names: str) -> str:
-        return storage.join(self.folder, *names)
+        """Raises UsageError for a path that leads out of the folder."""
+        path = storage.join(self.folder, *names)
+        if not all(map(stays_inside, names)) or not (storage.is_remote(path) or _lies_in(self.folder, path)):
+            raise UsageError(
+                f"{os.path.dirname(path)} leads out of {self.folder} through a link, and a job changes nothing outside "
+                "its --output. Replace the link with the folder itself, or use another --output."
+            )
+        return path
 
     def work_path(self, *names: str) -> str:
         return self.path(WORK_FOLDER, self.fingerprint, *names)
 
+    def launch_path(self, *names: str) -> str:
+        """For work that holds only for this launch's inputs, unlike a unit's."""
+        return self.work_path("launches", self.launch, *names)
+
+    def builds_on(self, standing: Manifest | None) -> bool:
+        """Whether the folder's dataset is still the one that this run found."""
+        found = (standing.generation + 1, standing.launch) if standing else (0, None)
+        return found == (self.generation, self.base)
+
+    def overtaken(self) -> UsageError:
+        return UsageError(
+            f"Another job finished a dataset in {self.folder} while this one ran, so this one's records were not "
+            "added. Run it again with --mode=append, or give each job its own --output."
+        )
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Turns a second job away at once, on a disk. Elsewhere the commit does so, after that job's work."""
+        with ExitStack() as held:
+            try:
+                if not storage.is_remote(self.folder):
+                    # Unlike flock's, this lock does not pass to forked workers, which may outlive a killed launcher.
+                    held.enter_context(locked(self.path(JOB_LOCK), lambda file: fcntl.lockf(file, _AT_ONCE)))
+            except BlockingIOError:
+                raise UsageError(
+                    f"Another job is writing to {self.folder}. Wait for it and use --mode=append, or give each job "
+                    "its own --output."
+                ) from None
+            yield
+
     def note(self, topic: str, facts: Mapping[str, Any]) -> None:
         """Leaves facts for dataset.json. The sentences under `notes` also reach the summary and the report."""
-        storage.write_bytes(self.work_path("facts", f"{topic}.json"), json.dumps(facts).encode())
+        storage.write_bytes(self.launch_path("facts", f"{topic}.json"), json.dumps(facts).encode())
+
+    def note_link(self, link: Link) -> None:
+        """Leaves the dataset's link for the commit."""
+        link.write(self.launch_path("link.json"))
+
+    def noted_link(self) -> Link | None:
+        return Link.read(path) if storage.stat(path := self.launch_path("link.json")) else None
 
     def noted(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"notes": []}
-        for file in sorted(storage.walk(self.work_path("facts"))):
+        for file in sorted(storage.walk(self.launch_path("facts"))):
             if file.path.endswith(".json"):
                 topic = json.loads(storage.read_bytes(file.path))
                 facts |= topic | {"notes": facts["notes"] + topic.get("notes", [])}
@@ -83,6 +142,11 @@ class Run:
 
 def digest(*values: Any) -> str:
     return hashlib.blake2b(json.dumps(values, sort_keys=True).encode(), digest_size=10).hexdigest()
+
+
+def _lies_in(folder: str, path: str) -> bool:
+    """A link in the file's own place does no harm, since writing and deleting act on the link."""
+    return Path(os.path.realpath(os.path.dirname(path))).is_relative_to(os.path.realpath(folder))
 
 
 def _start(settings: DatasetSettings, output: str) -> Run:
@@ -98,9 +162,11 @@ def _start(settings: DatasetSettings, output: str) -> Run:
     generation = standing.generation + 1 if standing else 0
     # Unnamed custom steps may have changed since the last attempt, so their work is never reused.
     recipe = settings.recipe_version or uuid.uuid4().hex
-    fingerprint = digest(settings.values("records", "remedy"), _code_version(), generation, recipe)
+    base = standing.launch if standing else None
+    fingerprint = f"{generation}_{digest(settings.values('records', 'remedy'), _code_version(), recipe)}"
     folder = tempfile.mkdtemp(prefix="microtome-plan-") if settings.plan_only else output
-    run = Run(settings, folder, generation, fingerprint, appending=standing is not None and settings.mode == "append")
+    appending = standing is not None and settings.mode == "append"
+    run = Run(settings, folder, generation, fingerprint, appending, uuid.uuid4().hex[:20], base)
     try:
         storage.write_bytes(run.path(MARKER), b"This folder holds a Microtome dataset, or part of one.\n")
     except (PermissionError, NotADirectoryError) as error:
@@ -112,7 +178,9 @@ def _check_is_ours(output: str) -> None:
     if storage.stat(output):
         raise UsageError(f"--output: {output} is a file. Name a new or empty folder.")
     if storage.stat(storage.join(output, MARKER)) is None:
-        for file in storage.walk(output):
+        for file in storage.walk_within(output):
+            if file.path == storage.join(output, "lost+found") or storage.stat(storage.join(output, MARKER)):
+                continue  # a disk's own folder; or another job has just claimed this one
             if not file.path.startswith(storage.join(output, MARKER)):  # all that an early kill may leave
                 raise UsageError(
                     f"--output: {output} holds files that Microtome did not write, such as {file.path}. "
@@ -127,10 +195,13 @@ def _check_appendable(settings: DatasetSettings, standing: Manifest, output: str
         raise UsageError(
             f"{output} holds {standing.kind}, so {settings.kind} cannot be appended. Use another --output."
         )
+    declared = declarations(type(settings))
     changes = [
-        f"--{name} was {standing.settings.get(name)!r} and is now {value!r}"
+        f"--{name} was {stored!r} and is now {value!r}"
         for name, value in settings.values("records").items()
-        if standing.settings.get(name, value) != value
+        if (stored := standing.settings.get(name, value)) != value
+        # Annotations, masks and a stain target may have moved along with the scans.
+        and not (declared[name].is_path(stored) and declared[name].is_path(value))
     ]
     if changes:
         raise UsageError(

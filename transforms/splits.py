@@ -7,9 +7,10 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 from imaging_io.errors import UsageError
+from imaging_io.link import Link
 from transforms.label_settings import TRAIN, UNLABELLED
 
 _Bin = TypeVar("_Bin", str, int)
@@ -52,7 +53,7 @@ class Assignment(NamedTuple):
 
 
 def group_key(kind: str, identifier: str) -> str:
-    """An opaque key that is the same in every run, and for ids that differ only in letter case, spaces, - or _."""
+    """A hash that is the same in every run, and for ids that differ only in letter case, spaces, - or _."""
     folded = unicodedata.normalize("NFKC", identifier).casefold()
     plain = "".join(folded.split()).replace("_", "-")
     plain = re.sub(r"^0*(\d+)(\.0+)?$", r"\1", plain)  # spreadsheets make 7 or 7.0 of 007
@@ -65,11 +66,11 @@ def draw(seed: int, purpose: str, identifier: str) -> int:
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())
 
 
-def with_aliases(earlier: Mapping[str, Placement], facts: Mapping[str, Any]) -> dict[str, Placement]:
-    """A dataset's placements by group, and by the other keys that its facts remember."""
+def with_aliases(earlier: Mapping[str, Placement], link: Link) -> dict[str, Placement]:
+    """A dataset's placements by group, and by the other keys that its link remembers."""
     # An alias names one group, which may have no records while another of the same site has.
-    ties = [(tie, group) for group, ties in facts.get("group_ties", {}).items() for tie in ties]
-    aliases = [*facts.get("group_aliases", {}).items(), *ties]
+    ties = [(tie, group) for group, ties in link.ties.items() for tie in ties]
+    aliases = [*link.aliases.items(), *ties]
     return {key: Alias.of(group, earlier) for key, group in aliases if group in earlier} | dict(earlier)
 
 

@@ -5,7 +5,7 @@ Beam is imported only for a URL. Disk and network faults surface as StorageError
 
 import os
 import posixpath
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, BinaryIO
@@ -28,7 +28,9 @@ __all__ = [
     "read_into",
     "read_ranges",
     "stat",
+    "swap",
     "walk",
+    "walk_within",
     "write_bytes",
 ]
 
@@ -60,14 +62,22 @@ def stat(path: str) -> FileInfo | None:
     return _backend(path).stat(path)
 
 
-def walk(folder: str) -> Iterator[FileInfo]:
-    """Every file below a folder, in no order. Nothing for a folder that does not exist."""
-    return _backend(folder).walk(folder)
+def walk(folder: str, enters: Callable[[str], bool] = lambda _: True) -> Iterator[FileInfo]:
+    """Every file below a folder, in no order. Nothing for a folder that does not exist.
+
+    A disk also gives what it cannot list as a file, with its `obstacle`: a folder that `enters` declines is one.
+    """
+    return remote.walk(folder) if is_remote(folder) else local.walk(folder, enters)
+
+
+def walk_within(folder: str) -> Iterator[FileInfo]:
+    """As `walk`, but a link to a folder is not followed. For a folder whose files may be deleted."""
+    return walk(folder, lambda path: not os.path.islink(path))
 
 
 def files_at(path: str) -> Iterator[FileInfo]:
     """The file of that name, or every file below the folder."""
-    return iter([file]) if (file := stat(path)) else walk(path)
+    return iter([file]) if (file := stat(path)) else (file for file in walk(path) if not file.obstacle)
 
 
 def open_read(path: str) -> BinaryIO:
@@ -91,14 +101,22 @@ def read_into(path: str, targets: Sequence[tuple[int, memoryview]]) -> list[memo
     return _backend(path).read_into(path, targets)
 
 
-def create(path: str) -> AbstractContextManager[BinaryIO]:
-    """A stream whose file appears whole when the block ends, or not at all. Makes the folders."""
-    return _backend(path).create(path)
+def create(path: str, private: bool = False) -> AbstractContextManager[BinaryIO]:
+    """A stream whose file appears whole when the block ends, or not at all. Makes the folders.
+
+    On a disk, only its owner can read a `private` file. An object store goes by the bucket's own rules.
+    """
+    return remote.create(path) if is_remote(path) else local.create(path, private)
 
 
-def write_bytes(path: str, data: bytes) -> None:
-    with create(path) as stream:
+def write_bytes(path: str, data: bytes, private: bool = False) -> None:
+    with create(path, private) as stream:
         stream.write(data)
+
+
+def swap(path: str, expected: bytes | None, data: bytes, lock_path: str) -> bool:
+    """Writes a file only if it holds what is expected, or is absent for None. Of two writers, one gets False."""
+    return remote.swap(path, expected, data) if is_remote(path) else local.swap(path, expected, data, lock_path)
 
 
 def delete(paths: Iterable[str]) -> None:

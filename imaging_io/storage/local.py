@@ -1,15 +1,18 @@
 """The local disk. `imaging_io.storage` documents each function."""
 
+import errno
+import fcntl
 import os
 import uuid
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from stat import S_ISREG
 from typing import BinaryIO, NamedTuple
 
 TEMPORARY_SUFFIX = ".partial"
+FORBIDDEN, NOT_A_FILE, CIRCLE, PASSED_OVER = "forbidden", "not a file", "circle", "passed over"
 
 _WRITE_BYTES = 2**20  # the kernel takes half as long over these as over a record at a time
 _LARGE_BYTES = 2**19
@@ -21,27 +24,50 @@ class FileInfo(NamedTuple):
     size: int
     modified: float
     checksum: str = ""  # an object store's own
+    obstacle: str = ""  # what a listing met in place of a file: FORBIDDEN, NOT_A_FILE, CIRCLE or PASSED_OVER
 
 
 def stat(path: str) -> FileInfo | None:
     try:
         found = os.stat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        # A dangling link is still an input that must be accounted for.
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            raise
+        # A link that leads nowhere is still an input that must be accounted for.
         return FileInfo(path, 0, 0.0) if os.path.islink(path) else None
     return FileInfo(path, found.st_size, found.st_mtime) if S_ISREG(found.st_mode) else None
 
 
-def walk(folder: str, _ancestors: frozenset[str] = frozenset()) -> Iterator[FileInfo]:
+def walk(folder: str, enters: Callable[[str], bool], _ancestors: frozenset[str] = frozenset()) -> Iterator[FileInfo]:
     real = os.path.realpath(folder)
-    if real in _ancestors or not os.path.isdir(folder):  # links are followed, but not round in a circle
+    if real in _ancestors:
+        yield FileInfo(folder, 0, 0.0, obstacle=CIRCLE)
         return
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.is_dir():
-                yield from walk(entry.path, _ancestors | {real})
-            elif found := stat(entry.path):
-                yield found
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                yield from _walk_entry(entry, enters, _ancestors | {real})
+    except PermissionError:
+        yield FileInfo(folder, 0, 0.0, obstacle=FORBIDDEN)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+
+
+def _walk_entry(
+    entry: os.DirEntry[str], enters: Callable[[str], bool], ancestors: frozenset[str]
+) -> Iterator[FileInfo]:
+    try:
+        file = stat(entry.path)
+    except PermissionError:
+        file = FileInfo(entry.path, 0, 0.0, obstacle=FORBIDDEN)
+    if file:
+        yield file
+    elif not entry.is_dir():
+        yield from [FileInfo(entry.path, 0, 0.0, obstacle=NOT_A_FILE)] if os.path.lexists(entry.path) else []
+    elif enters(entry.path):
+        yield from walk(entry.path, enters, ancestors)
+    else:
+        yield FileInfo(entry.path, 0, 0.0, obstacle=PASSED_OVER)
 
 
 def open_read(path: str) -> BinaryIO:
@@ -68,17 +94,46 @@ def read_into(path: str, targets: Sequence[tuple[int, memoryview]]) -> list[memo
 
 
 @contextmanager
-def create(path: str) -> Iterator[BinaryIO]:
+def create(path: str, private: bool = False) -> Iterator[BinaryIO]:
     os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
     temporary = f"{path}.{uuid.uuid4().hex[:8]}{TEMPORARY_SUFFIX}"
     try:
-        with open(temporary, "wb", _WRITE_BYTES) as stream:
+        with open(temporary, "wb", _WRITE_BYTES, opener=_open_private if private else None) as stream:
             yield stream
         os.replace(temporary, path)
     except BaseException:
         delete([temporary])
         raise
     _spare_page_cache(path)
+
+
+def _open_private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def swap(path: str, expected: bytes | None, data: bytes, lock_path: str) -> bool:
+    with locked(lock_path, lambda lock: fcntl.flock(lock, fcntl.LOCK_EX)):
+        if (read_bytes(path) if stat(path) else None) != expected:
+            return False
+        with create(path) as stream:
+            stream.write(data)
+        return True
+
+
+@contextmanager
+def locked(path: str, take: Callable[[int], object]) -> Iterator[None]:
+    """Holds the lock that `take` puts on a file. The system lifts it when the process ends, however that happens."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    try:
+        try:
+            take(lock)
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # a filesystem with no locks
+                raise
+        yield
+    finally:
+        os.close(lock)
 
 
 def _spare_page_cache(path: str) -> None:

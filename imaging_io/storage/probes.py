@@ -69,7 +69,11 @@ class _ProbedStream(io.BufferedIOBase):
     def read(self, size: int | None = -1) -> bytes:
         offset = self._stream.tell()
         data = self._stream.read(-1 if size is None else size)
-        note_reads(self.name, [(offset, len(data))], [data])
+        taken = (_taken.get() or {}).get(self.name)
+        if taken and (last := taken[-1]).offset + last.length == offset and last.length + len(data) <= SHORT_BYTES:
+            taken[-1] = Probe(last.offset, last.length + len(data), crc32c(data, last.crc))  # parsers read in crumbs
+        else:
+            note_reads(self.name, [(offset, len(data))], [data])
         return data
 
     def seek(self, *where: Any) -> int:

@@ -177,6 +177,28 @@ def create(path: str) -> Iterator[BinaryIO]:
             _request("write", path, upload)
 
 
+def swap(path: str, expected: bytes | None, data: bytes) -> bool:
+    def held() -> bytes | None:
+        return read_bytes(path) if stat(path) else None
+
+    def write(store: stores.Store) -> None:
+        try:
+            store.upload_if(path, data, revision)
+        except Exception as error:
+            if store.status(error) != stores.PRECONDITION_FAILED:
+                raise
+
+    # The revision first: if the object is then as expected, the write can only replace that very object.
+    try:
+        revision = _request("read", path, lambda store: store.revision(path))
+    except FileNotFoundError:
+        revision = None
+    if held() != expected:
+        return False
+    _request("write", path, write)
+    return held() == data  # the store's answer would not do, since a retry fails on the write whose reply was lost
+
+
 def delete(paths: Sequence[str]) -> None:
     def delete_one(path: str) -> None:
         with suppress(FileNotFoundError):

@@ -5,6 +5,7 @@ directly, through clients set up from the same pipeline options. Every other sch
 """
 
 import glob
+import io
 import os
 import shutil
 import uuid
@@ -15,7 +16,9 @@ from imaging_io.errors import UsageError
 from imaging_io.storage.local import TEMPORARY_SUFFIX, FileInfo
 
 CONNECT_SECONDS, READ_SECONDS = 10, 60
-NOT_FOUND, PAST_THE_END, UNAVAILABLE = 404, 416, 503
+NOT_FOUND, PRECONDITION_FAILED, PAST_THE_END, NOT_IMPLEMENTED, UNAVAILABLE = 404, 412, 416, 501, 503
+# S3 reports a stalled or garbled upload, and two conditional ones at once, as the client's fault.
+_S3_TRY_AGAIN = ("RequestTimeout", "BadDigest", "IncompleteBody", "ConditionalRequestConflict")
 
 
 class Store(Protocol):
@@ -27,6 +30,12 @@ class Store(Protocol):
 
     def upload(self, path: str, stream: BinaryIO, size: int) -> None:
         """Publishes the whole object or nothing."""
+
+    def revision(self, path: str) -> Any:
+        """What `upload_if` knows the object as it is now by."""
+
+    def upload_if(self, path: str, data: bytes, revision: Any) -> None:
+        """Fails with PRECONDITION_FAILED unless the object has this revision, or is absent for None."""
 
     def delete(self, path: str) -> None: ...
 
@@ -76,19 +85,20 @@ class _S3Store:
         return dict(zip(("Bucket", "Key"), _bucket_and_key(path), strict=True))
 
     @staticmethod
-    def _info(path: str, size: int, modified: Any) -> FileInfo:
+    def _info(path: str, size: int, modified: Any, etag: str) -> FileInfo:
         # A listing may give milliseconds, but a header never does, and the two must agree.
-        return FileInfo(path, size, modified.replace(microsecond=0).timestamp())
+        return FileInfo(path, size, modified.replace(microsecond=0).timestamp(), f"etag:{etag}")
 
     def stat(self, path: str) -> FileInfo:
         found = self._client.head_object(**self._object(path))
-        return self._info(path, found["ContentLength"], found["LastModified"])
+        return self._info(path, found["ContentLength"], found["LastModified"], found["ETag"])
 
     def list_page(self, prefix: str, token: str | None) -> tuple[Sequence[FileInfo], str | None]:
         bucket, key = _bucket_and_key(prefix)
         page = self._client.list_objects_v2(Bucket=bucket, Prefix=key, **{"ContinuationToken": token} if token else {})
         files = [
-            self._info(f"s3://{bucket}/{o['Key']}", o["Size"], o["LastModified"]) for o in page.get("Contents", ())
+            self._info(f"s3://{bucket}/{o['Key']}", o["Size"], o["LastModified"], o["ETag"])
+            for o in page.get("Contents", ())
         ]
         return files, page.get("NextContinuationToken")
 
@@ -103,6 +113,18 @@ class _S3Store:
         config = TransferConfig(multipart_threshold=1 << 30, multipart_chunksize=64 << 20, use_threads=False)
         self._client.upload_fileobj(stream, *_bucket_and_key(path), Config=config)
 
+    def revision(self, path: str) -> str:
+        return self._client.head_object(**self._object(path))["ETag"]
+
+    def upload_if(self, path: str, data: bytes, revision: str | None) -> None:
+        condition = {"IfMatch": revision} if revision else {"IfNoneMatch": "*"}
+        try:
+            self._client.put_object(**self._object(path), Body=data, **condition)
+        except Exception as error:
+            if self.status(error) != NOT_IMPLEMENTED:  # as some other makers' stores answer
+                raise
+            self._client.put_object(**self._object(path), Body=data)
+
     def delete(self, path: str) -> None:
         self._client.delete_object(**self._object(path))
 
@@ -111,8 +133,7 @@ class _S3Store:
         from botocore import exceptions as boto
 
         if isinstance(error, boto.ClientError):
-            # S3 reports a stalled or garbled upload as the client's fault.
-            if error.response.get("Error", {}).get("Code") in ("RequestTimeout", "BadDigest", "IncompleteBody"):
+            if error.response.get("Error", {}).get("Code") in _S3_TRY_AGAIN:
                 return UNAVAILABLE
             return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         lost = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError, boto.FlexibleChecksumError)
@@ -133,16 +154,24 @@ class _GcsStore:
         bucket, key = _bucket_and_key(path)
         return self._client.bucket(bucket).blob(key)
 
-    def stat(self, path: str) -> FileInfo:
+    def _loaded(self, path: str) -> Any:
         blob = self._blob(path)
         blob.reload(**self._once)
-        return FileInfo(path, blob.size, blob.updated.timestamp())
+        return blob
+
+    @staticmethod
+    def _info(path: str, blob: Any) -> FileInfo:
+        # Not `updated`, which a lifecycle rule or a change of metadata moves too.
+        return FileInfo(path, blob.size, blob.time_created.timestamp(), f"crc32c:{blob.crc32c}" if blob.crc32c else "")
+
+    def stat(self, path: str) -> FileInfo:
+        return self._info(path, self._loaded(path))
 
     def list_page(self, prefix: str, token: str | None) -> tuple[Sequence[FileInfo], str | None]:
         bucket, key = _bucket_and_key(prefix)
-        fields = "items(name,size,updated),nextPageToken"
+        fields = "items(name,size,timeCreated,crc32c),nextPageToken"
         listing = self._client.list_blobs(bucket, prefix=key, page_token=token, fields=fields, **self._once)
-        files = [FileInfo(f"gs://{bucket}/{b.name}", b.size, b.updated.timestamp()) for b in next(listing.pages)]
+        files = [self._info(f"gs://{bucket}/{blob.name}", blob) for blob in next(listing.pages)]
         return files, listing.next_page_token
 
     def read(self, path: str, start: int, stop: int | None) -> bytes:
@@ -152,6 +181,12 @@ class _GcsStore:
 
     def upload(self, path: str, stream: BinaryIO, size: int) -> None:
         self._blob(path).upload_from_file(stream, size=size, **self._once)
+
+    def revision(self, path: str) -> int:
+        return self._loaded(path).generation
+
+    def upload_if(self, path: str, data: bytes, revision: int | None) -> None:
+        self._blob(path).upload_from_string(data, "application/json", if_generation_match=revision or 0, **self._once)
 
     def delete(self, path: str) -> None:
         self._blob(path).delete(**self._once)
@@ -217,6 +252,12 @@ class _BeamStore:
         if self._system.scheme() == "hdfs" and self._system.exists(path):  # its rename does not replace
             self._system.delete([path])
         self._system.rename([temporary], [path])
+
+    def revision(self, path: str) -> None:
+        """Beam's filesystems have no conditional write."""
+
+    def upload_if(self, path: str, data: bytes, revision: None) -> None:
+        self.upload(path, io.BytesIO(data), len(data))
 
     def delete(self, path: str) -> None:
         self._require(path)

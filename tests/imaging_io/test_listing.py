@@ -70,4 +70,12 @@ def test_one_entry_that_matches_nothing_is_an_error(folder):
 
 def test_a_circle_of_links_ends(folder):
     (folder / "old" / "up").symlink_to(folder)
-    assert listed(folder, "in") == sorted(NAMES)
+    assert listed(folder, "in") == sorted([*NAMES, "old/up"])
+
+
+@pytest.mark.parametrize(("entry", "exclude"), [("in", ["old"]), ("in/*.svs", [])])
+def test_a_folder_that_cannot_matter_is_not_entered(folder, monkeypatch, entry, exclude):
+    entered, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: (entered.append(path), scandir(path))[1])
+    assert list_files([str(folder.parent / entry)], exclude)
+    assert str(folder) in entered and str(folder / "old") not in entered

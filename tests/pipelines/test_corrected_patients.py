@@ -67,7 +67,7 @@ def by_row_number(tmp_path):
     cohort, table = Slides(tmp_path), tmp_path / "labels.csv"
 
     def run(names, patients):
-        paths = [write_svs(cohort.scans / f"{name}.svs", picture(256, 256)) for name in names]
+        paths = [write_svs(cohort.scans / f"{name}.svs", picture(256, 256, seed=int(name, 16))) for name in names]
         table.write_text("patient,grade\n" + "".join(f"{patient},1\n" for patient in patients))
         flags = "--splits=train=0.5,test=0.5", "--mode=append", "--label_key=row_number"
         cohort.run(f"--labels_csv={table}", *flags)

@@ -98,7 +98,7 @@ def test_the_mean_is_the_train_splits_and_an_append_keeps_it(tmp_path):
 def test_append_adds_only_new_and_mended_files(tmp_path):
     first = write_series(tmp_path / "in", 1)
     write_series(tmp_path / "in", 2, RescaleSlope=None)
-    elsewhere = write_series(tmp_path / "gone", 4)
+    write_series(tmp_path / "gone", 4)
     whole = first[1].read_bytes()
     first[1].write_bytes(whole[:-9])
     before = run_job(dicom, tmp_path / "out", 3, input=[tmp_path / "in", tmp_path / "gone"], neighbors=1)
@@ -107,7 +107,7 @@ def test_append_adds_only_new_and_mended_files(tmp_path):
     first[1].write_bytes(whole)
     write_series(tmp_path / "in", 3)
     shutil.copy(first[0], tmp_path / "in" / "a copy")
-    shutil.copy(elsewhere[0], tmp_path / "in" / "a stray")
+    write_series(tmp_path / "late", 4, slices=5)[4].rename(tmp_path / "in" / "a stray")
     flags = {"input": tmp_path / "in", "neighbors": 1, "mode": "append"}
     after = run_job(dicom, tmp_path / "out", 3, assume_rescale="1,-1024", **flags)
     assert {name: verdict for name, verdict in after.verdicts.items() if verdict[0] != "ok"} == {
@@ -120,7 +120,7 @@ def test_append_adds_only_new_and_mended_files(tmp_path):
     assert np.array_equal(records["1.3.1.2"]["image"], np.dstack([noise(101 + n) - 1024 for n in range(3)]))
     assert [path.stat().st_mtime_ns == written for path, written in shards.items() if path.exists()] == [True]
 
-    first[2].write_bytes(first[2].read_bytes())
+    first[2].write_bytes(first[2].read_bytes()[:-2] + b"..")
     run_job(dicom, tmp_path / "out", 2, **flags)
 
 

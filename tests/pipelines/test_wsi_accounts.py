@@ -169,11 +169,11 @@ def test_append_refuses_what_would_change_or_repeat_records(slides, tmp_path, ca
     before = out.manifest
     run_job(wsi, out.folder, expect=2, input=slides, mpp=1, **flags)
     assert "--mpp was 0.5 and is now 1.0" in capsys.readouterr().err
-    run_job(wsi, out.folder, expect=2, input=shutil.copytree(slides, tmp_path / "moved"), **flags)
+    run_job(wsi, out.folder, expect=2, input=[slides, shutil.copytree(slides, tmp_path / "again")], **flags)
     assert "both have the slide id" in capsys.readouterr().err
     table.write_text("slide,grade\na,3\nb,2\nc,1\n")
     run_job(wsi, out.folder, expect=2, input=slides, **flags)
-    assert "its labels have changed" in capsys.readouterr().err
+    assert "its labels differ" in capsys.readouterr().err
     assert out.manifest == before
 
 

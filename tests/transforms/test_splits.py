@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from imaging_io.errors import UsageError
+from imaging_io.link import Link
 from transforms.splits import Member, Placement, assign, group_key, with_aliases
 
 SHARES = {"train": 0.7, "validation": 0.1, "test": 0.2}
@@ -80,7 +81,7 @@ def test_an_append_moves_nobody_and_keeps_the_shares(old, new, listed_again, see
 def test_an_append_knows_a_site_again_from_the_facts():
     sites = [(group_key("site", str(number)),) for number in range(10)]
     first = assign([member(number, ties=site) for number, site in enumerate(sites)], SHARES)
-    earlier = with_aliases(first.placements, {"group_aliases": first.aliases})
+    earlier = with_aliases(first.placements, Link(aliases=first.aliases))
     later = [member(50 + number, ties=site) for number, site in enumerate(sites)]
     assert places(later, SHARES, earlier=earlier) == [first.placements[group] for group in first.groups]
 

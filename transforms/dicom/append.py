@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from imaging_io.errors import SourceError
 from transforms.batch import Outcome, Stamp
+from transforms.dicom.content import file_stamp
 from transforms.dicom.records import Record, Stacks
-from transforms.dicom.series import Series
-from transforms.earlier import stamp
+from transforms.dicom.series import Series, study_key
+from transforms.run import digest
 
 _PART_LISTED = SourceError(
     "series_in_dataset",
@@ -37,7 +38,7 @@ def choose_records(
     neighbors: int,
 ) -> ToDo:
     stacks = series.stacks
-    done = {path: old for path, old in series.settled.items() if path in stamps and old.is_done(path, stamps[path])}
+    done = {path: old for path, old in series.settled.items() if path in stamps and old.has_labels(path, stamps[path])}
     stored = {path: old for path, old in done.items() if old.in_dataset}
     if not (new := stamps.keys() - done.keys()):
         return ToDo([], [], [])
@@ -60,23 +61,26 @@ def choose_records(
     # A file is not skipped if some of its frames give a record.
     left_out = [outcome for outcome in stopped if outcome.status == "failed" or outcome.source not in added]
 
-    moved = any(old.stamp.place != stamps[path].place for path, old in stored.items())
+    shifted = any(old.stamp.context != stamps[path].context for path, old in stored.items())
     beside_stored = (record for record in records if not stored.keys().isdisjoint(record.paths(stacks)))
-    is_stale = moved or any(not added.isdisjoint(record.paths(stacks, neighbors)) for record in beside_stored)
+    is_stale = shifted or any(not added.isdisjoint(record.paths(stacks, neighbors)) for record in beside_stored)
     return ToDo([r for r in wanted if not is_held(r)], held if is_stale and not obstacle else [], left_out)
 
 
 def stamp_files(
     series: Series, records: Sequence[Record], labels_of: Mapping[str, dict[str, Any]], neighbors: int
 ) -> dict[str, Stamp]:
-    """A file's place is all that the rest of its series contributes to its records."""
-    places = defaultdict(list)
+    """A file's context is all that the rest of its series contributes to its records."""
+    contexts = defaultdict(list)
     for record in records:
         frames = record.frames(series.stacks, neighbors).values()
-        shown = [frame.instance.file for frame in frames] if neighbors else len(frames)
+        shown = [(f.instance.header.crc, f.instance.file.size, f.number) for f in frames] if neighbors else len(frames)
         for path in record.paths(series.stacks):
-            places[path].append((record.id, record.stack, record.level, shown))
-    return {path: stamp(f.instance.file, labels_of[path], place=places[path]) for path, f in series.files().items()}
+            contexts[path].append((record.id, record.stack, record.level, shown))
+    return {
+        path: file_stamp(frame.instance, study_key(frame), digest(labels_of[path]), digest(contexts[path]))
+        for path, frame in series.files().items()
+    }
 
 
 def note_frames(stamps: Mapping[str, Stamp], stacks: Stacks, records: Iterable[Record]) -> dict[str, Stamp]:

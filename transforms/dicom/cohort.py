@@ -23,7 +23,7 @@ from transforms.labels import Labels
 from transforms.packed import Packed
 from transforms.placements import placements
 from transforms.records import COMMON_FEATURES
-from transforms.run import Run
+from transforms.run import Run, digest
 
 _RSNA_COLUMN, _RSNA_FEATURE = "pe_present_on_image", "label"
 _FRAMES_PER_PART = 50_000
@@ -33,6 +33,7 @@ _Uids = tuple[str | None, str]  # of a study, and of a series
 class _Summary(NamedTuple):
     key: str
     uids: _Uids
+    first_sop_uid: str
     frames: int
     is_pending: bool  # has files that no earlier run dealt with
     held: int | Fraction  # records that the dataset has from these files
@@ -126,6 +127,7 @@ def summarise(run: Run, packed: Packed[Series], labels: Labels, key: Key | None)
     yield _Summary(
         series.key,
         (ids["study"], series_uid),
+        min(frame.instance.sop_uid for frame in files.values()),
         sum(map(len, series.stacks)),
         bool(files.keys() - series.settled),
         sum(earlier.records for path, earlier in series.settled.items() if path in files),
@@ -143,12 +145,13 @@ def settle(run: Run, found: Sequence[_Summary | None], labels: Labels, key: Key 
         )
     if not summaries:
         run.note("cohort", {"notes": ["No image was taken. sources.csv says why, and which flag would take them."]})
+        run.note_link(earlier.link)
         yield Cohort({}, None, {})
         return
     joined = SeriesLabels(settings, table, key) if table and key else None
     subjects = [summary.subject for summary in summaries]
     join = joined.join if joined else None
-    seats, features, facts = seat_subjects(subjects, join, settings, placements(earlier, join, settings))
+    seats, features, facts, link = seat_subjects(subjects, join, settings, placements(earlier, join, settings))
     features |= joined.preset_features() if joined else {}
     if key and settings.unit == "volume" and _is_per_slice(key, subjects):
         features = {name: replace(f, shape=(None,)) if f.label else f for name, f in features.items()}
@@ -157,6 +160,11 @@ def settle(run: Run, found: Sequence[_Summary | None], labels: Labels, key: Key 
     beyond = set(pending[settings.limit :] if settings.limit else ())
     facts["notes"] += [f"--limit took {settings.limit:,} series."] if beyond else []
     run.note("cohort", facts)
+    link = earlier.link.updated(link).naming(
+        (one.uids[1], seat.group) for one, seat in zip(summaries, seats, strict=True)
+    )
+    run.note_link(link)
+    seats = [seat._replace(group=link.groups[seat.group], block="") for seat in seats]
 
     unlisted: dict[Any, int | Fraction] = defaultdict(int, earlier.count_records("study_uid", "series_uid"))
     names = _series_names(summaries, unlisted)
@@ -176,7 +184,12 @@ def _series_names(summaries: Sequence[_Summary], held: Iterable[_Uids]) -> list[
     """Careless anonymisers give many series one UID, which must not give their records one id."""
     listed = [summary.uids for summary in summaries]
     owners = Counter(uid for _, uid in [*listed, *set(held).difference(listed)])
-    return [uid if owners[uid] == 1 else f"{uid}-{s.key[:8]}" for s, (_, uid) in zip(summaries, listed, strict=True)]
+    seen, names = Counter[tuple[_Uids, str]](), dict[str, str]()
+    for one in sorted(summaries, key=lambda one: not one.held):  # the stored ones first, to keep their names
+        seen[mark := (one.uids, one.first_sop_uid)] += 1
+        uid = one.uids[1]
+        names[one.key] = uid if owners[uid] == 1 else f"{uid}-{digest(mark, seen[mark])[:8]}"
+    return [names[one.key] for one in summaries]
 
 
 def _is_per_slice(key: Key, subjects: Sequence[Subject]) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
@@ -20,9 +20,11 @@ from imaging_io.dicom.series import stacks
 from imaging_io.errors import SourceError
 from imaging_io.guard import working_on
 from imaging_io.labels import LabelTable
+from imaging_io.listing import obstacle_error
 from imaging_io.names import find_column
 from imaging_io.storage import FileInfo
 from transforms.batch import Outcome
+from transforms.dicom.content import match_stored, pixel_difference, study_of
 from transforms.dicom.settings import DicomSettings
 from transforms.earlier import Earlier, Settled
 from transforms.labels import Labels
@@ -37,22 +39,23 @@ _REMOTE_READS = 8
 # A trial must not wait for every header of a large archive.
 _TRIAL_FILES_PER_SERIES = 5000
 
-Chunk = list[tuple[FileInfo, Settled | None]]
+Chunk = list[tuple[FileInfo | None, Settled | None]]  # a listed file, an earlier source, or both at one path
 
 
 @dataclass
 class _Found:
-    """What one chunk holds of one series."""
+    """What one chunk holds of one study."""
 
     files: list[list[Frame]] = field(default_factory=list)
     left_out: list[Outcome] = field(default_factory=list)
-    settled: dict[str, Settled] = field(default_factory=dict)
+    at_path: dict[str, Settled] = field(default_factory=dict)
+    elsewhere: list[Settled] = field(default_factory=list)  # earlier sources that may have moved
 
 
 class Series(NamedTuple):
     """The files of one series; or, with no stacks, files that belong to none."""
 
-    key: str
+    key: str  # a hash that includes the patient's id, so never to be stored
     stacks: list[list[Frame]]
     left_out: list[Outcome]
     settled: dict[str, Settled]  # under --mode=append, the files that an earlier run dealt with
@@ -78,14 +81,21 @@ def id_of(frame: Frame, keyword: str) -> str:
     return frame.values[ID_KEYWORDS.index(keyword)]
 
 
+def study_key(frame: Frame) -> str:
+    return _uid_key(id_of(frame, "StudyInstanceUID") or frame.instance.series_uid)
+
+
+_uid_key = functools.lru_cache(maxsize=64)(digest)
+
+
 class ChunkFiles(beam.DoFn):
-    """Keeps neighbouring files together, so that a series crosses the shuffle as a few elements."""
+    """Keeps neighbouring files together, so that a study crosses the shuffle as a few elements."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
 
     def start_bundle(self) -> None:
-        self._earlier = Earlier(self._run)
+        self._unlisted = Earlier(self._run).settled
         self._chunk: Chunk = []
         self._taken, self._folder = 0, ""
 
@@ -95,15 +105,16 @@ class ChunkFiles(beam.DoFn):
             if self._taken >= limit * _TRIAL_FILES_PER_SERIES and folder != self._folder:
                 return
             self._taken, self._folder = self._taken + 1, folder
-        self._chunk.append((file, self._earlier.settled(file.path)))
+        self._chunk.append((file, self._unlisted.pop(file.path, None)))
         if len(self._chunk) == _CHUNK_FILES:
             yield self._chunk
             self._chunk = []
 
     def finish_bundle(self) -> Iterator[Chunk]:
-        if self._chunk:
-            yield GlobalWindows.windowed_value(self._chunk)
-        del self._earlier
+        rest = [*self._chunk, *((None, settled) for settled in self._unlisted.values())]
+        for start in range(0, len(rest), _CHUNK_FILES):
+            yield GlobalWindows.windowed_value(rest[start : start + _CHUNK_FILES])
+        del self._unlisted
 
 
 def try_each(read: Callable[[str], T], paths: Collection[str]) -> dict[str, T | SourceError]:
@@ -127,33 +138,66 @@ def read_headers(run: Run, chunk: Chunk, labels: Labels) -> Iterator[tuple[str, 
     selection = Selection(
         settings.modalities(), settings.filters(), keywords(settings, labels.table()), settings.assume_rescale
     )
-    found: dict[tuple[str, ...], _Found] = defaultdict(_Found)
-    files = {file.path: file for file, _ in chunk}
-    headers = try_each(lambda path: read_header(files[path], selection), files)
+    found: dict[str, _Found] = defaultdict(_Found)
+    files = {file.path: file for file, _ in chunk if file}
+
+    def header(path: str) -> list[Frame]:
+        if files[path].obstacle:
+            raise obstacle_error(files[path])
+        return read_header(files[path], selection)
+
+    headers = try_each(header, files)
     for file, settled in chunk:
-        if isinstance(frames := headers[file.path], SourceError):
-            if settled is None:  # a narrower filter does not undo what the dataset holds
-                found[chunk[0][0].path,].left_out.append(Outcome(file.path).stopped(frames))
+        is_untouched = file and settled and settled.stamp.files[0].is_untouched(file)
+        if settled and not is_untouched:
+            found[study_of(settled.stamp)].elsewhere.append(settled)
+        if file is None:
             continue
-        # With the patient and the study, since careless anonymisers give many series one UID.
-        series = found[
-            frames[0].instance.series_uid, id_of(frames[0], "StudyInstanceUID"), id_of(frames[0], "PatientID")
-        ]
-        series.files.append(frames)
+        if isinstance(frames := headers[file.path], SourceError):
+            # A narrower filter does not undo what the dataset holds.
+            if not (is_untouched or (settled and settled.allows(file.path, settled.stamp.files[0].difference(file)))):
+                found[digest(next(iter(files)))].left_out.append(Outcome(file.path).stopped(frames))
+            continue
+        study = found[study_key(frames[0])]
+        study.files.append(frames)
         if settled:
-            series.settled[file.path] = settled
-    for identity, series in found.items():
-        yield digest(identity), Packed(series)
+            study.at_path[file.path] = settled
+    for key, study in found.items():
+        yield key, Packed(study)
 
 
 def order_series(_: Run, grouped: tuple[str, Iterable[Packed[_Found]]]) -> Iterator[Packed[Series]]:
-    key, parts = grouped[0], [packed.unpack() for packed in grouped[1]]
-    settled = {path: earlier for part in parts for path, earlier in part.settled.items()}
-    # By path, as a bundle may have run twice. Of two copies, the one in the dataset or else the first is kept.
-    by_path = {frames[0].path: frames for part in parts for frames in part.files}
-    files = [by_path[path] for path in sorted(by_path, key=lambda path: (path not in settled, path))]
+    """Gives each series of a study."""
+    parts = [packed.unpack() for packed in grouped[1]]
+    by_path = {frames[0].path: frames for part in parts for frames in part.files}  # a bundle may have run twice
+    settled = _find_settled(by_path, parts)
+    files_of = defaultdict(list)
+    # Of two copies, the one in the dataset or else the first is kept.
+    for path in sorted(by_path, key=lambda path: (path not in settled, path)):
+        first = by_path[path][0]
+        # With the patient and the study, since careless anonymisers give many series one UID.
+        identity = first.instance.series_uid, id_of(first, "StudyInstanceUID"), id_of(first, "PatientID")
+        files_of[identity].append(by_path[path])
+    for identity, files in files_of.items():
+        yield Packed(_series(digest(identity), files, settled))
+    if left_out := [outcome for part in parts for outcome in part.left_out]:
+        yield Packed(Series(grouped[0], [], left_out, {}))
+
+
+def _find_settled(files: Mapping[str, list[Frame]], parts: Sequence[_Found]) -> dict[str, Settled]:
+    at_path = {path: old for part in parts for path, old in part.at_path.items()}
+    elsewhere = [old for part in parts for old in part.elsewhere]
+    if not at_path and not elsewhere:
+        return {}
+    found = match_stored({path: frames[0].instance for path, frames in files.items()}, at_path, elsewhere)
+    differences = try_each(lambda path: pixel_difference(files[path][0].instance, found[path]), found)
+    return {path: old for path, old in found.items() if old.allows(path, str(differences[path] or ""))}
+
+
+def _series(key: str, files: Sequence[list[Frame]], settled: Mapping[str, Settled]) -> Series:
     copies = find_copies(files)
-    left_out = [outcome for part in parts for outcome in part.left_out]
-    left_out += [Outcome(path).stopped(error) for path, error in copies.items() if path not in settled]
+    own = {frames[0].instance.file: settled[frames[0].path] for frames in files if frames[0].path in settled}
+    left_out = [Outcome(path).stopped(error) for path, error in copies.items() if path not in settled]
+    left_out += filter(None, (old.seen_at([file]) for file, old in own.items()))
     ordered = stacks(frame for frames in files if frames[0].path not in copies for frame in frames)
-    yield Packed(Series(key, ordered, left_out, settled))
+    return Series(key, ordered, left_out, {file.path: old for file, old in own.items()})

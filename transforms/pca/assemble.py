@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from imaging_io import storage
 from imaging_io.errors import UsageError
-from imaging_io.listing import list_files
+from imaging_io.listing import list_files, obstacle_error
 from imaging_io.manifest import MANIFEST_NAME, MARKER
 from imaging_io.names import loose
 from transforms.kernels.descriptors import pixel_names
@@ -82,7 +82,10 @@ def _table_files(settings: PCASettings) -> list[str]:
     if all(map(storage.stat, settings.input)):  # so a .txt file is a table here, and not a list of files
         return list(dict.fromkeys(settings.input))
     # Spark leaves _SUCCESS and .crc files beside its parts.
-    paths = [file.path for file in list_files(settings.input, output=settings.output)]
+    files = list_files(settings.input, output=settings.output)
+    if closed := [file.path for file in files if file.obstacle and obstacle_error(file).status == "failed"]:
+        raise UsageError(f"{closed[0]} may not be read. Mend its permissions, or name the tables in --input.")
+    paths = [file.path for file in files if not file.obstacle]
     if tables := [path for path in paths if not posixpath.basename(path).startswith(("_", "."))]:
         return tables
     raise UsageError(f"--input holds no table, only files such as {paths[0]}.")

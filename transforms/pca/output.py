@@ -32,7 +32,7 @@ def check_output(settings: PCASettings) -> None:
     output = settings.output
     if storage.stat(output):
         raise UsageError(f"--output names the file {output}. Name a folder.")
-    names = [file.path[len(output) + 1 :] for file in storage.walk(output)]
+    names = [file.path[len(output) + 1 :] for file in storage.walk_within(output)]
     if foreign := [name for name in names if not _OURS.fullmatch(name) and not name.endswith(".DS_Store")]:
         raise UsageError(f"{output} holds {min(foreign)}, which this job did not write. Name a new or empty folder.")
     if MODEL_NAME in names:
@@ -56,5 +56,5 @@ def withdraw_model(output: str) -> None:
 def sweep(output: str, parts: int) -> None:
     """Deletes our files but the plot and the scores of this many parts."""
     kept = {storage.join(output, PLOT_NAME), *(scores_path(output, number) for number in range(parts))}
-    ours = [file.path for file in storage.walk(output) if _OURS.fullmatch(file.path[len(output) + 1 :])]
+    ours = [file.path for file in storage.walk_within(output) if _OURS.fullmatch(file.path[len(output) + 1 :])]
     storage.delete(path for path in ours if path not in kept)

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from imaging_io.copies import find_copies
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.labels import Join, LabelTable
+from imaging_io.link import Link
 from imaging_io.manifest import Feature, Manifest
 from imaging_io.names import find_column
 from imaging_io.shards import arrow_schema
@@ -49,13 +51,17 @@ class Reseating:
         self,
         chunks: Chunks,
         manifest: Manifest,
+        link: Link,
         features: Mapping[str, Feature],
         table: LabelTable | None,
         settings: RepackSettings,
     ) -> None:
         self._settings = settings
         self._resplits = bool(settings.splits or (table and table.column("split")))
-        self._ties = {} if settings.group_by else manifest.facts.get("group_ties", {})
+        self._ties = {} if settings.group_by else link.ties
+        # Patients who share a scan must share a side too.
+        copies = [sorted(map(link.key_of, groups)) for groups in find_copies(settings.folder, manifest, ["group"])]
+        self._copy_of = {key: keys[0] for keys in copies for key in keys}
         self._old_folds = len(features[FOLD].classes or ()) if FOLD in features and not features[FOLD].label else 0
         # A new table replaces every label, as it would in a new run. Folds are settled along with the splits.
         kept = {name: f for name, f in features.items() if not (table if f.label else name == FOLD and self._old_folds)}
@@ -71,10 +77,13 @@ class Reseating:
         self._table_rows: TableRows = lambda rows: np.full(len(rows), -1)
         if table:
             reserved = [*kept, "image", *([ROW] if settings.row_numbers else [])]
-            self._join, self._table_rows = join_records(table, chunks, manifest, reserved, settings.patient_regex)
+            self._join, self._table_rows = join_records(table, chunks, link, reserved, settings.patient_regex)
         subjects = self._subjects(self._survey(chunks))
-        seats, self._new_features, self.facts = self._seat(subjects)
-        self.facts.setdefault("group_ties", {})  # the input's no longer hold
+        seats, self._new_features, self.facts, new = self._seat(subjects)
+        scans = (one.ids.get("slide") or one.ids.get("series") or "" for one in subjects.values())
+        self.link = Link(link.groups, {**link.aliases, **new.aliases}, new.ties).naming(
+            zip(scans, (seat.group for seat in seats), strict=True)
+        )
         self._seats = dict(zip(subjects, seats, strict=True))
         self.features = kept | self._new_features
         self.unlabelled: dict[str, SourceError] = {}  # by source; filled as rows are rewritten
@@ -134,6 +143,7 @@ class Reseating:
                 group=None if is_unknown else identity.group,
                 classes=None if self._join else seen.classes,
                 ties=self._ties.get(identity.group, ()),
+                copy_of=self._copy_of.get(identity.group),
                 labelled=identity.split != UNLABELLED,
             )
         return subjects
@@ -150,7 +160,7 @@ class Reseating:
         # No new splits were asked for, so each group, as it is now known, is held where its records are.
         grouped = [replace(one, group=seat.group) for one, seat in zip(subjects.values(), seating.seats, strict=True)]
         held = seat_subjects(grouped, self._join, rules, self._old_places(subjects, seating))
-        return held._replace(facts=seating.facts)
+        return held._replace(facts=seating.facts, link=seating.link)
 
     def _old_places(self, subjects: Mapping[_Identity, Subject], seating: Seating) -> dict[str, Placement]:
         places: dict[str, tuple[Placement, str]] = {}
@@ -159,11 +169,15 @@ class Reseating:
                 place = Placement(identity.split, None if self._settings.folds else identity.fold)
                 first, other = places.setdefault(seat.block, (place, subject.name))
                 if first != place:
-                    raise UsageError(
-                        f"{other} and {subject.name} belong to one patient or group, but lie in different splits or "
-                        f"folds of {self._settings.folder}. Pass --splits to draw new ones."
-                    )
+                    raise split_apart(other, subject.name, self._settings.folder)
         return {seat.group: places[seat.block][0] for seat in seating.seats if seat.block in places}
+
+
+def split_apart(one: str, other: str, folder: str) -> UsageError:
+    return UsageError(
+        f"{one} and {other} belong to one patient or group, or hold copies of one scan, but lie in different splits or "
+        f"folds of {folder}. Pass --splits to draw new ones."
+    )
 
 
 def _stands_for_itself(group: str, ids: Mapping[str, str]) -> bool:

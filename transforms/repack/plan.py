@@ -1,5 +1,6 @@
 """Plans a repack in one process that streams the index: each unit is the index rows of one new shard."""
 
+import functools
 import math
 import tempfile
 from collections import Counter
@@ -11,15 +12,19 @@ import numpy as np
 import pyarrow as pa
 
 from imaging_io import storage
+from imaging_io.copies import find_copies
 from imaging_io.errors import SourceError, UsageError
-from imaging_io.index import CHUNK_ROWS, index_chunks
+from imaging_io.index import CHUNK_ROWS, count_records, recoded
+from imaging_io.link import FORMAT_1_FACTS, Link
 from imaging_io.manifest import INDEX_COLUMNS, Feature, Manifest
 from imaging_io.names import find_column
 from imaging_io.shards import SHARD_FORMATS
 from transforms.batch import Batch, Outcome, Unit
+from transforms.copies import placement_columns
 from transforms.label_settings import in_order
 from transforms.labels import Labels
-from transforms.repack.cohort import Reseating
+from transforms.record_join import keyed_chunks
+from transforms.repack.cohort import Reseating, split_apart
 from transforms.repack.pixels import Recoding
 from transforms.repack.settings import ROW, RepackSettings
 from transforms.repack.spill import Spill
@@ -47,16 +52,19 @@ def plan_units(run: Run, labels: Labels, manifest: Manifest, recoding: Recoding)
     if manifest.settings.get("row_numbers"):
         del features[ROW]
 
-    def old_chunks() -> Iterator[pa.Table]:
-        return index_chunks(settings.folder, manifest, CHUNK_ROWS)
-
     regroups = settings.labels_csv or settings.splits or settings.folds or settings.group_by or settings.patient_regex
-    reseating = Reseating(old_chunks, manifest, features, labels.table(), settings) if regroups else None
-    features = reseating.features if reseating else features
+    link = _input_link(settings.folder, manifest, is_needed=bool(regroups))
+    old_chunks = functools.partial(keyed_chunks, settings.folder, manifest, link or Link())
+    reseating = Reseating(old_chunks, manifest, link, features, labels.table(), settings) if link and regroups else None
+    if reseating:
+        features, link = reseating.features, reseating.link
+    elif link and manifest.link is None:
+        link = _upgraded(settings.folder, manifest, link)
 
     def chunks() -> Iterator[pa.Table]:
         for rows in old_chunks():
-            yield (reseating.apply(rows) if reseating else rows).select([*features, *INDEX_COLUMNS])
+            rows = (reseating.apply(rows) if reseating else rows).select([*features, *INDEX_COLUMNS])
+            yield recoded(rows, "group", link.groups.__getitem__) if link else rows
 
     if settings.row_numbers and find_column(ROW, features):
         raise UsageError(f"--row_numbers stores {ROW}, but {settings.folder} has a feature of that name. Leave it out.")
@@ -78,6 +86,27 @@ def plan_units(run: Run, labels: Labels, manifest: Manifest, recoding: Recoding)
     if reseating and reseating.unlabelled:
         yield _stopped(reseating.unlabelled)
     run.note("repack", _facts(settings, manifest, reseating.facts if reseating else {}, done))
+    if link:
+        run.note_link(link)
+
+
+def _input_link(folder: str, manifest: Manifest, is_needed: bool) -> Link | None:
+    try:
+        return Link.of(folder, manifest)
+    except UsageError:
+        if is_needed:
+            raise
+        return None
+
+
+def _upgraded(folder: str, manifest: Manifest, link: Link) -> Link:
+    """For format 1, whose groups are keys, and whose splits may hold copies of one scan."""
+    if (apart := placement_columns(manifest)) and (copies := find_copies(folder, manifest, apart)):
+        source_of = dict(count_records(folder, manifest, ["group", "source"]).keys())
+        one, other = (source_of[group] for group in sorted(copies[0])[:2])
+        raise split_apart(one, other, folder)
+    found = count_records(folder, manifest, ["slide_id", "series_uid", "group"])
+    return link.naming((slide or series or "", key) for slide, series, key in found)
 
 
 def _shards(
@@ -147,9 +176,8 @@ def _facts(settings: RepackSettings, manifest: Manifest, found: Mapping[str, Any
     notes = [f"{records:,} of the {manifest.records():,} records of {settings.folder} are kept."]
     notes += [f"{failed:,} source(s) had already failed in that dataset."] * bool(failed)
     return {
-        **manifest.facts,
+        **{name: fact for name, fact in manifest.facts.items() if name not in FORMAT_1_FACTS},
         **found,
-        "group_aliases": manifest.facts.get("group_aliases", {}) | found.get("group_aliases", {}),
         "notes": notes + found.get("notes", []),
         "inherited_failures": failed,
         "repacked_from": [

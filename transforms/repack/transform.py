@@ -12,6 +12,7 @@ from imaging_io.encodings import check_encoding
 from imaging_io.ledger import Row, read_ledger
 from imaging_io.manifest import INDEX_COLUMNS, finished_manifest
 from transforms.batch import Batch, Outcome, Sample, Unit
+from transforms.contents import as_indexed
 from transforms.finish import FinishDataset
 from transforms.labels import ReadLabels
 from transforms.repack.pixels import Recoding
@@ -48,7 +49,7 @@ class Repack(beam.PTransform):
             | DispatchUnits(settings)
             | DecodeUnits(settings, _fetch_samples)
             | WriteShards(settings)
-            | FinishDataset(settings, accounts=_carry_over)
+            | FinishDataset(settings, manifest, _carry_over)
         )
 
 
@@ -77,7 +78,7 @@ def _carry_over(run: Run, rows: Iterator[Row]) -> Iterator[Row]:
     ledger = storage.join(run.settings.folder, finished_manifest(run.settings.folder).ledger)
 
     def change(row: Row) -> Row:
-        source = row["source"].encode(errors="backslashreplace").decode()  # as the index spells it
+        source = as_indexed(row["source"])
         at = sources.searchsorted(hash(source))
         if at < len(sources) and sources[at] == hash(source):
             return {"records": int(totals[at])}

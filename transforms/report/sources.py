@@ -53,7 +53,7 @@ def review_sources(run: Run, manifest: Manifest) -> SourceReview:
     review, cards = SourceReview(), []
     for row in read_ledger(run.path(manifest.ledger)):
         _tally(review, row)
-        if path := previews.get(preview_name(row["source"])):
+        if path := previews.get(preview_name(row.get("moved_from") or row["source"])):
             cards.append(Card({name: row[name] for name in _CARD_COLUMNS if name in row}, path, _own_flags(row)))
     _flag_outliers([card for card in cards if card.row["status"] == "ok"])
     flagged = sorted((card for card in cards if card.flags), key=lambda card: -len(card.flags))

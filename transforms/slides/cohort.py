@@ -11,6 +11,7 @@ import numpy as np
 
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.labels import ROW_NUMBER, Join, LabelTable
+from imaging_io.link import Link
 from imaging_io.manifest import Feature
 from transforms.cohort import FOLD, CohortSettings, Subject, seat_subjects
 from transforms.label_settings import UNLABELLED
@@ -49,6 +50,7 @@ class Cohort:
     slides: list[SettledSlide]
     features: dict[str, Feature]
     facts: dict[str, Any]
+    link: Link
 
 
 def settle_slides(
@@ -60,7 +62,7 @@ def settle_slides(
 ) -> Cohort:
     """`reserved` has the names of the records' other features, and `earlier` gives a standing dataset's places."""
     if not slides:
-        return Cohort([], {}, {"grouped_by": "source", "notes": []})
+        return Cohort([], {}, {"grouped_by": "source", "notes": []}, Link())
     named = patients_from_names(slides, settings.patient_regex)
     join, rows = (
         join_slides(slides, table, settings.patient_regex, reserved) if table else (None, np.full(len(slides), -1))
@@ -70,7 +72,7 @@ def settle_slides(
         Subject(slide.path, [row], {"PatientID": slide.patient, origin: patient}, {"slide": slide.slide_id})
         for slide, row, patient in zip(slides, rows, named, strict=True)
     ]
-    seats, features, facts = seat_subjects(subjects, join, settings, earlier(join), {REGION} & {*reserved})
+    seats, features, facts, link = seat_subjects(subjects, join, settings, earlier(join), {REGION} & {*reserved})
     labels = join.labels(rows) if join else [{} for _ in slides]
     mpps = _resolutions(join, rows) if join else [None] * len(slides)
     settled = []
@@ -81,7 +83,7 @@ def settle_slides(
         split, error = (UNLABELLED, seat.unlabelled_error) if unlabelled else (seat.split, None)
         settled.append(SettledSlide(slide.slide_id, slide.path, values, mpp, seat.group, split, error))
     facts["notes"] += _tcga_notes([slide.slide_id for slide in settled if not slide.error])
-    return Cohort(settled, features, facts)
+    return Cohort(settled, features, facts, link)
 
 
 def join_slides(

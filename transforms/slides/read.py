@@ -9,18 +9,19 @@ from typing import Any
 import apache_beam as beam
 
 from imaging_io.errors import SourceError, UsageError
-from imaging_io.listing import as_file
+from imaging_io.listing import as_file, obstacle_error
 from imaging_io.manifest import Feature
 from imaging_io.slides import SlideFiles, find_slides
 from imaging_io.storage import FileInfo
-from transforms.batch import Batch, Outcome
-from transforms.earlier import Earlier, stamp
+from transforms.batch import Batch, Outcome, Stamp
+from transforms.earlier import Earlier
 from transforms.labels import Labels, ReadLabels
 from transforms.packed import PicklesPacked
 from transforms.placements import placements
 from transforms.records import COMMON_FEATURES
-from transforms.run import Run
+from transforms.run import Run, digest
 from transforms.slides.cohort import SettledSlide, SlideName, settle_slides
+from transforms.slides.content import StoredSlides
 from transforms.slides.regions import survey_regions
 from transforms.slides.settings import SlideSettings
 
@@ -63,8 +64,10 @@ class ReadSlide(beam.PTransform):
 
 def _settle(run: Run, files: Sequence[FileInfo | str], labels: Labels) -> Iterator[SlideSource]:
     settings, earlier = run.settings, Earlier(run)
-    slides, others = find_slides(sorted(set(map(as_file, files))))
-    _check_listing(slides, others, earlier)
+    listed = sorted(set(map(as_file, files)))
+    slides, others = find_slides([file for file in listed if not file.obstacle])
+    others += [(file, obstacle_error(file)) for file in listed if file.obstacle]
+    _check_listing(slides, others)
     own_features = _SLIDE_FEATURES | (_PRESET_FEATURES if settings.preset else {}) | survey_regions(settings)
     names = [SlideName(slide.slide_id, slide.files[0].path, slide.patient) for slide in slides]
     reserved = [*COMMON_FEATURES, *own_features]
@@ -72,29 +75,33 @@ def _settle(run: Run, files: Sequence[FileInfo | str], labels: Labels) -> Iterat
     cohort = settle_slides(names, labels.table(), settings, reserved, places)
     features = own_features | cohort.features
     earlier.check_features(features)
-    pending = [
-        (slide, source)
+    link = earlier.link.updated(cohort.link).naming((slide.slide_id, slide.group) for slide in cohort.slides)
+    sources = [
+        _source(slide, settled, link.groups[settled.group], features)
         for slide, settled in zip(slides, cohort.slides, strict=True)
-        if not earlier.is_done(settled.path, (source := _source(slide, settled, features)).batch.outcomes[0].stamp)
     ]
+    pending, news, stored = [], [], StoredSlides(earlier)
+    for slide, source in zip(slides, sources, strict=True):
+        if (done := stored.account_for(slide.files, source.batch.outcomes)) is None:
+            pending.append((slide, source))
+        news += done or []
     taken = [source for _, source in pending[: settings.limit]]
     others += [(file, _BEYOND_LIMIT) for slide, _ in pending[len(taken) :] for file in slide.files]
     run.note("cohort", cohort.facts)
+    run.note_link(link)
     for number, source in enumerate(taken):
         yield replace(source, batch=replace(source.batch, part=number // SLIDES_PER_PART, order=(number,)))
+    news += [Outcome(file.path).stopped(error) for file, error in others]
     first_part = -(-len(taken) // SLIDES_PER_PART)
-    for part, start in enumerate(range(0, len(others), _OTHER_FILES_PER_PART), first_part):
-        chunk = others[start : start + _OTHER_FILES_PER_PART]
-        yield SlideSource(Batch(tuple(Outcome(file.path).stopped(error) for file, error in chunk), part))
+    for part, start in enumerate(range(0, len(news), _OTHER_FILES_PER_PART), first_part):
+        yield SlideSource(Batch(tuple(news[start : start + _OTHER_FILES_PER_PART]), part))
 
 
-def _check_listing(
-    slides: Sequence[SlideFiles], others: Sequence[tuple[FileInfo, SourceError]], earlier: Earlier
-) -> None:
+def _check_listing(slides: Sequence[SlideFiles], others: Sequence[tuple[FileInfo, SourceError]]) -> None:
     if not slides and all(error.status == "skipped" for _, error in others):
         example = f" For example, {others[0][0].path}: {others[0][1]}" if others else ""
         raise UsageError(f"--input holds no slide.{example}")
-    paths = {row["slide_id"]: row["source"] for row in earlier.rows() if row["records"]}
+    paths: dict[str, str] = {}
     for slide in slides:
         if (first := paths.setdefault(slide.slide_id, slide.files[0].path)) != slide.files[0].path:
             raise UsageError(
@@ -103,13 +110,13 @@ def _check_listing(
             )
 
 
-def _source(slide: SlideFiles, settled: SettledSlide, features: Mapping[str, Feature]) -> SlideSource:
+def _source(slide: SlideFiles, settled: SettledSlide, group: str, features: Mapping[str, Feature]) -> SlideSource:
     slide_id = slide.slide_id.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
     facts = {"slide_id": slide_id, "split": settled.split}
-    outcome = Outcome(settled.path, stamp=stamp(slide.files, settled.labels, settled.mpp), facts=facts)
+    outcome = Outcome(settled.path, stamp=Stamp(slide_id, labels=digest(settled.labels, settled.mpp)), facts=facts)
     companion = SourceError("companion", f"It is part of the slide {settled.path}.", "skipped")
     outcomes = (outcome, *(Outcome(file.path).stopped(companion) for file in slide.files[1:]))
-    batch = Batch(outcomes, split=settled.split, group=settled.group, features=features)
+    batch = Batch(outcomes, split=settled.split, group=group, features=features)
     if settled.error:
         return SlideSource(batch.stopped(settled.error))
     common = {"slide_id": slide_id, **settled.labels}

@@ -9,6 +9,7 @@ import apache_beam as beam
 from imaging_io import storage
 from transforms.batch import Batch, Unit
 from transforms.run import Run
+from transforms.slides.content import checked, for_later_unit, stamped
 from transforms.slides.decode import decode_samples
 from transforms.slides.plan import SlidePlan
 from transforms.slides.planner import plan_slide
@@ -31,12 +32,23 @@ class TileAndFilter(beam.PTransform):
         check_stain_target(settings)
         return (
             slides
-            | "Plan" >> run.step(plan_slide)
+            | "Plan" >> run.step(_plan)
             | Thin(settings)
             | "Cut" >> run.step(_cut_units, storage.stat(settings.stain_target))
             | DispatchUnits(settings)
-            | DecodeUnits(settings, functools.partial(decode_samples, settings))
+            | DecodeUnits(settings, functools.partial(_decode, settings))
         )
+
+
+def _plan(run: Run, source: SlideSource) -> Iterator[SlidePlan]:
+    def make_plan() -> SlidePlan:
+        return next(plan_slide(run, source))
+
+    yield stamped(source.files, make_plan) if source.files else make_plan()
+
+
+def _decode(settings: SlideSettings, batch: Batch, plan: SlidePlan) -> Batch:
+    return checked(batch, decode_samples(settings, batch, plan), plan.files)
 
 
 def _cut_units(run: Run, plan: SlidePlan, target_image: storage.FileInfo | None) -> Iterator[Unit]:
@@ -49,7 +61,8 @@ def _cut_units(run: Run, plan: SlidePlan, target_image: storage.FileInfo | None)
         piece = whole.select(positions)
         batch = piece.batch
         if number:  # the first unit alone reports what planning counted, and the companion files
-            batch = replace(batch, outcomes=(replace(batch.outcomes[0], counts={}, facts={}),))
+            own = batch.outcomes[0]
+            batch = replace(batch, outcomes=(replace(own, counts={}, facts={}, stamp=for_later_unit(own.stamp)),))
         identity = (plan.files, plan.inputs, target_image, plan.features, plan.split, batch.group)
         name = run.unit_name(*identity, [vars(outcome) for outcome in batch.outcomes], piece.cells.tolist())
         batch = replace(batch, unit=name, order=(*batch.order, number))

@@ -131,7 +131,7 @@ def test_stratify_may_go_by_a_column_that_is_not_stored(tmp_path):
 
 def test_the_table_s_split_column_is_followed_unless_splits_are_given(tmp_path):
     text = "slide,Split\na,Train\nb,train \nc,val\n"
-    assert splits_of(settle(tmp_path, text, "abc")) == {"a": "train", "b": "train", "c": "val"}
+    assert splits_of(settle(tmp_path, text, "abc", group_by="slide")) == {"a": "train", "b": "train", "c": "val"}
     assert set(splits_of(settle(tmp_path, text, "abc", splits=HALVES, group_by="slide")).values()) == {"train", "test"}
 
 
@@ -150,7 +150,8 @@ def test_the_table_s_split_column_is_followed_unless_splits_are_given(tmp_path):
         ("slide,g\na,0\nb,1\n", {"stratify": "h"}, "no column h"),
         ("slide,g\na,0\nb,1\n", {"keep_fraction": "g:2=0.5"}, "those of g are 0, 1"),
         ("slide,g,h\na,0,0\nb,1,1\n", {"balance": "h", "label_columns": "g"}, "Add h to --label_columns"),
-        ("slide,g,split\na,0,fit\nb,1,test\n", {"balance": "g"}, "split column has none"),
+        ("slide,g,split\na,0,fit\nb,1,test\n", {"balance": "g", "group_by": "slide"}, "split column has none"),
+        ("slide,Patienten-ID,split\na,Smith,train\nb,Smith,test\n", {}, "patient of .*a.svs is not known"),
         ("slide,fold\na,0\nb,1\n", {"folds": 2, "group_by": "slide"}, "--folds stores fold"),
     ],
 )
@@ -194,7 +195,7 @@ def test_an_append_knows_a_site_by_any_of_its_patients_that_has_records(tmp_path
     flags = {"splits": "train=0.5,test=0.5", "group_by": "site"}
     first = settle(tmp_path, text, "0123", **flags)
     for survivor in first.slides:
-        earlier = with_aliases({survivor.group: Placement(survivor.split)}, first.facts)
+        earlier = with_aliases({survivor.group: Placement(survivor.split)}, first.link)
         newcomer = str(4 + int(survivor.slide_id) % 2)
         assert (
             settle(tmp_path, text, [newcomer, str(9 - int(newcomer))], earlier, **flags).slides[0].split
@@ -203,7 +204,7 @@ def test_an_append_knows_a_site_by_any_of_its_patients_that_has_records(tmp_path
 
 
 def places_of(cohort):
-    return with_aliases({slide.group: Placement(slide.split) for slide in cohort.slides}, cohort.facts)
+    return with_aliases({slide.group: Placement(slide.split) for slide in cohort.slides}, cohort.link)
 
 
 def test_an_append_knows_slides_whose_patient_ids_were_corrected(tmp_path):
