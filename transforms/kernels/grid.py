@@ -80,8 +80,11 @@ class Grid:
         """One tile as read, at the output's resolution."""
         if self.scale == (1, 1):
             return pixels
-        # Planes come in powers of two, so the ratio is under 2, unless the target is far coarser than any of them.
-        method = cv2.INTER_LINEAR if max(self.scale) < 1.5 else cv2.INTER_AREA
+        if max(self.scale) < 1:
+            method = cv2.INTER_CUBIC  # a linear enlargement would look blurred beside slides that are read as stored
+        else:
+            # Planes come in powers of two, so the ratio is under 2, unless the target is far coarser than any of them.
+            method = cv2.INTER_LINEAR if max(self.scale) < 1.5 else cv2.INTER_AREA
         resized = cv2.resize(pixels, None, fx=1 / self.scale[0], fy=1 / self.scale[1], interpolation=method)
         return resized[: self.tile_size, : self.tile_size]
 

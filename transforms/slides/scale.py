@@ -15,6 +15,7 @@ PLAUSIBLE_MPP = (0.04, 40.0)
 PLAUSIBLE_POWER = (0.5, 250.0)
 MAX_GRID_SAMPLES = 20_000_000
 MAX_TILE_READ_PIXELS = 8200**2
+MAX_ENLARGEMENT = 1.1  # scanners sold as 20x give up to 0.55 microns a pixel
 _MPP_AT_1X = 10.0
 
 
@@ -35,12 +36,16 @@ def choose_scale(slide: Slide, table_mpp: float | None, settings: SlideSettings)
     wanted = np.divide(target, mpp)
     plane, scale = _choose_plane(slide.planes, wanted, settings.mpp_tolerance)
     if plane is None:
-        flag = f"--mpp={settings.mpp:g}" if settings.mpp else f"--magnification={settings.magnification:g}"
-        raise SourceError(
-            "too_coarse",
-            f"The scan has {max(mpp):.4g} microns per pixel ({origin}), which is coarser than {flag} asks for. "
-            f"Use --mpp={max(mpp):.4g} or more, or a larger --mpp_tolerance.",
-        )
+        # Tiles that lie less than a stored pixel apart would share their position and id.
+        most = min(MAX_ENLARGEMENT, settings.tile_size - settings.overlap)
+        if min(scale) * most < 1 - 1e-6:
+            flag = f"--mpp={settings.mpp:g}" if settings.mpp else f"--magnification={settings.magnification:g}"
+            raise SourceError(
+                "too_coarse",
+                f"The scan has {max(mpp):.4g} microns per pixel ({origin}), which is too coarse to enlarge to {flag}. "
+                f"Use --mpp={max(mpp):.4g} or more, or a larger --mpp_tolerance.",
+            )
+        plane = slide.planes[0]
     grid = _lay_grid(slide, plane, scale, settings)
     _check_limits(grid)
     return Scale(mpp, origin, plane, grid)
@@ -56,10 +61,10 @@ def _resolution(slide: Slide, table_mpp: float | None, assumed: float | None) ->
         return (table_mpp, table_mpp), "table"
     if slide.mpp and all(PLAUSIBLE_MPP[0] <= value <= PLAUSIBLE_MPP[1] for value in slide.mpp):
         return slide.mpp, "file"
-    if assumed:
-        return (assumed, assumed), "assumed"
     if power := _power(slide):
         return (_MPP_AT_1X / power, _MPP_AT_1X / power), "objective power"
+    if assumed:
+        return (assumed, assumed), "assumed"
     remedy = "Give it with --assume_mpp, or in an mpp column of the label table."
     if slide.mpp:
         detail = f"The file states {slide.mpp[0]:.4g} x {slide.mpp[1]:.4g} microns per pixel, which is not plausible."
@@ -70,11 +75,14 @@ def _resolution(slide: Slide, table_mpp: float | None, assumed: float | None) ->
 def _choose_plane(
     planes: tuple[Plane, ...], wanted: np.ndarray, tolerance: float
 ) -> tuple[Plane | None, tuple[float, float]]:
-    """A plane that serves as it is, or else the nearest finer one and the scale to resample it by."""
+    """A plane that serves as it is, or else the nearest finer one and the scale to resample it by.
+
+    Where even level 0 is too coarse, None and the scale that would enlarge it.
+    """
     slack = tolerance + 1e-9
     usable = [plane for plane in planes if (plane.downsample <= wanted * (1 + slack)).all()]
     if not usable:
-        return None, (1, 1)
+        return None, (float(wanted[0]), float(wanted[1]))
     # Of planes that are alike to a few per cent, the one on the smallest level is the cheapest to decode.
     if as_stored := [plane for plane in usable if (plane.downsample >= wanted * (1 - slack)).all()]:
         return min(as_stored, key=lambda p: (round(abs(math.log(p.downsample[0] / wanted[0])), 1), -p.level)), (1, 1)

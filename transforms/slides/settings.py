@@ -46,7 +46,7 @@ class SlideSettings(RegionSettings, StainSettings, SplitSettings, LabelSettings,
     )
     assume_mpp: float | None = setting(
         None,
-        help="level-0 microns per pixel where the file has none or an implausible one",
+        help="level-0 microns per pixel where the file states no plausible resolution or objective power",
         scope="remedy",
         above=0,
         maximum=1000,

@@ -12,7 +12,7 @@ examples = settings(max_examples=80)
 def grids(draw):
     sample = draw(st.sampled_from([16, 32, 56]))
     tile = sample * draw(st.integers(1, 3))
-    scale = draw(st.just((1, 1)) | st.tuples(st.floats(1, 1.99), st.floats(1, 1.99)))
+    scale = draw(st.just((1, 1)) | st.tuples(st.floats(1 / 1.1, 1.99), st.floats(1 / 1.1, 1.99)))
     origin, extent = draw(st.tuples(*[st.integers(0, 50)] * 2)), draw(st.tuples(*[st.integers(340, 900)] * 2))
     downsample = draw(st.sampled_from([1.0, 2.0, 4.003]))
     return Grid(origin, extent, (downsample,) * 2, scale, tile, sample, draw(st.integers(0, tile // 2)))
