@@ -3,9 +3,9 @@
 import json
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
@@ -13,14 +13,17 @@ import shapely
 
 from imaging_io import storage
 from imaging_io.errors import SourceError, blame_source
+from imaging_io.names import caseless
 from imaging_io.storage import FileInfo
 
 ANNOTATION_EXTENSIONS = (".geojson", ".json", ".xml")
 MAX_ANNOTATION_BYTES = 64 * 2**20
 UNCLASSIFIED = "unclassified"
+TMA_CORE = "tma_core"  # the class of a QuPath TMA core, whatever its own
 
 _NO_AREA = shapely.Polygon()
 _DETECTIONS = ("detection", "cell", "tile", "PathDetectionObject", "PathCellObject", "PathTileObject")
+_CORES = ("tmaCore", "tma_core", "TMACoreObject")
 
 
 class Shape(NamedTuple):
@@ -29,21 +32,42 @@ class Shape(NamedTuple):
     negative: bool = False  # cut out of its class, or out of every class if its own has nothing to cut
 
 
-def read_annotations(file: FileInfo, origin: tuple[float, float] = (0, 0)) -> dict[str, shapely.Geometry]:
+def read_annotations(
+    file: FileInfo, origin: tuple[float, float] = (0, 0), named: Collection[str] = ()
+) -> dict[str, shapely.Geometry]:
     """The area of each class in OpenSlide's level-0 pixels. Points and lines have none, and are left out.
 
     `origin` is the corner of the slide's bounds, from which QuPath counts. ASAP and Aperio count from (0, 0).
+    A class that stands for holes or frames has an area of its own only if it is `named`.
     """
     with _shapes_of(file) as shapes:
-        areas = _merge(shapes)
+        areas = _merge(shapes, named, file.path)
     shift = (0, 0) if _is_xml(file) else origin
     return {name: shapely.transform(area, lambda points: points + shift) for name, area in areas.items()}
 
 
-def read_classes(file: FileInfo) -> set[str]:
+def read_classes(file: FileInfo, named: Collection[str] = ()) -> set[str]:
     """The classes that have an outline. Several times quicker than working out their areas."""
     with _shapes_of(file) as shapes:
-        return {shape.name for shape in shapes if not (shape.negative or shape.geometry.is_empty)}
+        return _regions(_roles(shapes), named)
+
+
+def _roles(shapes: list[Shape]) -> dict[str, Literal["region", "hole", "frame"]]:
+    """What each outlined class stands for. It goes by name in every format, since files are converted between them."""
+    names = {shape.name for shape in shapes if not (shape.negative or shape.geometry.is_empty)}
+    # The normal tissue inside a tumour is _2 in CAMELYON16, and "normal" beside "metastases" in CAMELYON17.
+    holes = {"exclusion", "exclude", "_2"} | ({"normal"} if "metastases" in map(caseless, names) else set())
+
+    def role(name: str) -> Literal["region", "hole", "frame"]:
+        if name in (TMA_CORE, "region*"):  # QuPath draws these around the annotations
+            return "frame"
+        return "hole" if name in holes or name.endswith("*") else "region"  # a star is QuPath's mark for "ignore"
+
+    return {name: role(caseless(name)) for name in names}
+
+
+def _regions(roles: Mapping[str, str], named: Collection[str]) -> set[str]:
+    return {name for name, role in roles.items() if role == "region" or caseless(name) in map(caseless, named)}
 
 
 def _is_xml(file: FileInfo) -> bool:
@@ -63,7 +87,7 @@ def _shapes_of(file: FileInfo) -> Iterator[list[Shape]]:
         yield [shape._replace(name=unicodedata.normalize("NFC", shape.name)) for shape in shapes]
 
 
-def _merge(shapes: list[Shape]) -> dict[str, shapely.Geometry]:
+def _merge(shapes: list[Shape], named: Collection[str], path: str) -> dict[str, shapely.Geometry]:
     drawn: dict[str, list[shapely.Geometry]] = defaultdict(list)
     cut: dict[str, list[shapely.Geometry]] = defaultdict(list)
     for name, geometry, negative in shapes:
@@ -74,9 +98,18 @@ def _merge(shapes: list[Shape]) -> dict[str, shapely.Geometry]:
         if valid.area:
             (cut if negative else drawn)[name].append(valid)
     if shapes and not drawn:
-        raise ValueError("The file marks no area, only points, lines, detections or exclusions")
+        raise ValueError("The file marks no area, only points, lines, detections or negative regions")
+    roles = _roles(shapes)
+    regions = sorted(_regions(roles, named) & drawn.keys())
+    if drawn and not regions and not named:
+        detail = f"{path} marks no area but {', '.join(sorted(drawn))}, which count as holes or frames."
+        raise SourceError("bad_annotations", f"{detail} Name the classes that are regions in --roi_classes.")
     cut_from_all = [hole for name, holes in cut.items() if name not in drawn for hole in holes]
-    areas = {name: _area(drawn[name], cut.get(name, []) + cut_from_all) for name in sorted(drawn)}
+    excluded = [hole for name, holes in drawn.items() if roles[name] == "hole" for hole in holes]
+    areas = {
+        name: _area(drawn[name], cut.get(name, []) + cut_from_all + ([] if roles[name] == "hole" else excluded))
+        for name in regions
+    }
     return {name: area for name, area in areas.items() if area.area}
 
 
@@ -103,8 +136,11 @@ def _geojson_shapes(item: Any) -> Iterator[Shape]:
         geometry, properties = item.get("geometry", item), item.get("properties") or {}
         kind = properties.get("objectType") or properties.get("object_type") or item.get("id")
         if geometry:
-            polygons = [] if kind in _DETECTIONS else list(_geojson_polygons(geometry))
-            yield from (Shape(_geojson_class(properties), polygon) for polygon in polygons or [_NO_AREA])
+            has_no_area = kind in _DETECTIONS or (kind in _CORES and properties.get("isMissing"))
+            polygons = [] if has_no_area else list(_geojson_polygons(geometry))
+            name = TMA_CORE if kind in _CORES else _geojson_class(properties)
+            yield from (Shape(name, polygon) for polygon in polygons or [_NO_AREA])
+        yield from _geojson_shapes(properties.get("childObjects") or [])  # QuPath can nest its hierarchy
 
 
 def _geojson_polygons(geometry: dict[str, Any]) -> Iterator[shapely.Geometry]:
@@ -143,15 +179,12 @@ def _points(elements: list[ElementTree.Element]) -> np.ndarray:
 
 
 def _asap_shapes(root: ElementTree.Element) -> Iterator[Shape]:
-    groups = {annotation.get("PartOfGroup", "").strip() for annotation in root.iter("Annotation")}
-    # CAMELYON16 draws tumour in the groups _0 and _1, and the normal tissue inside it in _2.
-    exclusions = ("exclusion", "exclude", "_2") if groups <= {"_0", "_1", "_2"} else ("exclusion", "exclude")
     for annotation in root.iter("Annotation"):
         corners = sorted(annotation.iter("Coordinate"), key=lambda corner: int(corner.get("Order", 0)))
         is_area = annotation.get("Type", "").lower() not in ("dot", "pointset", "measurement") and len(corners) >= 3
         group = annotation.get("PartOfGroup", "").strip()
         geometry = shapely.Polygon(_points(corners)) if is_area else _NO_AREA
-        yield Shape(UNCLASSIFIED if group in ("", "None") else group, geometry, group.lower() in exclusions)
+        yield Shape(UNCLASSIFIED if group in ("", "None") else group, geometry)
 
 
 def _aperio_shapes(root: ElementTree.Element) -> Iterator[Shape]:

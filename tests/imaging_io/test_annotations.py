@@ -5,7 +5,7 @@ import pytest
 import shapely
 
 from imaging_io import storage
-from imaging_io.annotations import MAX_ANNOTATION_BYTES, read_annotations
+from imaging_io.annotations import MAX_ANNOTATION_BYTES, read_annotations, read_classes
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.sidecars import find_sidecar
 from tests.annotation_files import feature, square, write_aperio, write_asap, write_geojson
@@ -14,12 +14,12 @@ OUTER, HOLE, ISLAND = square(0, 0, 100), square(20, 20, 50), square(30, 30, 10)
 DRAWN, NEGATIVE = 'Type="0" NegativeROA="0"', 'Type="0" NegativeROA="1"'
 
 
-def read(path, origin=(0, 0)):
-    return read_annotations(storage.stat(str(path)), origin)
+def read(path, origin=(0, 0), **options):
+    return read_annotations(storage.stat(str(path)), origin, **options)
 
 
-def areas(path):
-    return {name: area.area for name, area in read(path).items()}
+def areas(path, **options):
+    return {name: area.area for name, area in read(path, **options).items()}
 
 
 def test_the_three_formats_agree_on_holes_and_islands(tmp_path):
@@ -69,6 +69,46 @@ def test_camelyon_groups_and_decimal_commas(tmp_path):
     ring = [[f"{x},5", y] for x, y in OUTER]
     found = read(write_asap(tmp_path / "a.xml", ("_0", ring), ("_2", HOLE)))
     assert {name: (area.area, area.bounds[0]) for name, area in found.items()} == {"_0": (7500, 0.5)}
+
+
+@pytest.mark.parametrize(
+    ("region", "hole"),
+    [("metastases", "normal"), ("Metastases", "Normal"), ("Tumor", "_2"), ("Tumor", "Ignore*"), ("Tumor", "Fold*")],
+)
+def test_classes_that_stand_for_holes(tmp_path, region, hole):
+    shapes = (region, OUTER), (hole, HOLE), ("Stroma", square(200, 0, 10))
+    for path in (
+        write_asap(tmp_path / "a.xml", *shapes),
+        write_geojson(tmp_path / "a.json", *(feature(*shape) for shape in shapes)),
+    ):
+        assert areas(path) == {region: 7500, "Stroma": 100}
+        assert read_classes(storage.stat(str(path))) == {region, "Stroma"}
+        assert areas(path, named=[hole.upper()]) == {region: 7500, hole: 2500, "Stroma": 100}
+
+
+def test_normal_is_a_class_like_any_other_without_metastases(tmp_path):
+    path = write_asap(tmp_path / "a.xml", ("tumor", OUTER), ("normal", square(200, 0, 10)))
+    assert areas(path) == {"tumor": 10000, "normal": 100}
+
+
+@pytest.mark.parametrize(
+    ("frame", "name"),
+    [
+        (feature("Tumor", OUTER, kind="tmaCore"), "tma_core"),
+        (feature(None, OUTER, kind="tma_core"), "tma_core"),
+        (feature(None, OUTER, kind=None) | {"id": "TMACoreObject"}, "tma_core"),
+        (feature("Region*", OUTER), "Region*"),
+    ],
+)
+def test_frames_are_neither_regions_nor_holes(tmp_path, frame, name):
+    across_its_edge = feature("Tumor", square(80, 0, 50))
+    nested = frame | {"properties": frame["properties"] | {"childObjects": [across_its_edge]}}
+    assert areas(write_geojson(tmp_path / "a.json", frame, across_its_edge)) == {"Tumor": 2500}
+    assert areas(write_geojson(tmp_path / "b.json", nested)) == {"Tumor": 2500}
+    with pytest.raises(SourceError, match="--roi_classes"):
+        read(alone := write_geojson(tmp_path / "c.json", frame))
+    assert areas(alone, named=[name]) == {name: 10000}
+    assert areas(alone, named=["Tumor"]) == {}
 
 
 def test_aperio_shapes_and_names(tmp_path):

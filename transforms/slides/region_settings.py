@@ -24,7 +24,9 @@ class RegionSettings(Settings):
         above=0,
         maximum=1,
     )
-    roi_classes: tuple[str, ...] = setting((), help="use only the annotations of these classes (default: all)")
+    roi_classes: tuple[str, ...] = setting(
+        (), help="use only the annotations of these classes (default: all but holes, such as Ignore*, and TMA cores)"
+    )
     unannotated: Literal["fail", "skip", "keep"] = setting(
         "fail",
         help="a slide with no annotation file fails, is skipped, or is kept as one on which nothing was drawn",

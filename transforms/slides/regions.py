@@ -58,7 +58,7 @@ def _drawn_classes(settings: RegionSettings, folder: str) -> set[str]:
         if settings.roi != "label" and (number == _FILES_SEARCHED or not _absent(settings.roi_classes, drawn)):
             return drawn
         with suppress(SourceError):  # its slide will fail, and say why
-            drawn |= read_classes(file)
+            drawn |= read_classes(file, settings.roi_classes)
     if missing := _absent(settings.roi_classes, drawn):
         raise UsageError(
             f"--roi_classes names {missing[0]}, but the files in {folder} have only these classes: "
@@ -114,7 +114,8 @@ def _annotated_areas(
             "skipped" if settings.unannotated == "skip" else "failed",
         )
     x, y, width, height = bounds
-    areas = read_annotations(file, (x, y) if settings.annotation_origin == "bounds" else (0, 0))
+    origin = (x, y) if settings.annotation_origin == "bounds" else (0, 0)
+    areas = read_annotations(file, origin, settings.roi_classes)
     if areas and not shapely.intersects(list(areas.values()), shapely.box(x, y, x + width, y + height)).any():
         raise SourceError(
             "bad_annotations",
