@@ -69,12 +69,14 @@ def _tiff(stream: BinaryIO) -> tuple[np.ndarray, bool]:
 def _image(stream: BinaryIO) -> tuple[np.ndarray, bool]:
     from PIL import Image
 
+    from imaging_io.exif import read_orientation, turn_upright
+
     image: Image.Image = Image.open(stream, formats=("PNG", "JPEG", "BMP"))
     _check_size(image.width * image.height)
-    lossy = image.format == "JPEG"
+    lossy, orientation = image.format == "JPEG", read_orientation(image)
     if image.mode == "P":
         # A palette of classes has its background at index 0, whatever the colour. A palette of greys is a picture.
         palette = np.reshape(image.getpalette() or [], (-1, 3))
         if (palette == palette[:, :1]).all():
             image = image.convert("LA")
-    return np.asarray(image), lossy
+    return turn_upright(np.asarray(image), orientation), lossy

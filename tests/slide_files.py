@@ -148,33 +148,66 @@ def write_philips(path, pixels=None, *, mpp=0.5, absent=()):
     return str(path)
 
 
-def write_scn(path, pixels=None, *, mpp=0.5, corner=(512, 256), size=(2048, 1024)):
-    """A Leica slide of `size` pixels, of which only `pixels` at `corner` were scanned."""
-    pixels = picture(768, 512) if pixels is None else pixels
-    (height, width), nanometres = pixels.shape[:2], round(mpp * 1000)
-    dimensions = "".join(
-        f'<dimension sizeX="{width // n}" sizeY="{height // n}" r="{page}" ifd="{page}"/>'
-        for page, n in enumerate((1, 4))
-    )
+def write_scn(path, pixels=None, *, mpp=0.5, corner=(512, 256), size=(2048, 1024), macro_inset=None, others=()):
+    """A Leica slide of `size` pixels, of which only `pixels` at `corner` were scanned.
+
+    The macro photograph stops `macro_inset` pixels short of each edge. `others` holds more pairs of pixels and corner.
+    A list of pictures in place of one is a stack of focal planes.
+    """
+    pixels, pages = picture(768, 512) if pixels is None else pixels, []
+
+    def nanometres(name, pair):
+        return f'{name}X="{round(pair[0] * mpp * 1000)}" {name}Y="{round(pair[1] * mpp * 1000)}"'
+
+    def image(planes, corner, extent, factors, power):
+        dimensions = ""
+        for z, plane in enumerate(planes):
+            for r, factor in enumerate(factors):
+                height, width, _ = (level := reduced(plane, factor)).shape
+                dimensions += f'<dimension sizeX="{width}" sizeY="{height}" r="{r}" z="{z}" ifd="{len(pages)}"/>'
+                pages.append(level)
+        return f"""<image><pixels>{dimensions}</pixels>
+            <view {nanometres("size", extent)} {nanometres("offset", corner)}/>
+            <scanSettings><objectiveSettings><objective>{power}</objective></objectiveSettings><illuminationSettings>
+            <illuminationSource>brightfield</illuminationSource></illuminationSettings></scanSettings></image>"""
+
+    images = ""
+    for scan, at in (pixels, corner), *others:
+        planes = scan if isinstance(scan, list) else [scan]
+        images += image(planes, at, planes[0].shape[1::-1], (1, 4), 20)
+    if macro_inset is not None:
+        extent = np.subtract(size, 2 * macro_inset)
+        images = image([np.zeros((64, 128, 3), np.uint8)], (macro_inset, macro_inset), extent, (1,), 1.25) + images
     xml = f"""<?xml version="1.0"?><scn xmlns="http://www.leica-microsystems.com/scn/2010/10/01">
-        <collection sizeX="{size[0] * nanometres}" sizeY="{size[1] * nanometres}"><image><pixels>{dimensions}</pixels>
-        <view sizeX="{width * nanometres}" sizeY="{height * nanometres}" offsetX="{corner[0] * nanometres}"
-        offsetY="{corner[1] * nanometres}"/><scanSettings><objectiveSettings><objective>20</objective>
-        </objectiveSettings><illuminationSettings><illuminationSource>brightfield</illuminationSource>
-        </illuminationSettings></scanSettings></image></collection></scn>"""
+        <collection {nanometres("size", size)}>{images}</collection></scn>"""
     with tifffile.TiffWriter(path) as tiff:
-        write_level(tiff, pixels, description=xml, resolution=(1e4 / mpp, 1e4 / mpp), resolutionunit="centimeter")
-        write_level(tiff, reduced(pixels, 4))
+        write_level(tiff, pages[0], description=xml, resolution=(1e4 / mpp, 1e4 / mpp), resolutionunit="centimeter")
+        for page in pages[1:]:
+            write_level(tiff, page)
     return str(path)
 
 
-def write_bif(path, pixels=None, *, mpp=0.5):
-    """A Ventana slide whose tiles do not overlap."""
+def write_bif(path, pixels=None, *, mpp=0.5, direction=None, overlaps=None):
+    """A Ventana slide. With a `direction` it lists its joints; `overlaps` gives columns their overlap on the left."""
     pixels = picture(768, 512) if pixels is None else pixels
-    xmp = f'<iScan Magnification="20" ScanRes="{mpp}"/>'.encode()
+    xmp, frames, stitching = f'<iScan Magnification="20" ScanRes="{mpp}"/>'.encode(), pixels, []
+    if direction:
+        rows, columns = pixels.shape[0] // 128, pixels.shape[1] // 128
+        shared = [(overlaps or {}).get(column, 0) for column in range(columns)]
+        frames = np.hstack([pixels[:, x : x + 128] for x in 128 * np.arange(columns) - np.cumsum(shared)])
+        numbers = np.arange(1, rows * columns + 1).reshape(rows, columns)
+        numbers[1::2] = numbers[1::2, ::-1]  # bottom row first
+        pairs = [(direction, row[n - 1], row[n], shared[n]) for row in numbers for n in range(1, columns)]
+        pairs += [("UP", below, above, 0) for below, above in zip(numbers[:-1].flat, numbers[1:].flat, strict=True)]
+        joint = 'FlagJoined="1" Confidence="100" Direction="{}" Tile1="{}" Tile2="{}" OverlapX="{}" OverlapY="0"'
+        joints = "".join(f"<TileJointInfo {joint.format(*pair)}/>" for pair in pairs)
+        xml = f"""<EncodeInfo Ver="2"><SlideStitchInfo><ImageInfo AOIScanned="1" AOIIndex="0" Width="128" Height="128"
+            NumRows="{rows}" NumCols="{columns}" Pos-X="0" Pos-Y="0">{joints}</ImageInfo></SlideStitchInfo>
+            <AoiOrigin><AOI0 OriginX="0" OriginY="0"/></AoiOrigin></EncodeInfo>""".encode()
+        stitching = [(700, 1, len(xml), xml)]
     with tifffile.TiffWriter(path) as tiff:
         tiff.write(reduced(pixels, 8), description="Label Image", metadata=None, extratags=[(700, 1, len(xmp), xmp)])
-        write_level(tiff, pixels, description="level=0 mag=20 quality=92")
+        write_level(tiff, frames, description="level=0 mag=20 quality=92", extratags=stitching)
         write_level(tiff, reduced(pixels, 2), description="level=1 mag=10 quality=92")
     return str(path)
 

@@ -1,212 +1,175 @@
 """DICOM whole-slide images (PS3.3 A.32.8) on the direct path: a frame is a tile."""
 
 import math
-import struct
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import BinaryIO, NamedTuple
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
-import pydicom
 from pydicom import Dataset, uid
 
-from imaging_io import storage
-from imaging_io.dicom.fragments import ITEM, split_fragments
+from imaging_io.dicom.fragments import split_fragments
 from imaging_io.errors import SourceError
-from imaging_io.slides.dicom_series import check_is_level
+from imaging_io.slides.dicom_frames import Instance, first_item, focal_planes, matrix_size, read_instance
 from imaging_io.slides.planes import Level, Size, true_downsample, whole_downsample
-from imaging_io.slides.source import Decoder, RangeSource, TileTable, positive_number, positive_pair
-from imaging_io.slides.tile_codecs import jpeg2000_decoder, jpeg_decoder, raw_decoder, shrink, ycbcr_to_rgb
+from imaging_io.slides.source import RangeSource, TileTable, positive_number, positive_pair
+from imaging_io.slides.survey import holds_ycbcr, sharpest_plane, significant_bits
+from imaging_io.slides.tile_codecs import (
+    Decoder,
+    has_colour_transform,
+    jpeg2000_decoder,
+    jpeg_decoder,
+    raw_decoder,
+    shrink,
+    ycbcr_to_rgb,
+)
 from imaging_io.storage import FileInfo
 
-_PIXEL_DATA = b"\xe0\x7f\x10\x00"
-_FRAME_STARTS = (b"\xff\xd8\xff", b"\xff\x4f\xff")
-_LOST = (2**60, 1)  # a range past the end of any file, so the tile counts as damaged and not as absent
-
-
-class _Instance(NamedTuple):
-    path: str
-    header: Dataset
-    frames: np.ndarray  # (frames, 2) of offset and length
+_YCBCR = ("YBR_FULL", "YBR_FULL_422")
+_TRANSFORMED = ("YBR_ICT", "YBR_RCT")  # which a JPEG 2000 decoder undoes by itself
+_SPACING_ERROR = 0.02  # a PixelSpacing may be written with few digits
 
 
 class DicomSource(RangeSource):
     reader = "dicom"
 
     def __init__(self, files: Sequence[FileInfo]) -> None:
-        by_size = defaultdict(list)
-        for file in files:
-            instance = _read_instance(file)
-            by_size[_size(instance.header)].append(instance)
-        pyramid = [_first_image(by_size[size]) for size in sorted(by_size, reverse=True)]
+        pyramid = _by_level([read_instance(file) for file in files])
         base = pyramid[0][0].header
         self.mpp = _mpp(base)
-        optics = (base.get("OpticalPathSequence") or [Dataset()])[0]
+        optics = first_item(base, "OpticalPathSequence")
         self.objective_power = positive_number(optics.get("ObjectiveLensPower"))
         self.icc_profile = optics.get("ICCProfile") or base.get("ICCProfile")
         levels, tables = [], []
-        for parts in pyramid:
-            header = parts[0].header
-            downsample = _downsample(base, header)
-            if downsample is None:
-                detail = "The series holds scans of several regions. Give each region a series of its own."
-                raise SourceError("unsupported", detail)
-            levels.append(Level(_size(header), (header.Columns, header.Rows), downsample))
-            tables.append(_table(parts, levels[-1]))
-        self.levels, self.tables = levels, tables
+        in_focus: dict[int, int] = {}  # by the number of planes, so that levels of one stack show the same one
+        for instances in pyramid:
+            level = _level(base, instances[0].header)
+            planes = [plane for parts in _images(instances) for plane in _planes(parts, level)]
+            if len(planes) not in in_focus:
+                in_focus[len(planes)] = sharpest_plane(level, planes)
+            levels.append(level)
+            tables.append(planes[in_focus[len(planes)]])
+        stated = int(base.get("BitsStored") or 16)
+        bits = (significant_bits(levels, tables, stated) or stated) if base.BitsAllocated == 16 else None
+        super().__init__(levels, tables, bits)
 
 
-def _size(header: Dataset) -> Size:
-    return int(header.TotalPixelMatrixColumns), int(header.TotalPixelMatrixRows)
+def _by_level(instances: list[Instance]) -> list[list[Instance]]:
+    """Finest first. Padding can give two levels one size, so the spacing counts too, in steps of about a tenth."""
+    finest = min((mpp[0] for instance in instances if (mpp := _mpp(instance.header))), default=1.0)
+    levels = defaultdict(list)
+    for instance in instances:
+        (width, height), mpp = matrix_size(instance.header), _mpp(instance.header)
+        levels[-width, -height, round(10 * math.log(mpp[0] / finest)) if mpp else 0].append(instance)
+    return [levels[key] for key in sorted(levels)]
 
 
 def _mpp(header: Dataset) -> tuple[float, float] | None:
-    try:
-        between_rows, between_columns = header.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].PixelSpacing
-        return positive_pair(between_columns * 1000, between_rows * 1000)
-    except (AttributeError, IndexError, TypeError, ValueError):
-        return None
+    for groups in "SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence":
+        with suppress(AttributeError, TypeError, ValueError):
+            between_rows, between_columns = first_item(first_item(header, groups), "PixelMeasuresSequence").PixelSpacing
+            return positive_pair(between_columns * 1000, between_rows * 1000)
+    return None
 
 
-def _downsample(base: Dataset, header: Dataset) -> tuple[float, float] | None:
-    """None for an image that does not show what level 0 shows."""
-    full, size, tile = _size(base), _size(header), (header.Columns, header.Rows)
-    if whole := whole_downsample(full, size):
-        return whole
+def _level(base: Dataset, header: Dataset) -> Level:
+    full, size, tile = matrix_size(base), matrix_size(header), (header.Columns, header.Rows)
     fine, coarse = _mpp(base), _mpp(header)
     ratio = coarse[0] / fine[0] if fine and coarse else full[0] / size[0]
-    if any(abs(mine - theirs / ratio) > side for mine, theirs, side in zip(size, full, tile, strict=True)):
-        return None
-    if fine and coarse and math.isclose(ratio, round(ratio), rel_tol=1e-3):  # the level is padded to whole tiles
-        return float(round(ratio)), float(round(ratio))
-    return true_downsample(full, size)
+    stated = _snapped(ratio)
+    padding = np.subtract(size, np.divide(full, stated))
+    fits = any((np.abs(size - np.divide(full, factor)) <= tile).all() for factor in (ratio, stated))
+    # A size that includes padding to whole tiles can seem to be any ratio, even a whole one, so the spacing decides.
+    is_padded = (padding > 1).any() and not np.mod(size, tile)[padding > 1].any()
+    whole = whole_downsample(full, size)
+    is_exact = stated.is_integer() and math.isclose(stated, ratio, rel_tol=1e-3)
+    if fine and coarse and fits and stated > 1 and (is_padded or (is_exact and not whole)):
+        width, height = np.minimum(size, np.ceil(np.divide(full, stated))).astype(int).tolist()
+        return Level((width, height), tile, (stated, stated))
+    if not (whole or fits):
+        raise SourceError(
+            "unsupported", "The series holds scans of several regions. Give each region a series of its own."
+        )
+    return Level(size, tile, true_downsample(full, size))
 
 
-def _first_image(instances: list[_Instance]) -> list[_Instance]:
-    """Of instances of one size, which are focal planes or a concatenation (PS3.3 C.7.6.16), the first image's."""
-    first = min(instances, key=lambda instance: (int(instance.header.get("InstanceNumber") or 0), instance.path))
+def _snapped(ratio: float) -> float:
+    """The ratio of two spacings, less the error of their rounding."""
+    if math.isclose(ratio, halvings := 2.0 ** round(math.log2(ratio)), rel_tol=_SPACING_ERROR):
+        return halvings
+    return float(round(ratio)) if math.isclose(ratio, round(ratio), rel_tol=_SPACING_ERROR / 10) else ratio
+
+
+def _images(instances: list[Instance]) -> list[list[Instance]]:
+    """Instances of one level are focal planes, or the parts of a concatenation. Lowest plane first."""
     if len({_placement(instance.header) for instance in instances}) > 1:
         detail = "The series holds several channels or regions of one size. Export the slide as one RGB image."
         raise SourceError("unsupported", detail)
-    if concatenation := first.header.get("ConcatenationUID"):
-        return [instance for instance in instances if instance.header.get("ConcatenationUID") == concatenation]
-    return [first]
+    images = defaultdict(list)
+    for instance in sorted(instances, key=_stack_order):
+        images[instance.header.get("ConcatenationUID") or instance.path].append(instance)
+    return list(images.values())
+
+
+def _stack_order(instance: Instance) -> tuple[float, int, str]:
+    height = first_item(instance.header, "TotalPixelMatrixOriginSequence").get("ZOffsetInSlideCoordinateSystem")
+    return float(height or 0), int(instance.header.get("InstanceNumber") or 0), instance.path
 
 
 def _placement(header: Dataset) -> tuple[object, ...]:
-    origin = (header.get("TotalPixelMatrixOriginSequence") or [Dataset()])[0]
-    optics = (header.get("OpticalPathSequence") or [Dataset()])[0]
+    origin = first_item(header, "TotalPixelMatrixOriginSequence")
     offsets = (origin.get(f"{axis}OffsetInSlideCoordinateSystem") for axis in "XY")
-    return *offsets, optics.get("OpticalPathIdentifier")
+    return *offsets, first_item(header, "OpticalPathSequence").get("OpticalPathIdentifier")
 
 
-def _read_instance(file: FileInfo) -> _Instance:
-    with storage.open_read(file.path) as stream:
-        header = pydicom.dcmread(stream, stop_before_pixels=True)
-        check_is_level(header)
-        count = int(header.get("NumberOfFrames") or 1)
-        if stream.read(4) != _PIXEL_DATA or not 0 < count <= file.size:
-            raise ValueError("The DICOM file does not hold the frames that its header lists")
-        syntax = header.file_meta.TransferSyntaxUID
-        stream.read(4 if syntax.is_implicit_VR else 8)
-        if syntax.is_encapsulated:
-            edges = _frame_edges(stream, header, count)
-        else:
-            edges = stream.tell() + np.arange(count + 1) * (header.Rows * header.Columns * header.SamplesPerPixel)
-    frames = np.column_stack([edges[:-1], np.diff(edges)])[:count]
-    frames[frames[:, 1] <= 0] = _LOST
-    return _Instance(file.path, header, np.vstack([frames, np.full((count - len(frames), 2), _LOST)]))
+def _planes(parts: list[Instance], level: Level) -> list[TileTable]:
+    header = parts[0].header
+    colours = header.PhotometricInterpretation
+    planes = focal_planes(parts, level, _decoder(header, ycbcr=colours in _YCBCR))
+    # A header may name a transform that the stream does not have (against PS3.5 8.2.4). Converters have done that to
+    # Aperio's YCbCr, and encoders to plain RGB, so only the pixels can tell.
+    if colours in _TRANSFORMED and _lacks_transform(header, level, planes[0]) and holds_ycbcr(level, planes[0]):
+        return [replace(plane, decoders=[_decoder(header, ycbcr=True)]) for plane in planes]
+    return planes
 
 
-def _items(stream: BinaryIO, offset: int) -> Iterator[tuple[int, int, bytes]]:
-    """The start, end and first bytes of each item from here on (PS3.5 A.4)."""
-    while True:
-        stream.seek(offset)
-        head = stream.read(11)
-        if len(head) < 8 or not head.startswith(ITEM):
-            return
-        start, offset = offset, offset + 8 + struct.unpack_from("<I", head, 4)[0]
-        yield start, offset, head[8:]
+def _lacks_transform(header: Dataset, level: Level, table: TileTable) -> bool:
+    if header.file_meta.TransferSyntaxUID not in uid.JPEG2000TransferSyntaxes:
+        return False
+    [frame] = RangeSource([level], [table]).fetch(0, [int(np.argmax(table.ranges[:, 0, 1] > 0))])
+    return frame is not None and not has_colour_transform(frame[0][0])
 
 
-def _frame_edges(stream: BinaryIO, header: Dataset, count: int) -> np.ndarray:
-    """Where each frame's items start, and where the last one ends. With no offset table, every item is visited."""
-    table_start, first, _ = next(_items(stream, stream.tell()))
-    stream.seek(table_start + 8)
-    offsets = np.frombuffer(stream.read(min(first - table_start - 8, 4 * count)), "<u4").astype(np.int64)
-    if extended := header.get("ExtendedOffsetTable"):
-        offsets = np.frombuffer(extended, "<u8").clip(0, 2**59).astype(np.int64)
-    if len(offsets) == count and (np.diff(offsets) > 0).all():  # 32-bit offsets wrap round in a file past 4 GB
-        last = first + int(offsets[-1])
-        return np.append(first + offsets, max((end for _, end, _ in _items(stream, last)), default=last))
-    items = list(_items(stream, first))
-    if not items:
-        raise ValueError("The DICOM file holds no frames")
-    starts = [start for start, _, head in items if len(items) == count or head in _FRAME_STARTS]
-    return np.array([*starts, items[-1][1]])
-
-
-def _table(parts: list[_Instance], level: Level) -> TileTable:
-    tiles = math.prod(level.grid)
-    full = "PerFrameFunctionalGroupsSequence" not in parts[0].header
-    full = full or parts[0].header.get("DimensionOrganizationType") == "TILED_FULL"
-    if full and sum(len(part.frames) for part in parts) < tiles:
-        raise ValueError(f"The series lacks frames of its {level.size[0]} x {level.size[1]} level, or a file of them")
-    if _lacks_a_part(parts):
-        raise ValueError("A file of a level that is split over several is missing")
-    ranges = np.full((tiles, 1, 2), _LOST if full else (0, 0), np.int64)
-    file_numbers = np.zeros(tiles, np.int32)
-    for number, (_, header, frames) in enumerate(parts):
-        if full:  # further focal planes follow the first
-            places = int(header.get("ConcatenationFrameOffsetNumber") or 0) + np.arange(len(frames))
-        else:
-            places = _sparse_places(header, level)
-        places, chosen = np.unique(places, return_index=True)
-        inside = (places >= 0) & (places < tiles)
-        ranges[places[inside], 0], file_numbers[places[inside]] = frames[chosen[inside]], number
-    return TileTable([part.path for part in parts], ranges, [_decoder(parts[0].header)], file_numbers)
-
-
-def _lacks_a_part(parts: list[_Instance]) -> bool:
-    return len(parts) < int(parts[0].header.get("InConcatenationTotalNumber") or 0)
-
-
-def _sparse_places(header: Dataset, level: Level) -> np.ndarray:
-    """Each frame's tile number, or -1 outside the image."""
-    positions = [group.PlanePositionSlideSequence[0] for group in header.PerFrameFunctionalGroupsSequence]
-    corners = [(at.ColumnPositionInTotalImagePixelMatrix, at.RowPositionInTotalImagePixelMatrix) for at in positions]
-    cells, astray = np.divmod(np.array(corners) - 1, level.tile)
-    if astray.any():
-        raise SourceError("unsupported", "The frames overlap or lie on no grid. Export the slide as TILED_FULL.")
-    return np.where(((cells >= 0) & (cells < level.grid)).all(axis=1), cells[:, 1] * level.grid[0] + cells[:, 0], -1)
-
-
-def _decoder(header: Dataset) -> Decoder:
+def _decoder(header: Dataset, ycbcr: bool) -> Decoder:
     syntax, colours = header.file_meta.TransferSyntaxUID, header.PhotometricInterpretation
     tile, channels = (header.Columns, header.Rows), header.SamplesPerPixel
-    if header.BitsAllocated != 8 or (channels == 1 and int(header.get("NumberOfOpticalPaths") or 1) > 1):
+    is_deep = header.BitsAllocated == 16 and channels == 3 and not ycbcr
+    if not (header.BitsAllocated == 8 or is_deep) or (
+        channels == 1 and int(header.get("NumberOfOpticalPaths") or 1) > 1
+    ):
         raise SourceError("unsupported", "The slide has several channels, or more than 8 bits. Export it as 8-bit RGB.")
-    ycbcr = colours in ("YBR_FULL", "YBR_FULL_422")  # a JPEG 2000 decoder undoes YBR_ICT and YBR_RCT itself
-    if ycbcr or colours in ("RGB", "MONOCHROME2", "YBR_ICT", "YBR_RCT"):
-        if syntax in (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit):
+    dtype = "<u2" if is_deep else "u1"
+    if colours in ("RGB", "MONOCHROME2", *_YCBCR, *_TRANSFORMED):
+        if syntax in (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit) and not is_deep:
             return _of_items(jpeg_decoder(tile, rgb=colours == "RGB"))
         if syntax in uid.JPEG2000TransferSyntaxes:
             return _of_items(jpeg2000_decoder(tile, ycbcr))
         if syntax in uid.JPEGLSTransferSyntaxes:
-            return _of_items(_jpegls_decoder(tile, channels, ycbcr))
+            return _of_items(_jpegls_decoder(tile, channels, dtype, ycbcr))
         if not (syntax.is_encapsulated or ycbcr or header.get("PlanarConfiguration")):
-            return raw_decoder(header.Columns, channels)
+            return raw_decoder(header.Columns, channels, dtype)
     detail = f"{colours} frames in {syntax.name} cannot be read. Export the slide as JPEG or JPEG 2000."
     raise SourceError("unsupported", detail)
 
 
-def _jpegls_decoder(tile: Size, channels: int, ycbcr: bool) -> Decoder:
+def _jpegls_decoder(tile: Size, channels: int, dtype: str, ycbcr: bool) -> Decoder:
     import imagecodecs
 
     def decode(data: bytes, reduction: int, rough: bool) -> np.ndarray:
         if not data.rstrip(b"\0").endswith(b"\xff\xd9"):
             raise ValueError("A JPEG-LS frame is cut")
-        pixels = np.empty((tile[1], tile[0], channels), np.uint8)
+        pixels = np.empty((tile[1], tile[0], channels), dtype)
         imagecodecs.jpegls_decode(data, out=pixels)
         return shrink(ycbcr_to_rgb(pixels) if ycbcr else pixels, reduction)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from imaging_io import storage
 from imaging_io.errors import SourceError
+from imaging_io.slides.source import CONVERT
 from imaging_io.storage import FileInfo
 
 OPENSLIDE_EXTENSIONS = (".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi", ".avs")
@@ -47,7 +48,7 @@ def find_slides(files: Sequence[FileInfo]) -> tuple[list[SlideFiles], list[tuple
         elif named := _NAME.fullmatch(name):
             slides.append(SlideFiles(named[1], (file,)))
         elif name.lower().endswith(_CLOSED_FORMATS):
-            detail = "No open reader for this format is included. Export the slide as OME-TIFF, SVS or DICOM."
+            detail = f"No open reader for this format is included. {CONVERT}"
             others.append((file, SourceError("unsupported", detail)))
         elif _DICOM_NAME.fullmatch(name):
             dicom.append(file)

@@ -59,14 +59,15 @@ def _direct_source(files: tuple[FileInfo, ...]) -> TileSource | None:
     if not start:
         raise SourceError("unreadable", f"The file is empty. {COPY_AGAIN}")
     extension = posixpath.splitext(path)[1].lower()
-    if extension in OPENSLIDE_EXTENSIONS:
+    # Some Leica and Ventana files are beyond OpenSlide, as their headers tell.
+    if extension in OPENSLIDE_EXTENSIONS and not (extension in (".scn", ".bif") and start.startswith(_TIFF_SIGNATURES)):
         return None
     if start[128:] == b"DICM":  # first, since a DICOM file's preamble may be a TIFF header
         from imaging_io.slides.dicom import DicomSource
 
         return DicomSource(files)
     if start.startswith(_TIFF_SIGNATURES):
-        from imaging_io.slides.tiff import open_tiff
+        from imaging_io.slides.tiff_kinds import open_tiff
 
         return open_tiff(files[0])
     if start.startswith(_PLAIN_SIGNATURES):

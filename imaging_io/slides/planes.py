@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from imaging_io.errors import SourceError
 
 MAX_SIDE = 1_000_000
@@ -54,6 +56,12 @@ class Level:
     def grid(self) -> Size:
         """Columns and rows of tiles."""
         return -(-self.size[0] // self.tile[0]), -(-self.size[1] // self.tile[1])
+
+    def tile_boxes(self, tiles: np.ndarray | None = None) -> np.ndarray:
+        """The (x, y, width, height) of these tiles, or of all, less what lies past the edge."""
+        rows, columns = np.divmod(np.arange(math.prod(self.grid)) if tiles is None else tiles, self.grid[0])
+        corners = np.column_stack([columns, rows]) * self.tile
+        return np.hstack([corners, np.minimum(self.tile, self.size - corners)])
 
     def span(self, reduction: int) -> Size:
         """The fewest columns and rows of tiles that shrink to a whole number of pixels."""

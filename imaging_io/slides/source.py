@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +11,11 @@ import numpy as np
 
 from imaging_io import storage
 from imaging_io.slides.planes import Level
+from imaging_io.slides.tile_codecs import Decoder, shrink, to_8_bits
 
 COPY_AGAIN = "Copy or export the slide again."
+CONVERT = "Export the slide as OME-TIFF, SVS or DICOM."
 _LOCAL_RUN = 64  # tiles
-
-# From a tile's bytes and a reduction of 1, 2, 4 or 8 to uint8 pixels with 1, 3 or 4 (RGBA) channels.
-# The flag allows a rough reduction, good enough for an overview, where that is faster.
-Decoder = Callable[[bytes, int, bool], np.ndarray]
 
 
 class TileSource(ABC):
@@ -37,7 +35,7 @@ class TileSource(ABC):
 
     @abstractmethod
     def decode(self, level: int, fetched: Any, reduction: int, rough: bool) -> np.ndarray:
-        """A tile's pixels, as a Decoder gives them. Raises if the tile is damaged."""
+        """A tile's uint8 pixels, as a Decoder lays them out. Raises if the tile is damaged."""
 
     def stored(self, level: int) -> np.ndarray:
         """Which tiles the file holds, by row and column."""
@@ -57,7 +55,9 @@ class TileTable:
 class RangeSource(TileSource):
     """The direct path: a tile is a range of bytes and a codec."""
 
-    tables: Sequence[TileTable]
+    def __init__(self, levels: Sequence[Level], tables: Sequence[TileTable], bits: int | None = None) -> None:
+        """`bits` says how many are used, where samples are stored in 16."""
+        self.levels, self.tables, self._bits = levels, tables, bits
 
     def fetch(self, level: int, tiles: list[int]) -> Iterable[Any]:
         # An object store wants few, long requests. From a disk, a short run is still in the CPU's cache when decoded.
@@ -82,6 +82,11 @@ class RangeSource(TileSource):
         ]
 
     def decode(self, level: int, fetched: Any, reduction: int, rough: bool) -> np.ndarray:
+        if self._bits:
+            return shrink(to_8_bits(self._samples(level, fetched, 1, False), self._bits), reduction)
+        return self._samples(level, fetched, reduction, rough)
+
+    def _samples(self, level: int, fetched: Any, reduction: int, rough: bool) -> np.ndarray:
         for data, length in fetched:
             if len(data) != length:
                 raise ValueError("A tile lies past the end of the file")

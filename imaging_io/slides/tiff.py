@@ -1,64 +1,81 @@
 """SVS, OME-TIFF and other TIFFs on the direct path. tifffile finds the tiles, and decodes the rarer codecs."""
 
-import logging
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
-from tifffile import COMPRESSION, PHOTOMETRIC, TIFF, TiffFile, TiffPage
+from tifffile import COMPRESSION, PHOTOMETRIC, TIFF, TiffPage
 
-from imaging_io import storage
 from imaging_io.errors import SourceError
+from imaging_io.slides.aperio import drop_spoilt_tiles
 from imaging_io.slides.planes import Level, Size, true_downsample
-from imaging_io.slides.source import COPY_AGAIN, Decoder, RangeSource, TileTable
-from imaging_io.slides.tiff_layout import Layout, needs_openslide, page_size, read_layout
-from imaging_io.slides.tile_codecs import jpeg2000_decoder, jpeg_decoder, raw_decoder, shrink, ycbcr_to_rgb
-from imaging_io.storage import FileInfo
+from imaging_io.slides.source import RangeSource, TileTable
+from imaging_io.slides.survey import sharpest_plane, significant_bits
+from imaging_io.slides.tiff_layout import Layout, Pyramid, page_size
+from imaging_io.slides.tile_codecs import Decoder, jpeg2000_decoder, jpeg_decoder, raw_decoder, shrink, ycbcr_to_rgb
 
 _JPEG_2000 = (33003, 33004, 33005, 34712)
 _APERIO_YCBCR, _APERIO_RGB = 33003, 33005
 _RAW_STRIP_ROWS = 64
 _READABLE_COLOURS = (PHOTOMETRIC.RGB, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.PALETTE)
 
-# What matters in tifffile's complaints about a broken file ends up in that file's SourceError.
-logging.getLogger("tifffile").addHandler(logging.NullHandler())
-
-
-def open_tiff(file: FileInfo) -> "TiffSource | None":
-    """None for a TIFF that OpenSlide must read."""
-    with storage.open_read(file.path) as stream, TiffFile(stream, name="slide", size=file.size) as tiff:
-        if not tiff.pages:
-            raise SourceError("unreadable", f"The TIFF's directory is missing, as in a cut file. {COPY_AGAIN}")
-        return (
-            None
-            if needs_openslide(tiff) or _needs_libtiff(tiff.pages.first)
-            else TiffSource(file.path, read_layout(tiff))
-        )
-
 
 class TiffSource(RangeSource):
     reader = "tiff"
 
     def __init__(self, path: str, layout: Layout) -> None:
-        base = layout.levels[0][0]
+        pyramid = _in_focus(path, layout.focal_planes)
+        base = pyramid[0][0]
         self.mpp, self.objective_power = layout.mpp, layout.objective_power
         self.icc_profile = base.iccprofile if base.samplesperpixel > 1 else None
-        levels: list[Level] = []
-        tables = []
-        for pages in layout.levels:
-            try:
-                level, table = _read_level(path, pages, page_size(base))
-            except (SourceError, ValueError, TypeError):
-                if not levels:
-                    raise
-                continue  # a finer level can stand in for a broken one
-            levels.append(level)
-            tables.append(table)
-        self.levels, self.tables = levels, tables
+        levels, tables = zip(*_read_levels(path, pyramid), strict=True)
+        if layout.is_aperio:
+            drop_spoilt_tiles(levels, tables)
+        bits = _bits(pyramid[0], layout.bits, levels, tables) if base.bitspersample > 8 else None
+        super().__init__(levels, tables, bits)
+
+
+def _read_levels(path: str, pyramid: Pyramid) -> list[tuple[Level, TileTable]]:
+    size = page_size(pyramid[0][0])
+    found = [_read_level(path, pyramid[0], size)]
+    for pages in pyramid[1:]:
+        with suppress(SourceError, ValueError, TypeError):  # a finer level can stand in for a broken one
+            found.append(_read_level(path, pages, size))
+    return found
+
+
+def _in_focus(path: str, planes: list[Pyramid]) -> Pyramid:
+    if len(planes) == 1:
+        return planes[0]
+    size = page_size(planes[0][0][0])
+    level, first = _read_level(path, planes[0][0], size)
+    usable = [(planes[0], first)]
+    for plane in planes[1:]:
+        with suppress(SourceError, ValueError, TypeError):  # a cut file may have lost its later planes
+            if (found := _read_level(path, plane[0], size))[0] == level:
+                usable.append((plane, found[1]))
+    return usable[sharpest_plane(level, [table for _, table in usable])][0]
+
+
+def _bits(base: list[TiffPage], stated: int | None, levels: Sequence[Level], tables: Sequence[TileTable]) -> int:
+    page = base[0]
+    if page.bitspersample < 16:
+        return int(page.bitspersample)
+    stated = stated or int(np.max(page.tags.valueof("MaxSampleValue", 0))).bit_length()
+    bits = significant_bits(levels, tables, stated)
+    if bits is None and len(base) > 1:
+        detail = (
+            "The image's three channels are blank, or lie on a dark ground as in fluorescence. Export it as 8-bit RGB."
+        )
+        raise SourceError("unsupported", detail)
+    return bits or (stated if 8 <= stated < 16 else 16)
 
 
 def _read_level(path: str, pages: list[TiffPage], base: Size) -> tuple[Level, TileTable]:
     page = pages[0]
-    _check_pixels(page)
+    is_colour_jpeg = (page.photometric, page.compression) == (PHOTOMETRIC.YCBCR, COMPRESSION.JPEG)
+    _check_pixels(page, is_rgb=page.photometric == PHOTOMETRIC.RGB or is_colour_jpeg or len(pages) == 3)
     width, height = size = page_size(page)
     separate = page.planarconfig == 2 and page.samplesperpixel > 1
     if len(pages) == 1 and _is_one_raw_run(page):
@@ -82,7 +99,7 @@ def _has_rare_colours(page: TiffPage) -> bool:
     return page.photometric not in _READABLE_COLOURS
 
 
-def _needs_libtiff(page: TiffPage) -> bool:
+def needs_libtiff(page: TiffPage) -> bool:
     """OpenSlide has libtiff, which converts the rare colour spaces, but it takes only tiles."""
     return page.is_tiled and page.photometric in (5, 6, 8) and _has_rare_colours(page)  # CMYK, YCbCr, CIELAB
 
@@ -91,9 +108,9 @@ def _colours(page: TiffPage) -> int:
     return 3 if page.samplesperpixel >= 3 else 1
 
 
-def _check_pixels(page: TiffPage) -> None:
+def _check_pixels(page: TiffPage, is_rgb: bool) -> None:
     name = getattr(page.photometric, "name", page.photometric)
-    deep_rgb = page.bitspersample == 16 and page.photometric == PHOTOMETRIC.RGB
+    deep_rgb = is_rgb and page.bitspersample in range(9, 17)
     if page.sampleformat != 1 or not (page.bitspersample == 8 or deep_rgb):
         problem = f"has {page.bitspersample}-bit samples of type {page.dtype}"
     elif page.compression not in TIFF.DECOMPRESSORS:
@@ -154,12 +171,10 @@ def _tifffile_decoder(page: TiffPage) -> Decoder:
         except ValueError:
             segment = unpack(data, numbers[-1], jpegtables=tables, jpegheader=header)[0]
         pixels = segment[0, :, :, :channels]
-        if pixels.dtype == np.uint16:
-            pixels = (pixels >> 8).astype(np.uint8)
-        elif palette is not None:
+        if palette is not None:
             pixels = palette[pixels[..., 0]]
         elif inverted:
-            pixels = 255 - pixels
+            pixels = ~pixels
         elif ycbcr:
             pixels = ycbcr_to_rgb(pixels)
         return shrink(pixels, reduction)

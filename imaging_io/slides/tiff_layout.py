@@ -2,12 +2,14 @@
 
 import math
 import re
+from collections import defaultdict
 from typing import NamedTuple
 from xml.etree import ElementTree
 
 from tifffile import TiffFile, TiffPage, TiffPages
 
 from imaging_io.errors import SourceError
+from imaging_io.slides.aperio import read_fields
 from imaging_io.slides.planes import Size, is_reduction, whole_downsample
 from imaging_io.slides.source import positive_number, positive_pair
 
@@ -19,42 +21,42 @@ _MICRONS_PER_RESOLUTION_UNIT = {2: 25400.0, 3: 10000.0, 4: 1000.0, 5: 1.0}
 _MICRONS_PER = {"nm": 1e-3, "\u00b5m": 1.0, "\u03bcm": 1.0, "um": 1.0, "micron": 1.0, "mm": 1e3, "cm": 1e4, "m": 1e6}
 
 
+Pyramid = list[list[TiffPage]]  # levels, largest first; a level has three pages if each holds one colour
+
+
 class Layout(NamedTuple):
-    levels: list[list[TiffPage]]  # largest first; a level has three pages if each holds one colour
-    mpp: tuple[float, float] | None
-    objective_power: float | None
+    focal_planes: list[Pyramid]
+    mpp: tuple[float, float] | None = None
+    objective_power: float | None = None
+    bits: int | None = None  # how many are said to be used, of samples that are stored in more than 8
+    is_aperio: bool = False
 
 
 def page_size(page: TiffPage) -> Size:
     return int(page.imagewidth), int(page.imagelength)
 
 
-def needs_openslide(tiff: TiffFile) -> bool:
-    """Whether tiles overlap, are padded or are placed by a maker's own metadata."""
-    page = tiff.pages.first
-    trestle = page.software.startswith("MedScan")
-    ventana = b"<iScan" in _as_bytes(page.tags.valueof("XMP"))
-    argos = b"Argos.Scan.Metadata" in _as_bytes(page.tags.valueof(65000))
-    leica = "leica-microsystems.com/scn" in page.description and not page.is_ome
-    return bool(page.is_ndpi or page.is_philips or leica or trestle or ventana or argos)
-
-
-def _as_bytes(value: object) -> bytes:
+def tag_bytes(page: TiffPage, tag: str | int) -> bytes:
+    value = page.tags.valueof(tag, b"")
     return value if isinstance(value, bytes) else str(value).encode()
 
 
+def restore_description(page: TiffPage) -> TiffPage:
+    """tifffile leaves a description out if any byte of it is not text."""
+    if not page.description:
+        page.description = tag_bytes(page, "ImageDescription").rstrip(b"\0").decode(errors="replace")
+    return page
+
+
 def read_layout(tiff: TiffFile) -> Layout:
-    pages = _pages(tiff.pages)
+    pages = read_pages(tiff.pages)
     first = pages[0]
     if first.is_ome:
         return _ome_layout(pages)
-    if first.description.startswith("Aperio"):
-        fields = {k.strip(): v for k, _, v in (item.partition("=") for item in first.description.split("|")[1:])}
-        mpp = positive_pair(fields.get("MPP"), fields.get("MPP")) or _tagged_mpp(first)
-        return Layout(
-            _pyramid([first], [page for page in pages if page.is_tiled]), mpp, positive_number(fields.get("AppMag"))
-        )
     base = max(pages, key=lambda page: page.imagewidth * page.imagelength)
+    if first.description.startswith("Aperio") or (base is first and first.is_tiled and read_fields(first.description)):
+        planes = _aperio_planes(first, [page for page in pages[1:] if page.is_tiled])
+        return Layout(planes, *_stated_scale(first), is_aperio=True)
     if sum(page.shape == base.shape for page in pages) > 1:
         raise SourceError(
             "unsupported",
@@ -63,15 +65,32 @@ def read_layout(tiff: TiffFile) -> Layout:
     _refuse_other_scans(base, [page for page in pages if not _is_photograph(page) and not page.is_reduced])
     # Labels are flagged as reduced too, but lie in strips.
     levels = _pyramid([base], [page for page in pages if page.is_reduced and page.is_tiled == base.is_tiled])
-    return Layout(levels, _tagged_mpp(base), None)
+    return Layout([levels], *_stated_scale(base))
 
 
-def _pages(chain: TiffPages) -> list[TiffPage]:
+def _aperio_planes(first: TiffPage, tiled: list[TiffPage]) -> list[Pyramid]:
+    """In a stack, each focal plane has one page of each size."""
+    by_size = defaultdict(list)
+    for page in [first, *(page for page in tiled if not _is_photograph(page))]:
+        by_size[page.shape].append(page)
+    return [
+        _pyramid([base], [pages[min(number, len(pages) - 1)] for pages in by_size.values()])
+        for number, base in enumerate(by_size[first.shape])
+    ]
+
+
+def _stated_scale(page: TiffPage) -> tuple[tuple[float, float] | None, float | None]:
+    """The resolution and the objective power."""
+    fields = read_fields(page.description)
+    return positive_pair(fields.get("mpp"), fields.get("mpp")) or _tagged_mpp(page), fields.get("appmag")
+
+
+def read_pages(chain: TiffPages) -> list[TiffPage]:
     """As far as they can be parsed: a cut file has lost its later pages, and may still hold all of level 0."""
-    pages = [chain.first]
+    pages = [restore_description(chain.first)]
     try:
         while len(pages) < _MAX_PAGES:
-            pages.append(chain.get(len(pages)))
+            pages.append(restore_description(chain.get(len(pages))))
     except (IndexError, ValueError, TypeError):
         pass
     return pages
@@ -84,10 +103,10 @@ def _is_photograph(page: TiffPage) -> bool:
     )
 
 
-def _pyramid(base: list[TiffPage], others: list[TiffPage]) -> list[list[TiffPage]]:
+def _pyramid(base: list[TiffPage], others: list[TiffPage]) -> Pyramid:
     first = base[0]
     if first.subifds:
-        smaller = [list(level) for level in zip(*(_pages(page.pages) for page in base), strict=False)]
+        smaller = [list(level) for level in zip(*(read_pages(page.pages) for page in base), strict=False)]
     else:
         smaller = [[page] for page in others]
     levels = [base]
@@ -129,45 +148,49 @@ def _ome_layout(pages: list[TiffPage]) -> Layout:
         pixels = image.find("{*}Pixels")
         if pixels is None:
             continue
-        numbers, count = _first_plane(pixels, start, pages)
+        planes, count = _focal_planes(pixels, start, pages)
         start += count
-        scans.append((image, pixels, numbers))
+        scans.append((image, pixels, planes))
     scans = [scan for scan in scans if not _PHOTOGRAPH.match(scan[0].get("Name", ""))] or scans
     if not scans:  # the metadata lies in a companion file
-        return Layout(_pyramid(pages[:1], []), _tagged_mpp(pages[0]), None)
-    image, pixels, numbers = max(scans, key=lambda scan: int(scan[1].attrib["SizeX"]) * int(scan[1].attrib["SizeY"]))
-    if max(numbers) >= len(pages):
+        return Layout([_pyramid(pages[:1], [])], _tagged_mpp(pages[0]))
+    image, pixels, planes = max(scans, key=lambda scan: int(scan[1].attrib["SizeX"]) * int(scan[1].attrib["SizeY"]))
+    if max(planes[0]) >= len(pages):
         raise ValueError("The OME metadata names pages that the file does not hold")
-    base = [pages[number] for number in numbers]
+    base = [pages[number] for number in planes[0]]
     channels = pixels.findall("{*}Channel")
     fluorescent = any(channel.get("Fluor") or channel.get("EmissionWavelength") for channel in channels)
     if len(base) != 1 and (len(base) != 3 or fluorescent):
         raise SourceError(
             "unsupported", f"The image has {len(base)} channels that are not red, green and blue. Export it as RGB."
         )
-    _refuse_other_scans(base[0], [pages[scan[2][0]] for scan in scans if scan[2][0] < len(pages)])
-    levels = _pyramid(base, [])
-    return Layout(levels, _ome_mpp(pixels) or _tagged_mpp(base[0]), _ome_power(root, image))
+    _refuse_other_scans(base[0], [pages[first] for _, _, [[first, *_], *_] in scans if first < len(pages)])
+    held = ([pages[number] for number in plane] for plane in planes if max(plane) < len(pages))
+    pyramids = [_pyramid(plane, []) for plane in held if plane[0].shape == base[0].shape]
+    bits = int(positive_number(pixels.get("SignificantBits")) or 0) or None
+    return Layout(pyramids, _ome_mpp(pixels) or _tagged_mpp(base[0]), _ome_power(root, image), bits)
 
 
-def _first_plane(pixels: ElementTree.Element, start: int, pages: list[TiffPage]) -> tuple[list[int], int]:
-    """The pages of each channel at the first focal plane and time, and how many pages the image has."""
+def _focal_planes(pixels: ElementTree.Element, start: int, pages: list[TiffPage]) -> tuple[list[list[int]], int]:
+    """The page of each channel in each focal plane at the first time point, and how many pages the image has."""
     sizes = {axis: int(pixels.get(f"Size{axis}", 1)) for axis in "ZCT"}
     blocks = pixels.findall("{*}TiffData")
     start = int(blocks[0].get("IFD", 0)) if blocks else start
     sizes["C"] = min(max(1, sizes["C"] // pages[min(start, len(pages) - 1)].samplesperpixel), _MAX_PAGES)
-    stride = 1
-    for axis in pixels.get("DimensionOrder", "XYCZT")[2:].partition("C")[0]:
-        stride *= sizes[axis]
+    order = pixels.get("DimensionOrder", "XYCZT")[2:]
+    z_step, c_step = (math.prod(sizes[axis] for axis in order.partition(along)[0]) for along in "ZC")
     listed = {
-        int(block.get("FirstC", 0)): int(block.get("IFD", 0))
+        (int(block.get("FirstZ", 0)), int(block.get("FirstC", 0))): int(block.get("IFD", 0))
         for block in blocks
-        if block.get("FirstZ", "0") == block.get("FirstT", "0") == "0"
+        if block.get("FirstT", "0") == "0"
     }
-    numbers = [listed.get(channel, start + channel * stride) for channel in range(sizes["C"])]
-    if len(set(numbers)) < len(numbers):
+    planes = [
+        [listed.get((z, c), start + z * z_step + c * c_step) for c in range(sizes["C"])]
+        for z in range(min(max(1, sizes["Z"]), len(pages)))
+    ]
+    if len(set(planes[0])) < len(planes[0]):
         raise SourceError("unsupported", "The image's channels lie in several files. Export it as one RGB file.")
-    return numbers, sizes["Z"] * sizes["C"] * sizes["T"]
+    return planes, sizes["Z"] * sizes["C"] * sizes["T"]
 
 
 def _ome_mpp(pixels: ElementTree.Element) -> tuple[float, float] | None:

@@ -3,16 +3,21 @@
 import io
 import re
 import struct
+from collections.abc import Callable
 
 import cv2
 import numpy as np
 import simplejpeg
 
 from imaging_io.slides.planes import Size
-from imaging_io.slides.source import Decoder
+
+# From a tile's bytes and a reduction of 1, 2, 4 or 8 to uint8 or uint16 pixels with 1, 3 or 4 (RGBA) channels.
+# The flag allows a rough reduction, good enough for an overview, where that is faster.
+Decoder = Callable[[bytes, int, bool], np.ndarray]
 
 _START_OF_IMAGE, _END_OF_IMAGE = b"\xff\xd8", b"\xff\xd9"
 _START_OF_CODESTREAM, _START_OF_TILE, _START_OF_DATA = b"\xff\x4f\xff\x51", b"\xff\x90\x00\x0a", b"\xff\x93"
+_CODING_STYLE = b"\xff\x52"
 # Any marker but SOP and EPH, unless it is in fact the packet counter that follows an SOP.
 _STRAY_MARKER = re.compile(rb"\xff(?<!\x91\x00\x04\xff)(?<!\x91\x00\x04.\xff)[\x90\x93-\xff]", re.DOTALL)
 # Adobe's APP14 marker with transform 0, which tells libjpeg that the components are R, G and B.
@@ -34,6 +39,11 @@ def shrink(pixels: np.ndarray, factor: int) -> np.ndarray:
     if not whole.size:
         return whole.reshape(shape)
     return cv2.resize(whole, (width, height), interpolation=cv2.INTER_AREA).reshape(shape)
+
+
+def to_8_bits(pixels: np.ndarray, bits: int) -> np.ndarray:
+    """The upper 8 of the bits that are used. Whatever is brighter becomes white."""
+    return pixels if pixels.dtype == np.uint8 else np.minimum(pixels >> (bits - 8), 255).astype(np.uint8)
 
 
 def ycbcr_to_rgb(pixels: np.ndarray) -> np.ndarray:
@@ -86,7 +96,7 @@ def _decode_jpeg(stream: bytes, size: Size, subsampling: str, reduction: int) ->
 
 
 def jpeg2000_decoder(tile: Size, ycbcr: bool) -> Decoder:
-    """`ycbcr` says that the container calls the components Y, Cb and Cr.
+    """`ycbcr` says that the container calls the components Y, Cb and Cr. A stream's own colour transform beats it.
 
     Only a rough reduction uses the stream's lower resolutions. They are aliased and lie half a pixel off, which
     leaves them about 30 dB from the mean of the full pixels.
@@ -104,11 +114,19 @@ def jpeg2000_decoder(tile: Size, ycbcr: bool) -> Decoder:
         else:
             reduction = 1
         # The libraries convert by themselves when the chroma is subsampled, or a JP2 box names the colour space.
-        if ycbcr and start == 0 and data[46:48] == b"\1\1":
+        if ycbcr and start == 0 and data[46:48] == b"\1\1" and not has_colour_transform(data):
             pixels = ycbcr_to_rgb(pixels)
         return shrink(pixels, reduction)
 
     return decode
+
+
+def has_colour_transform(data: bytes) -> bool:
+    """Whether a JPEG 2000 decoder will turn the components into RGB itself (the COD segment, T.800 A.6.1)."""
+    at = data.find(_START_OF_CODESTREAM) + 2
+    while at < len(data) and not data.startswith(_CODING_STYLE, at):
+        at += 2 + int.from_bytes(data[at + 2 : at + 4])
+    return data[at + 8 : at + 9] == b"\1"
 
 
 def _check_codestream(data: bytes, start: int) -> None:
@@ -136,5 +154,5 @@ def _low_resolution(data: bytes, reduction: int) -> np.ndarray | None:
     return np.atleast_3d(np.asarray(image))
 
 
-def raw_decoder(width: int, channels: int) -> Decoder:
-    return lambda data, reduction, _: shrink(np.frombuffer(data, np.uint8).reshape(-1, width, channels), reduction)
+def raw_decoder(width: int, channels: int, dtype: str = "u1") -> Decoder:
+    return lambda data, reduction, _: shrink(np.frombuffer(data, dtype).reshape(-1, width, channels), reduction)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from collections import deque
 from math import ceil
 from typing import Any
@@ -11,11 +12,13 @@ import openslide
 
 from imaging_io.errors import SourceError, StorageError
 from imaging_io.slides.planes import MAX_TILE_PIXELS, Level, Size, whole_downsample
-from imaging_io.slides.source import COPY_AGAIN, TileSource, positive_number, positive_pair
+from imaging_io.slides.source import CONVERT, COPY_AGAIN, TileSource, positive_number, positive_pair
 from imaging_io.slides.tile_codecs import shrink
 
 # One for all slides, so that remembered handles hold no pixels of their own.
 _TILE_CACHE = openslide.OpenSlideCache(64 * 2**20)
+# OpenSlide's words for a sound file that it has no code for, such as a CZI in JPEG XR. A new copy would not help.
+_VARIANT = re.compile(r"not supported|unsupported|cannot handle|inconsistent main image", re.IGNORECASE)
 _MACHINE_FAULTS = (errno.EIO, errno.ESTALE, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ETIMEDOUT, errno.ENOTCONN)
 
 
@@ -50,6 +53,10 @@ class OpenSlideSource(TileSource):
             handle = openslide.OpenSlide(self._path)
         except openslide.OpenSlideError as error:
             _raise_machine_fault(error)
+            if _VARIANT.search(str(error)) and not isinstance(error, openslide.OpenSlideUnsupportedFormatError):
+                raise SourceError(
+                    "unsupported", f"OpenSlide cannot read this kind of file: {error}. {CONVERT}"
+                ) from error
             remedy = f"{COPY_AGAIN} An MRXS, VMS or VMU slide needs its companion files beside it."
             raise SourceError("unreadable", f"OpenSlide cannot open the file: {error}. {remedy}") from error
         handle.set_cache(_TILE_CACHE)

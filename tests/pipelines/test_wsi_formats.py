@@ -48,6 +48,8 @@ def test_companions_series_and_annotations_on_object_storage(tmp_path):
     files.write_mrxs(folder / "mirax.mrxs")
     files.write_vms(folder / "hamamatsu.vms")
     files.write_dicom_slide(folder / "series", PIXELS, table="none")
+    files.write_scn(folder / "versa.scn", macro_inset=40)
+    files.write_bif(folder / "dp200.bif", direction="LEFT")
     write_geojson(folder / "drawn/mirax.geojson", feature("Tumor", square(0, 0, 256)))
     flags = {"roi": "outside", "unannotated": "keep", **AS_STORED}
     local = run_job(wsi, tmp_path / "local", input=folder, annotations=folder / "drawn", **flags).records
@@ -56,7 +58,7 @@ def test_companions_series_and_annotations_on_object_storage(tmp_path):
         remote = run_job(
             wsi, tmp_path / "remote", input=url, annotations=f"{url}/drawn", **flags, **store.options
         ).records
-    assert len(local) == 3 * 24 - 4
+    assert len(local) == 5 * 24 - 4
     assert {r["id"]: r["image"].tobytes() for r in remote} == {r["id"]: r["image"].tobytes() for r in local}
 
 
