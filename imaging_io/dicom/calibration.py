@@ -4,12 +4,10 @@ import numpy as np
 
 from imaging_io.dicom.codecs import is_supported
 from imaging_io.dicom.elements import Elements
-from imaging_io.dicom.frames import Calibration, PixelFormat
+from imaging_io.dicom.frames import Calibration, Curve, PixelFormat
 from imaging_io.errors import SourceError
 
 MAX_SIDE = 8192
-# Rescale types of multi-energy CT that are not attenuation (PS3.3 C.11.1.1.2).
-_OTHER_UNITS = ("Z_EFF", "ED", "EDW", "MGML", "PCT")
 
 
 def pixel_format(elements: Elements, syntax: str) -> PixelFormat:
@@ -37,14 +35,30 @@ def pixel_format(elements: Elements, syntax: str) -> PixelFormat:
 def calibration(
     elements: Elements, format: PixelFormat, is_ct: bool, assumed_rescale: tuple[float, ...]
 ) -> Calibration:
-    if is_ct and (unit := elements.code("RescaleType")) in _OTHER_UNITS:
-        raise SourceError("not_hounsfield", f"A map in {unit}, not in Hounsfield units.", "skipped")
     lut = _modality_lut(elements, format)
     slope, intercept = (1.0, 0.0) if lut else _rescale(elements, is_ct, assumed_rescale)
     center, width = elements.first_number("WindowCenter"), elements.first_number("WindowWidth")
-    window = (center, width) if center is not None and width is not None and width >= 1 else None
-    inverted = elements.code("PhotometricInterpretation") == "MONOCHROME1"
-    return Calibration(is_ct, slope, intercept, lut, _padding(elements, format), window, inverted)
+    function = elements.code("VOILUTFunction").upper()
+    is_wide = width is not None and (width > 0 if function in ("SIGMOID", "LINEAR_EXACT") else width >= 1)
+    window = (center, width) if center is not None and width is not None and is_wide else None
+    inverted = (
+        elements.code("PhotometricInterpretation") == "MONOCHROME1"
+        or elements.code("PresentationLUTShape") == "INVERSE"
+    )
+    return Calibration(is_ct, slope, intercept, lut, _padding(elements, format), window, inverted, function)
+
+
+def with_curve(found: Calibration, elements: Elements, format: PixelFormat) -> Calibration:
+    """Adds the first VOI LUT, if there is one (PS3.3 C.11.2.1.1)."""
+    items = [item for item in elements.items("VOILUTSequence") if item.raw("LUTDescriptor") and item.raw("LUTData")]
+    if not items:
+        return found
+    first, entries, bits = _table(items[0])
+    # It maps rescaled values, so its first one is signed if those can be negative.
+    if first >= 2**15 and not found.lut and (format.signed or found.intercept < 0):
+        first -= 2**16
+    white = max(2 ** min(bits, 16) - 1, int(entries.max()), 1)
+    return found._replace(curve=Curve(first, entries.tobytes(), white))
 
 
 def _rescale(elements: Elements, is_ct: bool, assumed: tuple[float, ...]) -> tuple[float, ...]:
@@ -82,8 +96,13 @@ def _modality_lut(elements: Elements, format: PixelFormat) -> tuple[int, bytes] 
     items = elements.items("ModalityLUTSequence")
     if not items:
         return None
-    word = "<u2" if elements.little_endian else ">u2"
-    count, first, _ = np.frombuffer(items[0].raw("LUTDescriptor"), word).tolist()
-    count, data = count or 2**16, items[0].raw("LUTData")
-    entries = np.frombuffer(data, word if len(data) >= 2 * count else np.uint8, count)
-    return _stored_value(first, format), entries.astype(np.uint16).tobytes()
+    first, entries, _ = _table(items[0])
+    return _stored_value(first, format), entries.tobytes()
+
+
+def _table(item: Elements) -> tuple[int, np.ndarray, int]:
+    """A LUT's first mapped value as an unsigned word, its entries as uint16, and their bits."""
+    word = "<u2" if item.little_endian else ">u2"
+    count, first, bits = np.frombuffer(item.raw("LUTDescriptor"), word).tolist()
+    count, data = count or 2**16, item.raw("LUTData")
+    return first, np.frombuffer(data, word if len(data) >= 2 * count else np.uint8, count).astype(np.uint16), bits

@@ -17,6 +17,7 @@ from imaging_io.errors import SourceError
 NATIVE_SYNTAXES = frozenset(uid.UncompressedTransferSyntaxes)
 END_OF_IMAGE = b"\xff\xd9"  # in JPEG, JPEG-LS and JPEG 2000 alike
 _START_OF_FRAME = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}  # ITU-T T.81 table B.1, and JPEG-LS
+_SSIZ = 42  # where a JPEG 2000 codestream gives its sign and precision (ITU-T T.800 A.5.1)
 _ROWS_AT_A_TIME = {0xC0: 8, 0xC1: 8, 0xC3: 1}  # baseline, extended and lossless
 
 
@@ -81,20 +82,30 @@ def _decode_all_of(stream: bytes, frame_header: int, rows: int, band: int) -> np
 
 
 def _jpeg_ls(stream: bytes, format: PixelFormat) -> np.ndarray:
-    _frame_header(stream, format)
+    precision = stream[_frame_header(stream, format) + 4]
     try:
-        return imagecodecs.jpegls_decode(stream)
+        pixels = imagecodecs.jpegls_decode(stream)
     except imagecodecs.JpeglsError as error:
-        return _fall_back(stream, format, error)
+        pixels = _fall_back(stream, format, error)
+    return _with_header_sign(pixels, precision, format)
 
 
 def _jpeg_2000(stream: bytes, format: PixelFormat) -> np.ndarray:
     # HTJ2K too: OpenJPH is twice as fast, but a corrupt stream can make it kill the process.
     stream = _checked_codestream(stream, format)
     try:
-        return imagecodecs.jpeg2k_decode(stream, numthreads=1)
+        pixels = imagecodecs.jpeg2k_decode(stream, numthreads=1)
     except imagecodecs.Jpeg2kError as error:
-        return _fall_back(stream, format, error)
+        pixels = _fall_back(stream, format, error)
+    return _with_header_sign(pixels, (stream[_SSIZ] & 0x7F) + 1, format)
+
+
+def _with_header_sign(pixels: np.ndarray, precision: int, format: PixelFormat) -> np.ndarray:
+    """A stream with fewer bits than the header has its sign in its own top bit, even if it calls itself unsigned."""
+    if precision >= format.bits_stored or pixels.itemsize != format.dtype.itemsize:
+        return pixels
+    unused = format.bits_allocated - precision
+    return pixels.view(format.dtype) << unused >> unused
 
 
 def _fall_back(stream: bytes, format: PixelFormat, error: Exception) -> np.ndarray:

@@ -6,6 +6,7 @@ Building a pydicom Dataset and converting its values costs several times as much
 import functools
 import io
 import math
+import re
 import struct
 import zlib
 from collections.abc import Collection, Iterable
@@ -20,7 +21,7 @@ from pydicom.filereader import ENCODED_VR, data_element_generator
 from pydicom.multival import MultiValue
 from pydicom.valuerep import EXPLICIT_VR_LENGTH_32
 
-from imaging_io.dicom.keywords import TAGS, value_representation
+from imaging_io.dicom.keywords import SEQUENCES, TAGS, value_representation
 from imaging_io.errors import SourceError
 
 UNDEFINED_LENGTH = 0xFFFFFFFF
@@ -28,6 +29,7 @@ _PIXEL_DATA = TAGS["PixelData"]
 _FIRST_PIXEL_TAG = TAGS["FloatPixelData"]
 _META_TAGS = [TAGS[name] for name in ("MediaStorageSOPClassUID", "MediaStorageSOPInstanceUID", "TransferSyntaxUID")]
 _LONG_VRS = frozenset(vr.encode() for vr in EXPLICIT_VR_LENGTH_32)
+_PLAIN_TEXT = re.compile(rb"[\w .-]*")  # one value that reads the same in every character set
 _USUAL_HEADER_BYTES = 2**15
 _MAX_INFLATED_BYTES = 2**31
 # A damaged digit can become an exponent. Below this, positions and rescaled values fit a float32.
@@ -79,11 +81,19 @@ class Elements:
         if element is None or not element.value:
             return ""
         vr = value_representation(keyword)
-        if vr in ("UI", "CS", "DS", "IS"):
+        # Most ids are plain text, which needs none of pydicom's slow conversion.
+        if vr in ("UI", "CS", "DS", "IS") or (vr in ("LO", "SH") and _PLAIN_TEXT.fullmatch(element.value)):
             return self.code(keyword)
         if vr == "US or SS":
             element = element._replace(VR="SS" if self.word("PixelRepresentation") else "US")
         return _decoded_text(element._replace(value_tell=0), self.code("SpecificCharacterSet"))
+
+    def only(self, keyword: str) -> "Elements":
+        return Elements([self._found[TAGS[keyword]]], self.little_endian)
+
+    def sequences(self) -> list[str]:
+        """The keywords of those that the standard defines."""
+        return [SEQUENCES[tag] for tag in self._found if tag in SEQUENCES]
 
     def items(self, keyword: str) -> list["Elements"]:
         element = self._found.get(TAGS[keyword])

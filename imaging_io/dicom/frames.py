@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from imaging_io.dicom.orientation import Turn
 from imaging_io.storage import FileInfo
 from imaging_io.storage.probes import Probe
 
@@ -26,6 +27,14 @@ class PixelFormat(NamedTuple):
         return self.rows * self.columns * self.bits_allocated // 8
 
 
+class Curve(NamedTuple):
+    """A VOI LUT (PS3.3 C.11.2.1.1)."""
+
+    first: int  # the first value that it maps
+    entries: bytes  # uint16
+    white: int  # the highest value that an entry could have
+
+
 class Calibration(NamedTuple):
     """What a frame's stored values mean."""
 
@@ -35,11 +44,13 @@ class Calibration(NamedTuple):
     lut: tuple[int, bytes] | None = None  # a Modality LUT: the first stored value mapped, and uint16 entries
     padding: tuple[int, int] | None = None  # the stored values that lie outside the scan, both ends included
     window: tuple[float, float] | None = None  # centre and width
-    inverted: bool = False  # MONOCHROME1
+    inverted: bool = False  # MONOCHROME1: higher values are shown darker
+    window_function: str = ""  # VOILUTFunction; LINEAR where it is empty
+    curve: Curve | None = None  # is shown in place of the window
 
 
 class Plane(NamedTuple):
-    """How a frame's pixel grid lies in the patient, wherever its corner is."""
+    """How a frame's pixel grid lies in the patient once it is turned, wherever its corner is."""
 
     orientation: tuple[float, ...] | None  # the direction along a row, then the direction down a column
     spacing: tuple[float, float] | None  # mm between rows, mm between columns
@@ -65,10 +76,28 @@ class Frame(NamedTuple):
     length: int
     calibration: Calibration
     plane: Plane
-    position: tuple[float, ...] | None  # the centre of its first pixel, in patient coordinates (LPS, mm)
+    position: tuple[float, ...] | None  # the centre of its first stored pixel, in patient coordinates (LPS, mm)
     phase: tuple[float, ...]  # temporal position, stack, echo and acquisition numbers; 0 where there is none
     instance_number: float
     values: tuple[str, ...]  # of the keywords that were asked for, as DICOM spells them
+    turn: Turn = Turn()  # from the stored image to the one that `plane` describes
+    time: float = 0  # AcquisitionTime as the number HHMMSS.F; 0 where there is none
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Rows and columns, once it is turned."""
+        format = self.instance.format
+        return (format.columns, format.rows) if self.turn.transposed else (format.rows, format.columns)
+
+    @property
+    def corner(self) -> tuple[float, ...] | None:
+        """The centre of its first pixel, once it is turned."""
+        (orientation, spacing), turn = self.plane, self.turn
+        if not (turn.upside_down or turn.mirrored) or not (self.position and orientation and spacing):
+            return self.position
+        height = (self.shape[0] - 1) * spacing[0] if turn.upside_down else 0
+        width = (self.shape[1] - 1) * spacing[1] if turn.mirrored else 0
+        return tuple(at - width * orientation[n] - height * orientation[3 + n] for n, at in enumerate(self.position))
 
     @property
     def path(self) -> str:

@@ -4,18 +4,22 @@ import functools
 import hashlib
 import posixpath
 import re
+import struct
 from dataclasses import dataclass
 from typing import BinaryIO
 
 from pydicom.config import IGNORE
-from pydicom.uid import UID
+from pydicom.uid import UID, DeflatedExplicitVRLittleEndian
 
 from imaging_io import storage
-from imaging_io.dicom.calibration import calibration, pixel_format
+from imaging_io.dicom.calibration import calibration, pixel_format, with_curve
 from imaging_io.dicom.elements import DataSet, Elements, read_data_set
-from imaging_io.dicom.frames import Frame, Instance, Plane
-from imaging_io.dicom.keywords import TAGS
+from imaging_io.dicom.frames import Frame, Instance
+from imaging_io.dicom.keywords import SEQUENCES, TAGS
+from imaging_io.dicom.nested import OWN_IDS, find_nested
 from imaging_io.dicom.pixels import locate_frames
+from imaging_io.dicom.placement import classic_positions, phase_of, plane_of
+from imaging_io.dicom.screening import screen_frame
 from imaging_io.errors import SourceError, is_environment_fault
 from imaging_io.storage import FileInfo
 from imaging_io.storage.probes import Probe
@@ -28,7 +32,9 @@ _KEYWORDS = """
     PhotometricInterpretation NumberOfFrames Rows Columns PixelSpacing BitsAllocated BitsStored HighBit
     PixelRepresentation PixelPaddingValue PixelPaddingRangeLimit BurnedInAnnotation WindowCenter WindowWidth
     RescaleIntercept RescaleSlope RescaleType ModalityLUTSequence SharedFunctionalGroupsSequence
-    PerFrameFunctionalGroupsSequence
+    PerFrameFunctionalGroupsSequence AcquisitionTime DerivationDescription DerivationCodeSequence
+    VolumeBasedCalculationTechnique RealWorldValueMappingSequence VOILUTFunction PresentationLUTShape SliceThickness
+    SpacingBetweenSlices SliceLocationVector GridFrameOffsetVector FrameTime FrameTimeVector
 """
 # The functional groups of an enhanced image that stand in for a classic image's elements (PS3.3 C.7.6.16.2).
 _GROUPS = (
@@ -38,10 +44,11 @@ _GROUPS = (
     "PlaneOrientationSequence",
     "PixelValueTransformationSequence",
     "FrameVOILUTSequence",
+    "CTImageFrameTypeSequence",
+    "MRImageFrameTypeSequence",
 )
+_MAPPINGS = "RealWorldValueMappingSequence"
 _STORAGE_CLASSES = "1.2.840.10008.5.1.4.1.1."
-_SECONDARY_CAPTURE = re.compile(re.escape(_STORAGE_CLASSES) + r"7(\.\d)?")
-_NOT_ANATOMY = re.compile(r"SCREEN ?SAVE|DOSE[ _]?(INFO|REPORT)|PROT\b")
 
 
 @dataclass(frozen=True)
@@ -52,10 +59,21 @@ class Selection:
     filters: tuple[tuple[str, str], ...] = ()  # a keyword, and a pattern to find in its value
     keywords: tuple[str, ...] = ()  # for Frame.values
     assumed_rescale: tuple[float, ...] = ()
+    standard_orientation: bool = True
+    also_take: tuple[str, ...] = ()  # reasons not to skip an image for
+    curves: bool = False  # whether to keep VOI LUTs, which are large
+
+    @functools.cached_property
+    def named(self) -> tuple[str, ...]:
+        return (*self.keywords, *(keyword for keyword, _ in self.filters))
+
+    @functools.cached_property
+    def may_be_nested(self) -> tuple[str, ...]:
+        return tuple(keyword for keyword in dict.fromkeys(self.named) if keyword not in OWN_IDS)
 
     @functools.cached_property
     def tags(self) -> frozenset[int]:
-        names = (*_KEYWORDS.split(), *self.keywords, *(keyword for keyword, _ in self.filters))
+        names = (*_KEYWORDS.split(), *self.named, *(["VOILUTSequence"] if self.curves else []))
         return frozenset(TAGS[name] for name in names)
 
 
@@ -94,32 +112,71 @@ def _frames(file: FileInfo, stream: BinaryIO, selection: Selection) -> list[Fram
     elements = data.elements
     modality = _modality(data)
     _screen(data, modality, selection)
-    layers = _frame_elements(elements)
-    for keyword, pattern in selection.filters:
-        if not re.search(pattern, layers[0].text(keyword)):
-            raise SourceError("filtered_out", f"Its {keyword} does not match --series_filter.", "skipped")
-    format = pixel_format(elements, data.syntax)
+    stream.seek(0)
+    header = stream.read(data.pixel_offset)
+    if _has_nested(data, header, selection.may_be_nested):
+        stream.seek(0)
+        elements = read_data_set(stream, file.size, {*selection.tags, *SEQUENCES}).elements
+    layers, searched = _frame_elements(elements, selection.may_be_nested)
+    wanted = _wanted(layers, searched, modality, _sop_class(data), selection)
+    format, is_ct = pixel_format(elements, data.syntax), modality == "CT"
     sop_uid = elements.code("SOPInstanceUID") or data.meta.code("MediaStorageSOPInstanceUID")
     series_uid = elements.code("SeriesInstanceUID") or _stand_in_series_uid(file, elements)
-    stream.seek(0)
-    instance = Instance(file, series_uid, sop_uid, len(layers), format, Probe.of(0, stream.read(data.pixel_offset)))
+    instance = Instance(file, series_uid, sop_uid, len(layers), format, Probe.of(0, header))
     known = {"SOPInstanceUID": sop_uid, "SeriesInstanceUID": series_uid, "TransferSyntaxUID": data.syntax}
-    # A classic multi-frame image gives the position of its first frame only.
-    has_positions = len(layers) == 1 or layers[0] is not layers[1]
-    return [
-        Frame(
+    spans, frames = locate_frames(stream, data, instance), []
+    is_classic_stack = len(layers) > 1 and layers[0] is layers[1]
+    positions = classic_positions(layers[0], len(layers), is_ct) if is_classic_stack else None
+    for number in wanted:
+        layer = layers[number]
+        meaning = calibration(layer, format, is_ct, selection.assumed_rescale)
+        plane, turn = plane_of(layer, selection.standard_orientation)
+        frame = Frame(
             instance,
             number,
-            *span,
-            calibration(layer, format, modality == "CT", selection.assumed_rescale),
-            _plane(layer.numbers("ImageOrientationPatient", 6), _spacing(layer)),
-            layer.numbers("ImagePositionPatient", 3) if has_positions else None,
-            _phase(layer),
+            *spans[number],
+            with_curve(meaning, layer, format) if selection.curves else meaning,
+            plane,
+            positions[number] if positions else layer.numbers("ImagePositionPatient", 3),
+            phase_of(layer),
             elements.first_number("InstanceNumber") or 0,
-            tuple(known.get(keyword) or layer.text(keyword) for keyword in selection.keywords),
+            tuple([known.get(keyword) or searched[number].text(keyword) for keyword in selection.keywords]),
+            turn,
+            elements.first_number("AcquisitionTime") or 0,
         )
-        for number, (layer, span) in enumerate(zip(layers, locate_frames(stream, data, instance), strict=True))
+        frames.append(frame)
+    return frames
+
+
+def _has_nested(data: DataSet, header: bytes, keywords: tuple[str, ...]) -> bool:
+    """Whether a keyword with no value may have one in a sequence. Those are slow to parse, and mostly passed over."""
+    layout = "<HH" if data.elements.little_endian else ">HH"
+    return any(
+        data.syntax == DeflatedExplicitVRLittleEndian or struct.pack(layout, *divmod(TAGS[keyword], 2**16)) in header
+        for keyword in keywords
+        if not data.elements.raw(keyword)
+    )
+
+
+def _wanted(
+    layers: list[Elements], searched: list[Elements], modality: str, sop_class: str, selection: Selection
+) -> list[int]:
+    """The numbers of the frames to take. Raises SourceError if there is none."""
+    errors = [
+        screen_frame(layer, modality, sop_class, selection.also_take, bool(selection.assumed_rescale))
+        or _filter(values, selection)
+        for layer, values in zip(layers, searched, strict=True)
     ]
+    if errors[0] and all(errors):
+        raise errors[0]
+    return [number for number, error in enumerate(errors) if not error]
+
+
+def _filter(elements: Elements, selection: Selection) -> SourceError | None:
+    for keyword, pattern in selection.filters:
+        if not re.search(pattern, elements.text(keyword)):
+            return SourceError("filtered_out", f"Its {keyword} does not match --series_filter.", "skipped")
+    return None
 
 
 def _sop_class(data: DataSet) -> str:
@@ -142,8 +199,8 @@ def _without_pixels(data: DataSet) -> SourceError:
 
 
 def _screen(data: DataSet, modality: str, selection: Selection) -> None:
-    """Skips the images that would pollute a training set, or that were not asked for."""
-    elements, image_type = data.elements, data.elements.code("ImageType").upper()
+    """Skips the files that hold no greyscale image of a wanted modality, or that may show a name."""
+    elements = data.elements
     if data.pixel_length is None:
         error = _without_pixels(data)
         # A broken image does not count as a failure if it was not wanted anyway.
@@ -152,12 +209,6 @@ def _screen(data: DataSet, modality: str, selection: Selection) -> None:
     if modality not in selection.modalities:
         remedy = f" Pass --modality={modality[:16]} to take it." if modality.isalnum() else ""
         raise SourceError("other_modality", f"Its modality is {modality[:16] or 'missing'}.{remedy}", "skipped")
-    if "LOCALIZER" in image_type:
-        raise SourceError("localizer", "A localizer (scout view).", "skipped")
-    # Radiographs are often exported as secondary captures; on a CT or MR scanner, those are screens.
-    is_capture = modality in ("CT", "MR", "PT") and _SECONDARY_CAPTURE.fullmatch(_sop_class(data))
-    if is_capture or _NOT_ANATOMY.search(image_type):
-        raise SourceError("secondary_capture", "A secondary capture, such as a dose screen.", "skipped")
     if elements.code("BurnedInAnnotation").upper() == "YES":
         raise SourceError("burned_in_annotation", "Its pixels show text that may identify the patient.", "skipped")
     photometric = elements.code("PhotometricInterpretation")
@@ -165,44 +216,36 @@ def _screen(data: DataSet, modality: str, selection: Selection) -> None:
         raise SourceError("colour_image", "A colour image; only greyscale is read.", "skipped")
 
 
-def _frame_elements(elements: Elements) -> list[Elements]:
-    """For each frame, the elements that apply to it."""
+def _frame_elements(elements: Elements, keywords: tuple[str, ...]) -> tuple[list[Elements], list[Elements]]:
+    """For each frame, the elements that apply to it; and the same with these keywords' values from any sequence.
+
+    The two are apart so that asking for a keyword never changes how the pixels are read.
+    """
     count = int((elements.numbers("NumberOfFrames", 1) or (1,))[0]) or 1
     if not 0 < count <= MAX_FRAMES:
         raise SourceError("too_large", f"The header claims {count} frames; the limit is {MAX_FRAMES}. Check it.")
-    for shared in elements.items("SharedFunctionalGroupsSequence"):
-        elements = elements.overlaid(_groups(shared))
+    shared = elements.items("SharedFunctionalGroupsSequence")
     per_frame = elements.items("PerFrameFunctionalGroupsSequence")
     if per_frame and len(per_frame) != count:
         raise SourceError("bad_header", f"It describes {len(per_frame)} of {count} frames. Export the file again.")
-    return [elements.overlaid(_groups(own)) for own in per_frame] or [elements] * count
+    for item in shared:
+        elements = elements.overlaid(_groups(item))
+    layers = [elements.overlaid(_groups(own)) for own in per_frame] or [elements] * count
+    if not (missing := [keyword for keyword in keywords if not elements.text(keyword)]):
+        return layers, layers
+    common = _nested(missing, [*shared, elements])
+    owns = [_nested(missing, [own]) for own in per_frame] or [[]] * count
+    return layers, [layer.overlaid([*common, *own]) for layer, own in zip(layers, owns, strict=True)]
 
 
 def _groups(item: Elements) -> list[Elements]:
-    return [group for keyword in _GROUPS for group in item.items(keyword)]
+    groups = [group for keyword in _GROUPS for group in item.items(keyword)]
+    # This group has an item for each mapping, so it stays a sequence.
+    return [*groups, item.only(_MAPPINGS)] if item.items(_MAPPINGS) else groups
 
 
-def _spacing(elements: Elements) -> tuple[float, ...] | None:
-    return elements.numbers("PixelSpacing", 2) or elements.numbers("ImagerPixelSpacing", 2)
-
-
-@functools.lru_cache(maxsize=256)
-def _plane(orientation: tuple[float, ...] | None, spacing: tuple[float, ...] | None) -> Plane:
-    """Values that describe no grid, such as the zeros that some anonymisers leave, count as absent."""
-    if orientation:
-        a, b = orientation[:3], orientation[3:]
-        products = (sum(x * y for x, y in zip(u, v, strict=True)) for u, v in ((a, a), (b, b), (a, b)))
-        if any(abs(found - expected) > 0.02 for found, expected in zip(products, (1, 1, 0), strict=True)):
-            orientation = None
-    if spacing and all(1e-6 < side < 1e3 for side in spacing):
-        return Plane(orientation, (spacing[0], spacing[1]))
-    return Plane(orientation, None)
-
-
-def _phase(elements: Elements) -> tuple[float, ...]:
-    time = elements.first_number("TemporalPositionIdentifier") or int(elements.text("TemporalPositionIndex") or 0)
-    stack, echo, acquisition = map(elements.first_number, ("StackID", "EchoNumbers", "AcquisitionNumber"))
-    return time, stack or 0, echo or 0, acquisition or elements.word("FrameAcquisitionNumber") or 0
+def _nested(keywords: list[str], places: list[Elements]) -> list[Elements]:
+    return [item.only(keyword) for keyword in keywords if (item := find_nested(keyword, places))]
 
 
 def _stand_in_series_uid(file: FileInfo, elements: Elements) -> str:

@@ -9,6 +9,7 @@ from pydicom.valuerep import FLOAT_VR, INT_VR, STR_VR
 from imaging_io.manifest import Feature
 
 TAGS = {entry[4]: tag for tag, entry in DicomDictionary.items() if entry[4]}
+SEQUENCES = {tag: keyword for keyword, tag in TAGS.items() if DicomDictionary[tag][0] == "SQ"}
 _MAX_FLOAT32 = 3.4e38
 
 

@@ -1,15 +1,18 @@
 """The frames of one series as ordered stacks. Geometry comes from positions, never from tilt or gap tags."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import median_low
 from typing import NamedTuple
 
 import numpy as np
 
 from imaging_io.dicom.frames import Frame, Plane
+from imaging_io.dicom.passes import split_passes
 
-_SAME_POSITION_MM = 0.01
+_ROUNDING_MM = 0.1  # the coarsest that scanners write positions
+_WIDEST_STEP_MM = 10  # between the slices of any protocol
 _SAME_PLANE = 1e-3  # in a direction cosine, or in mm of pixel spacing
 _PLANES_COMPARED = 64  # the latest ones; in a rotating series, every frame has a new plane
 
@@ -18,8 +21,9 @@ class Geometry(NamedTuple):
     """Where the slices of a stack lie."""
 
     axes: np.ndarray  # 3 x 3; its columns are the unit normal, the direction down a column and that along a row
-    origin: np.ndarray  # the first slice's position
+    origin: np.ndarray  # the first slice's corner
     offsets: np.ndarray  # of each slice from there along those axes, in mm
+    rounding: float = 0  # how far the rounding of positions may have moved a slice along the normal, in mm
 
     @property
     def gaps(self) -> np.ndarray:
@@ -27,10 +31,40 @@ class Geometry(NamedTuple):
 
     @property
     def is_even(self) -> bool:
-        """Whether each slice is within a tenth of a gap of its even place. Positions are rounded when written."""
+        return len(self.offsets) < 3 or self._fitted(np.arange(len(self.offsets))) is not None
+
+    @property
+    def heights(self) -> np.ndarray:
+        """Along the normal. Where the slices are evenly spaced but for missing ones, these are their even places."""
+        gaps = self.gaps
+        usual = gaps[gaps < 1.5 * median_low(gaps)].mean()
+        fitted = self._fitted(np.cumsum([0, *np.maximum(np.rint(gaps / usual), 1)]))
+        return self.offsets[:, 0] if fitted is None else fitted
+
+    def _fitted(self, places: np.ndarray) -> np.ndarray | None:
+        """Heights in proportion to `places`, if each slice is within a tenth of a gap, or rounding, of its own."""
         heights = self.offsets[:, 0]
-        even, gap = np.linspace(0, heights[-1], len(heights), retstep=True)
-        return len(heights) < 3 or bool(np.abs(heights - even).max() <= gap / 10)
+        gap = heights[-1] / places[-1]
+        tolerance = max(gap / 10, min(self.rounding, 0.4 * gap))
+        return places * gap if np.abs(heights - places * gap).max() <= tolerance else None
+
+    @property
+    def usual_gaps(self) -> np.ndarray:
+        """What each gap would be with no slice missing. That goes by the gaps around it, as protocols change step."""
+        gaps = self.gaps.tolist()
+        sides = ((gaps[max(at - 3, 0) : at], gaps[at + 1 : at + 4]) for at in range(len(gaps)))
+        usual = [max(map(median_low, filter(None, both)), default=gaps[0]) for both in sides]
+        return np.minimum(usual, gaps)
+
+    def long_gaps(self, most_missing: int) -> list[int]:
+        """The slices above which more than this many are missing."""
+        if self.is_even:
+            return []
+        gaps = self.gaps
+        # Two equal gaps in a row are a step of their own, however few slices have it.
+        repeats = np.isclose(gaps[1:], gaps[:-1], rtol=0.05) & (gaps[1:] <= _WIDEST_STEP_MM)
+        is_step = np.append(repeats, False) | np.append(False, repeats)
+        return np.flatnonzero((np.rint(gaps / self.usual_gaps) - 1 > most_missing) & ~is_step).tolist()
 
     @property
     def tilt(self) -> float:
@@ -39,16 +73,29 @@ class Geometry(NamedTuple):
         return math.degrees(math.atan2(math.hypot(down, across), along))
 
 
+def slice_axes(orientation: tuple[float, ...]) -> np.ndarray:
+    """As Geometry.axes."""
+    across, down = np.array(orientation, float).reshape(2, 3)
+    axes = np.stack([np.cross(across, down), down, across], axis=1)
+    return axes / np.linalg.norm(axes, axis=0)
+
+
 def geometry(stack: Sequence[Frame]) -> Geometry | None:
     """None where the headers give no orientation or position."""
     orientation = stack[0].plane.orientation
     if orientation is None or stack[0].position is None:
         return None
-    across, down = np.array(orientation, float).reshape(2, 3)
-    axes = np.stack([np.cross(across, down), down, across], axis=1)
-    axes /= np.linalg.norm(axes, axis=0)
-    positions = np.array([frame.position for frame in stack])
-    return Geometry(axes, positions[0], np.linalg.solve(axes, (positions - positions[0]).T).T)
+    axes = slice_axes(orientation)
+    corners = np.array([frame.corner for frame in stack])
+    offsets = np.linalg.solve(axes, (corners - corners[0]).T).T
+    written = np.array([frame.position for frame in stack]) / _ROUNDING_MM
+    if np.abs(written - np.rint(written)).max() > 1e-3:
+        return Geometry(axes, corners[0], offsets)
+    rounding = 1.001 * _ROUNDING_MM * np.abs(axes).sum(axis=0)
+    for axis in (1, 2):
+        if np.abs(offsets[:, axis]).max() <= rounding[axis]:
+            offsets[:, axis] = 0
+    return Geometry(axes, corners[0], offsets, rounding[0])
 
 
 def geometry_warnings(stack: Sequence[Frame]) -> list[str]:
@@ -90,8 +137,7 @@ def _by_grid(frames: Iterable[Frame]) -> Iterable[list[Frame]]:
             )
             if nearest[frame.plane] is frame.plane:
                 planes.append(frame.plane)
-        format = frame.instance.format
-        kind = (format.rows, format.columns, frame.position is None, frame.calibration.is_ct)
+        kind = (frame.shape, frame.position is None, frame.calibration.is_ct)
         groups[nearest[frame.plane], kind].append(frame)
     return groups.values()
 
@@ -105,46 +151,4 @@ def _alike(one: Plane, other: Plane) -> bool:
 
 def _by_phase(frames: list[Frame]) -> list[list[Frame]]:
     found = geometry(frames)
-    if found is None:
-        return [frames]
-    heights = found.offsets[:, 0]
-    upward = np.argsort(heights, kind="stable")
-    levels = np.empty(len(frames), int)
-    levels[upward] = np.cumsum(np.diff(heights[upward], prepend=heights.min()) > _SAME_POSITION_MM)
-    phases = _phases(frames, levels.tolist())
-    groups = defaultdict(list)
-    for index in upward.tolist():
-        groups[phases[index]].append(frames[index])
-    return [groups[phase] for phase in sorted(groups)]
-
-
-def _phases(frames: list[Frame], levels: list[int]) -> Sequence[tuple[float, ...]]:
-    """A key for each frame, such that no phase visits a level twice.
-
-    Numbers in the header are believed only if they give just as many phases as there must be, since some scanners
-    raise the acquisition number with every slice.
-    """
-    needed = max(Counter(levels).values())
-    if needed == 1:
-        return [()] * len(frames)
-    numbers = [frame.phase for frame in frames]
-    each_number = [[phase[at : at + 1] for phase in numbers] for at in range(len(numbers[0]))]
-    for keys in (*each_number, numbers, list(_sweeps(levels))):
-        if len(set(keys)) == needed and len(set(zip(keys, levels, strict=True))) == len(frames):
-            return keys
-    visits: Counter[int] = Counter()
-    ranks: list[tuple[float, ...]] = [()] * len(frames)
-    for index in sorted(range(len(frames)), key=numbers.__getitem__):
-        visits[levels[index]] += 1
-        ranks[index] = (visits[levels[index]],)
-    return ranks
-
-
-def _sweeps(levels: list[int]) -> Iterator[tuple[float, ...]]:
-    """Counts passes over the body: a new one starts when, in instance order, a level comes again."""
-    sweep, seen = 0, set[int]()
-    for level in levels:
-        if level in seen:
-            sweep, seen = sweep + 1, set()
-        seen.add(level)
-        yield (sweep,)
+    return [frames] if found is None else split_passes(frames, found.offsets[:, 0].tolist())

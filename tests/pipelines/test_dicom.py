@@ -208,7 +208,7 @@ def test_other_modalities_are_not_treated_as_hounsfield_units(tmp_path):
     assert plain.keys() == {"mr", "dx"} and plain["dx"][0]["spacing"] is None
     assert (plain["dx"][0]["Modality"], plain["dx"][0]["Rows"]) == ("DX", 16)
     assert np.array_equal(plain["mr"][0]["image"][..., 0], noise(1, low=-3000))
-    assert np.array_equal(plain["dx"][0]["image"][..., 0], radiograph)
+    assert np.array_equal(plain["dx"][0]["image"][..., 0], 65535 - radiograph)
 
     flags = {"modality": "CT,DX", "window": "header", "size": 16, "encoding": "png"}
     output = run_job(dicom, tmp_path / "shown", 3, input=tmp_path / "in", **flags)
@@ -226,8 +226,8 @@ def test_a_folder_without_dicom_is_refused(tmp_path, capsys):
 def test_the_real_files_as_one_input(sample_data, tmp_path):
     output = run_job(dicom, tmp_path / "out", input=sample_data / "dicom")
     dataset = open_dataset(str(output.folder))
-    assert output.manifest["sources"] == {"ok": 112, "empty": 0, "skipped": 40, "failed": 0}
-    assert len(dataset) == 113
+    assert output.manifest["sources"] == {"ok": 105, "empty": 0, "skipped": 47, "failed": 0}
+    assert len(dataset) == 105
     for source, record in list(zip(dataset.index["source"].to_pylist(), dataset, strict=True))[::4]:
         if "/series/" in source:
             image = pydicom.dcmread(source)

@@ -1,6 +1,7 @@
 """Fills a unit's batch with stored values."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,15 +12,16 @@ from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.keywords import tag_value
 from imaging_io.errors import SourceError
 from imaging_io.manifest import Feature
-from transforms.batch import Batch, Outcome, Sample
-from transforms.dicom.block import read_block
-from transforms.dicom.geometry import volume_grid
+from transforms.batch import Batch, Sample
+from transforms.dicom.block import read_block, warned
+from transforms.dicom.geometry import slice_affine
 from transforms.dicom.planes import Scan, as_channels
 from transforms.dicom.preview import preview_of
 from transforms.dicom.records import Record
 from transforms.dicom.series import id_of
 from transforms.dicom.settings import DicomSettings
 from transforms.dicom.units import Work
+from transforms.dicom.volume import check_gaps, plan_volume
 from transforms.run import Run
 
 # A list has no absent items. One of whole numbers has no stand-in for them either, so it is absent as a whole.
@@ -28,7 +30,7 @@ _MISSING_ITEM = {"float": math.nan, "bytes": ""}
 
 def decode_unit(run: Run, batch: Batch, work: Work) -> Batch:
     settings = run.settings
-    batch, block, failed = read_block(batch, list(work.frames.values()))
+    batch, block, failed = read_block(batch, list(work.frames.values()), settings.assume_sign)
     row_of = {index: row for row, (index, frame) in enumerate(work.frames.items()) if frame.path not in failed}
     if settings.unit == "slice":
         records = (record for record in work.records if record.level in row_of)
@@ -58,16 +60,22 @@ def _shared_features(record: Record, frame: Frame, work: Work, settings: DicomSe
 def _slice(record: Record, work: Work, block: np.ndarray, row_of: Mapping[int, int], settings: DicomSettings) -> Sample:
     assert record.level is not None
     frame, shown = work.frames[record.level], [record.level]
-    # Past the end of the stack, or at a broken file, the slice one step nearer is shown again.
+    # Past the end of the stack or a long gap, or at a broken file, the slice one step nearer is shown again.
     for distance in range(1, settings.neighbors + 1):
-        below, above = record.level - distance, record.level + distance
-        shown = [below if below in row_of else shown[0], *shown, above if above in row_of else shown[-1]]
+        below, above = (
+            at
+            if at in row_of and bisect_left(work.long_gaps, at) == bisect_left(work.long_gaps, record.level)
+            else nearer
+            for at, nearer in ((record.level - distance, shown[0]), (record.level + distance, shown[-1]))
+        )
+        shown = [below, *shown, above]
     features = _shared_features(record, frame, work, settings) | {
         "sop_uid": frame.instance.sop_uid or None,
         "frame": frame.number,
         "slice_index": record.level,
         "spacing": frame.plane.spacing and list(frame.plane.spacing),
         "image_position": frame.position and list(frame.position),
+        "affine": slice_affine(frame),
     }
     image = as_channels(block, [row_of[index] for index in shown])
     return Sample(image, features, frame.path, Scan([work.frames[index] for index in shown]))
@@ -78,24 +86,21 @@ def _with_volume(
 ) -> Batch:
     """Broken files leave gaps, which Resize bridges as it does any other."""
     frames = [work.frames[index] for index in row_of]
-    grid, placement = volume_grid(frames, block.shape[1:], None)
+    plan = plan_volume(frames, block.shape[1:], None)
+    check_gaps(plan.slices, settings)
     features = _shared_features(work.records[0], frames[0], work, settings)
     for name, feature in batch.features.items():
         if feature.label and feature.shape:
             features[name] = _without_gaps([features[name][index] for index in row_of], feature)
     if lost := len(block) - len(frames):
         block = block[list(row_of.values())]
-        batch = replace(batch, outcomes=tuple(_warned(outcome, lost) for outcome in batch.outcomes))
+        warning = f"The volume was made without {lost} unreadable slice(s)"
+        batch = replace(batch, outcomes=tuple(warned(outcome, warning) for outcome in batch.outcomes))
     # A tilted or uneven stack has no affine until it is resampled.
-    features |= placement if grid.keeps_voxels else {}
+    features |= plan.features() if plan.keeps_voxels else {}
     return replace(batch, samples=(Sample(block[..., None], features, frames[0].path, Scan(frames)),))
 
 
 def _without_gaps(values: list[Any], feature: Feature) -> list[Any] | None:
     filled = [_MISSING_ITEM.get(feature.type) if value is None else value for value in values]
     return None if None in filled or all(value is None for value in values) else filled
-
-
-def _warned(outcome: Outcome, lost: int) -> Outcome:
-    warnings = [outcome.facts.get("warning"), f"The volume was made without {lost} unreadable slice(s)"]
-    return replace(outcome, facts={**outcome.facts, "warning": "; ".join(map(str, filter(None, warnings)))})

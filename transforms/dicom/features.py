@@ -2,7 +2,7 @@
 
 from imaging_io.manifest import Feature
 
-_TEXT, _WHOLE = Feature("bytes"), Feature("int64")
+_TEXT, _WHOLE, _AFFINE = Feature("bytes"), Feature("int64"), Feature("float", (16,))
 _SERIES_FEATURES = {"study_uid": _TEXT, "series_uid": _TEXT, "stack": _WHOLE}
 FEATURES = {
     "slice": {
@@ -12,11 +12,14 @@ FEATURES = {
         "slice_index": _WHOLE,
         "spacing": Feature("float", (2,)),
         "image_position": Feature("float", (3,)),
+        "affine": _AFFINE,
     },
     "volume": {
         **_SERIES_FEATURES,
         "depth": _WHOLE,
         "spacing": Feature("float", (3,)),
-        "affine": Feature("float", (16,)),
+        "affine": _AFFINE,
+        "slice_axis": _WHOLE,
+        "filled_planes": _WHOLE,
     },
 }

@@ -3,15 +3,14 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from imaging_io.dicom.frames import Frame
-from imaging_io.dicom.series import Geometry, geometry
+from imaging_io.dicom.series import slice_axes
 from imaging_io.errors import SourceError
 from transforms.dicom.settings import MAX_OUTPUT_SIDE, DicomSettings
-from transforms.kernels.resample import Grid, plan_grid
+from transforms.dicom.volume import check_gaps, plan_volume
 from transforms.kernels.resize import Layout, plan_layout
 
 # A protocol buffer, and a Parquet cell, holds less than 2 GiB.
@@ -26,40 +25,29 @@ def slice_layout(shape: tuple[int, int], native: tuple[float, float] | None, set
     return plan_layout(shape, native or (1, 1), settings.shape(), in_plane, settings.aspect == "stretch")
 
 
-def volume_grid(
-    stack: Sequence[Frame], shape: tuple[int, int], settings: DicomSettings | None
-) -> tuple[Grid, dict[str, Any]]:
-    """The grid that the settings ask for (the native one, without them), and the features that describe it."""
-    found, native = _volume_geometry(stack)
-    grid = plan_grid(
-        found.offsets,
-        shape,
-        native,
-        is_even=found.is_even,
-        size=settings.shape() if settings else None,
-        spacing=settings.axis_spacing() if settings else None,
-        stretch=settings is not None and settings.aspect == "stretch",
-    )
-    return grid, {"spacing": list(grid.spacing), "affine": grid.affine(found.axes, found.origin).ravel().tolist()}
+def slice_affine(frame: Frame) -> list[float] | None:
+    """4 x 4, row by row, from (mm along the normal, row, column, 1) to patient coordinates."""
+    (orientation, spacing), corner = frame.plane, frame.corner
+    if not (orientation and spacing and corner):
+        return None
+    affine = list(_affine_at_origin(orientation, spacing))
+    affine[3:12:4] = corner
+    return affine
 
 
-def _volume_geometry(stack: Sequence[Frame]) -> tuple[Geometry, tuple[float, float]]:
-    if len(stack) < 2:
-        raise SourceError("not_a_volume", "No other slice lies above or below it. Use --unit=slice.", "skipped")
-    found, native = geometry(stack), stack[0].plane.spacing
-    if found is None or native is None:
-        raise SourceError(
-            "no_geometry", "A volume needs a valid position, orientation and pixel spacing. Use --unit=slice."
-        )
-    return found, native
+@functools.lru_cache(maxsize=16)
+def _affine_at_origin(orientation: tuple[float, ...], spacing: tuple[float, float]) -> tuple[float, ...]:
+    affine = np.eye(4)
+    affine[:3, :3] = slice_axes(orientation) * (1, *spacing)
+    return tuple(affine.ravel().tolist())
 
 
 def record_shape(stack: Sequence[Frame], settings: DicomSettings) -> tuple[int, ...]:
     """Raises SourceError where the stack cannot give the records that the settings ask for."""
-    format, native = stack[0].instance.format, stack[0].plane.spacing
-    shape = format.rows, format.columns
-    if settings.unit == "volume":
-        grid, _ = volume_grid(stack, shape, settings)
+    shape, native = stack[0].shape, stack[0].plane.spacing
+    volume = plan_volume(stack, shape, settings) if settings.unit == "volume" else None
+    if volume:
+        grid = volume.grids[-1]
         depth, layout, canvas = [grid.depth], grid.layout, grid.canvas
     elif settings.spacing and native is None:
         raise SourceError("no_spacing", "It has no valid PixelSpacing, so --spacing cannot apply. Use --size instead.")
@@ -73,6 +61,8 @@ def record_shape(stack: Sequence[Frame], settings: DicomSettings) -> tuple[int, 
             f"Its record would be {' x '.join(map(str, (*depth, *layout.scaled)))} pixels, past the limit of "
             f"{MAX_OUTPUT_SIDE} a side, {_MAX_DEPTH} planes and 2 GB. Use a coarser --spacing, or check its positions.",
         )
+    if volume:
+        check_gaps(volume.slices, settings)
     return result
 
 

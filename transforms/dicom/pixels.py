@@ -12,13 +12,14 @@ import transforms.step  # noqa: F401  (registers the coder of Batch)
 from imaging_io.dicom.frames import Frame
 from imaging_io.errors import SourceError, UsageError
 from transforms.batch import Batch, Sample
-from transforms.dicom.geometry import slice_layout, volume_grid
+from transforms.dicom.display import as_positive, is_negative, windowed
+from transforms.dicom.geometry import slice_affine, slice_layout
 from transforms.dicom.planes import Scan, map_planes
 from transforms.dicom.settings import DicomSettings
+from transforms.dicom.volume import plan_volume
 from transforms.kernels.hounsfield import rescale, stays_whole
-from transforms.kernels.resample import resample
 from transforms.kernels.resize import Layout, resize
-from transforms.kernels.window import cast, header_window, window
+from transforms.kernels.window import cast
 
 
 def rescale_batch(batch: Batch, settings: DicomSettings) -> Batch:
@@ -81,8 +82,15 @@ def resize_batch(batch: Batch, settings: DicomSettings) -> Batch:
     samples = []
     for sample, image in zip(batch.samples, map_planes(batch.samples, change), strict=True):
         frame = sample.context.middle
-        spacing = frame.plane.spacing and list(layout(sample.image, frame).spacing(frame.plane.spacing))
-        samples.append(Sample(image, {**sample.features, "spacing": spacing}, sample.source, sample.context))
+        moved, affine = layout(sample.image, frame), sample.features.get("affine")
+        # An earlier step that cropped the image and left the affine as it was has made it untrue.
+        if affine is not None and sample.image.shape[:2] != frame.shape and list(affine) == slice_affine(frame):
+            affine = None
+        placement = {
+            "spacing": frame.plane.spacing and list(moved.spacing(frame.plane.spacing)),
+            "affine": None if affine is None else moved.move(affine),
+        }
+        samples.append(Sample(image, {**sample.features, **placement}, sample.source, sample.context))
     return replace(batch, samples=tuple(samples))
 
 
@@ -90,7 +98,7 @@ def _fill(values: np.ndarray, scan: Scan) -> float:
     """What lies outside the image: air, or else whatever is shown darkest."""
     if scan.air is not None:
         return scan.air
-    return float(values.max() if scan.middle.calibration.inverted and not scan.windowed else values.min())
+    return float(values.max() if scan.middle.calibration.inverted and not scan.shown else values.min())
 
 
 def _resample_volume(sample: Sample, lists: Sequence[str], settings: DicomSettings) -> Sample:
@@ -99,17 +107,16 @@ def _resample_volume(sample: Sample, lists: Sequence[str], settings: DicomSettin
         raise UsageError(
             "Resize needs a volume with all its slices and one channel. Put it before steps that change those."
         )
-    grid, placement = volume_grid(scan.frames, image.shape[1:3], settings)
-    if grid.keeps_voxels:
-        return sample.with_features(**placement)
+    plan = plan_volume(scan.frames, image.shape[1:3], settings)
+    if plan.keeps_voxels:
+        return sample.with_features(**plan.features())
     # Rounding now what would be rounded later anyway halves the memory.
     dtype = "int16" if image.dtype == settings.dtype == "int16" and settings.fixed_center() == 0 else "float32"
-    volume = resample(image[..., 0], grid, settings.interpolation, _fill(image, scan), dtype)
+    volume = plan.apply(image[..., 0], settings.interpolation, _fill(image, scan), dtype)
     if settings.interpolation == "cubic" and scan.air is not None:
         np.maximum(volume, volume.dtype.type(scan.air), out=volume)
-    nearest = grid.nearest
-    labels = {name: [values[at] for at in nearest] for name in lists if (values := sample.features.get(name))}
-    return sample.with_image(volume[..., None]).with_features(**placement, **labels)
+    labels = {name: plan.plane_labels(values) for name in lists if (values := sample.features.get(name))}
+    return sample.with_image(volume[..., None]).with_features(**plan.features(), **labels)
 
 
 def window_batch(batch: Batch, settings: DicomSettings) -> Batch:
@@ -119,19 +126,20 @@ def window_batch(batch: Batch, settings: DicomSettings) -> Batch:
     def change_plane(image: np.ndarray, frames: Sequence[Frame]) -> np.ndarray:
         if windows:
             channels = [
-                window(image[..., at], *(ends or _own_window(frame)), invert=frame.calibration.inverted, center=center)
-                for at, frame in enumerate(frames)
-                for ends in windows
+                windowed(image[..., at], frame, ends, center) for at, frame in enumerate(frames) for ends in windows
             ]
             image = _merge(channels * settings.channels)
         else:
+            if any(map(is_negative, frames)):
+                image = np.dstack([as_positive(image[..., at], frame) for at, frame in enumerate(frames)])
             image = np.subtract(image, center, dtype=np.float32) if center else image
             image = np.repeat(image, settings.channels, axis=-1) if settings.channels > 1 else image
         return cast(image, settings.dtype)
 
     def change(sample: Sample) -> Sample:
         image, scan = sample.image, sample.context
-        if not windows and not center and settings.channels == 1 and image.dtype == settings.dtype:
+        is_final = not windows and not center and settings.channels == 1 and image.dtype == settings.dtype
+        if is_final and not any(map(is_negative, scan.frames)):
             return sample
         if image.ndim == 3:
             result = change_plane(image, scan.frames_of(image.shape[-1]))
@@ -139,19 +147,15 @@ def window_batch(batch: Batch, settings: DicomSettings) -> Batch:
             planes = (change_plane(plane, [scan.middle] * image.shape[-1]) for plane in image)
             channels = image.shape[-1] * max(len(windows), 1) * settings.channels
             result = np.fromiter(planes, (settings.dtype, (*image.shape[1:3], channels)), len(image))
-        return Sample(result, sample.features, sample.source, Scan(scan.frames, windowed=bool(windows)))
+        return Sample(
+            result, sample.features, sample.source, Scan(scan.frames, shown=bool(windows) or is_negative(scan.middle))
+        )
 
     return _map_samples(batch, change)
 
 
 def _merge(channels: list[np.ndarray]) -> np.ndarray:
     return cv2.merge(channels) if len(channels) > 1 else channels[0][..., None]
-
-
-def _own_window(frame: Frame) -> tuple[float, float]:
-    if frame.calibration.window is None:
-        raise SourceError("no_window", "The header has no valid window. Pass --window=LOW:HIGH instead of header.")
-    return header_window(*frame.calibration.window)
 
 
 def _map_samples(batch: Batch, change: Callable[[Sample], Sample]) -> Batch:
@@ -189,7 +193,7 @@ class HounsfieldRescale(_MapBatches):
 
 
 class Resize(_MapBatches):
-    """Applies --size and --spacing, and puts a tilted or uneven volume on a regular grid."""
+    """Applies --size and --spacing, puts a volume on a regular grid, and turns one that is not axial."""
 
     _change = resize_batch
 

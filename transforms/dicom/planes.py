@@ -14,7 +14,7 @@ class Scan(NamedTuple):
 
     frames: Sequence[Frame]  # behind each channel of a slice, or each slice of a volume
     air: float | None = None  # while its values are Hounsfield units
-    windowed: bool = False
+    shown: bool = False  # Window has run, so higher values are brighter
 
     @property
     def middle(self) -> Frame:

@@ -17,8 +17,8 @@ _HU_RANGE = (-1024, 2048)
 
 
 def describe_stack(stack: Sequence[Frame]) -> dict[str, str]:
-    format, spacing, found = stack[0].instance.format, stack[0].plane.spacing, geometry(stack)
-    facts = {"Slices": f"{len(stack):,} of {format.rows} x {format.columns}"}
+    (rows, columns), spacing, found = stack[0].shape, stack[0].plane.spacing, geometry(stack)
+    facts = {"Slices": f"{len(stack):,} of {rows} x {columns}"}
     facts["Pixel spacing"] = "{:.3g} x {:.3g} mm".format(*spacing) if spacing else "unknown"
     if found and len(stack) > 1:
         gaps = found.gaps

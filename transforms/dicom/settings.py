@@ -43,6 +43,11 @@ class DicomSettings(SplitSettings, LabelSettings, ScanSettings):
         None, help="the RSNA pulmonary-embolism recipe: 224 x 224 x 3 float32 in [-0.25, 0.75], with `label`"
     )
     unit: Literal["slice", "volume"] = setting("slice", help="what a record is")
+    orientation: Literal["standard", "native"] = setting(
+        "standard",
+        help="standard flips and turns images so that an axial slice has the patient's front at the top and left on "
+        "the right, and slices run from foot to head; native keeps what is stored",
+    )
     size: str = setting("native", help="output side, or HxW")
     aspect: Literal["keep", "stretch"] = setting(
         "keep", help="whether --size keeps true proportions and pads with air, or stretches the image"
@@ -83,10 +88,21 @@ class DicomSettings(SplitSettings, LabelSettings, ScanSettings):
     assume_rescale: tuple[float, ...] = setting(
         (), help="SLOPE,INTERCEPT for CT files that have no rescale", scope="remedy"
     )
+    assume_sign: Literal["signed", "unsigned"] | None = setting(
+        None,
+        help="how to read CT that is called unsigned but may hold negative values (default: as its pixels show)",
+        scope="remedy",
+    )
+    also_take: tuple[Literal["not_hounsfield", "projection", "bolus_tracking"], ...] = setting(
+        (), help="kinds of image to take, though they are no plain scans", scope="remedy"
+    )
+    max_missing: int = setting(
+        2, help="the most missing slices in a row that a volume or --neighbors may bridge", minimum=0, scope="remedy"
+    )
 
     @classmethod
     def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        preset: dict[str, Any] = dict(_RSNA) if given.get("preset") else {}
+        preset: dict[str, Any] = dict(_RSNA, orientation="native") if given.get("preset") else {}
         windows = _windows(given["window"]) if "window" in given else [preset["window"]] if preset else []
         is_picture = given.get("encoding") in ("jpeg", "png")
         if preset and windows and given.get("dtype") != "uint8" and not is_picture:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from imaging_io.dicom.frames import Frame
-from imaging_io.dicom.series import geometry_warnings
+from imaging_io.dicom.series import geometry, geometry_warnings
 from transforms.batch import BATCH_BYTES, Batch, Outcome, Unit
 from transforms.dicom.append import note_frames
 from transforms.dicom.geometry import record_shape
@@ -30,6 +30,7 @@ class Work(NamedTuple):
     depth: int  # of the stack
     keywords: tuple[str, ...]
     preview: Mapping[str, str] | None  # facts, if this unit pictures its stack for the report
+    long_gaps: Sequence[int] = ()  # the slices that have no neighbour above, since too many are missing there
 
 
 def cut_units(run: Run, plan: SeriesPlan) -> Iterator[Unit]:
@@ -49,6 +50,8 @@ def cut_units(run: Run, plan: SeriesPlan) -> Iterator[Unit]:
         stack = plan.stacks[number]
         facts = {"warning": "; ".join(warnings)} if (warnings := geometry_warnings(stack)) else {}
         facts |= {"volume": chunks[0][0].id} if is_volume else {}
+        found = geometry(stack) if settings.neighbors else None
+        long_gaps = found.long_gaps(settings.max_missing) if found else []
         for position, records in enumerate(chunks):
             frames = {at: f for record in records for at, f in record.frames(plan.stacks, settings.neighbors).items()}
             outcomes = tuple(
@@ -56,7 +59,7 @@ def cut_units(run: Run, plan: SeriesPlan) -> Iterator[Unit]:
                 for order, path in enumerate(plan.paths(records))
             )
             inputs = [(index, frame.instance.file, frame.number) for index, frame in frames.items()]
-            name = run.unit_name(inputs, records, plan.split, plan.place.seat.group, len(stack), facts)
+            name = run.unit_name(inputs, records, plan.split, plan.place.seat.group, len(stack), facts, long_gaps)
             batch = Batch(
                 outcomes,
                 plan.place.part,
@@ -67,7 +70,7 @@ def cut_units(run: Run, plan: SeriesPlan) -> Iterator[Unit]:
                 features=plan.features,
             )
             preview = describe_stack(stack) if position == len(chunks) // 2 else None
-            work = Work(records, frames, len(stack), plan.keywords, preview)
+            work = Work(records, frames, len(stack), plan.keywords, preview, long_gaps)
             yield Unit(batch, work, len(records), len(records) * sizes[number])
 
 

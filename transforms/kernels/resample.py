@@ -29,9 +29,8 @@ class Grid(NamedTuple):
         return np.arange(self.depth) * self.spacing[0]
 
     @property
-    def nearest(self) -> list[int]:
-        """For each output plane, the input slice nearest to it."""
-        return np.searchsorted((self.heights[1:] + self.heights[:-1]) / 2, self.planes).tolist()
+    def shape(self) -> tuple[int, int, int]:
+        return self.depth, *self.layout.size
 
     @property
     def keeps_voxels(self) -> bool:

@@ -1,5 +1,7 @@
 """One slice to another size or pixel spacing. Pairs are (rows, columns), and pixels have their centres at integers."""
 
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import cv2
@@ -24,11 +26,24 @@ class Layout(NamedTuple):
     @property
     def origin(self) -> Pair:
         """Where the first output pixel lies, in input pixels."""
-        y, x = ((0.5 - margin) / scale - 0.5 for margin, scale in zip(self.margin, self.scale, strict=True))
-        return y, x
+        return _origin(self)
+
+    def move(self, affine: Sequence[float]) -> list[float]:
+        """The output's affine from the input's: 4 x 4, row by row, from (plane, row, column, 1) to a position."""
+        (y, x), (top, left), moved = self.scale, self.origin, list(affine)
+        for at in (1, 5, 9):
+            down, across, start = moved[at : at + 3]
+            moved[at : at + 3] = down / y, across / x, start + top * down + left * across
+        return moved
 
     def spacing(self, native: Pair) -> Pair:
         return native[0] / self.scale[0], native[1] / self.scale[1]
+
+
+@functools.lru_cache(maxsize=16)  # every slice of a series asks
+def _origin(layout: Layout) -> Pair:
+    y, x = ((0.5 - margin) / scale - 0.5 for margin, scale in zip(layout.margin, layout.scale, strict=True))
+    return y, x
 
 
 def plan_layout(

@@ -4,9 +4,21 @@ import cv2
 import numpy as np
 
 
-def header_window(center: float, width: float) -> tuple[float, float]:
-    """The ends of the ramp of the standard's LINEAR function (PS3.3 C.11.2.1.2.1)."""
+def header_window(center: float, width: float, function: str = "LINEAR") -> tuple[float, float]:
+    """The ends of the ramp of the standard's LINEAR or LINEAR_EXACT function (PS3.3 C.11.2.1.2.1, C.11.2.1.3.2)."""
+    if function == "LINEAR_EXACT":
+        return center - width / 2, center + width / 2
     return center - 0.5 - (width - 1) / 2, center - 0.5 + (width - 1) / 2
+
+
+def sigmoid(values: np.ndarray, center: float, width: float) -> np.ndarray:
+    """The standard's SIGMOID function (PS3.3 C.11.2.1.3.1), from 0 to 1. Written with tanh, which cannot overflow."""
+    return 0.5 + 0.5 * np.tanh(2 * (values.astype(np.float64) - center) / width)
+
+
+def look_up(values: np.ndarray, first: int, entries: np.ndarray) -> np.ndarray:
+    """Through a table that starts at the value `first`. Resized values fall between its entries."""
+    return np.interp(values, np.arange(first, first + len(entries)), entries)
 
 
 def window(values: np.ndarray, low: float, high: float, *, invert: bool = False, center: float = 0.0) -> np.ndarray:

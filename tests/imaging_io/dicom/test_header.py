@@ -6,7 +6,7 @@ from pydicom import uid
 from imaging_io import storage
 from imaging_io.dicom.keywords import tag_feature, tag_value
 from imaging_io.errors import SourceError, StorageError
-from tests.dicom_files import frames_of, item, noise, stored_values, write_dicom
+from tests.dicom_files import LOSSLESS, frames_of, item, noise, stored_values, write_dicom
 
 
 def verdict(path, **selection):
@@ -27,7 +27,7 @@ def rewritten(path, old, new):
         ({"Modality": "MR"}, ("skipped", "other_modality")),
         ({"Modality": "SM", "NumberOfFrames": 500_000}, ("skipped", "other_modality")),
         ({"ImageType": ["ORIGINAL", "PRIMARY", "LOCALIZER"]}, ("skipped", "localizer")),
-        ({"SOPClassUID": uid.SecondaryCaptureImageStorage}, ("skipped", "secondary_capture")),
+        ({"SOPClassUID": uid.SecondaryCaptureImageStorage, "PixelSpacing": None}, ("skipped", "secondary_capture")),
         ({"ImageType": ["DERIVED", "SECONDARY", "SCREEN SAVE"]}, ("skipped", "secondary_capture")),
         ({"ImageType": ["DERIVED", "SECONDARY", "OTHER", "CT_SOM5 PROT"]}, ("skipped", "secondary_capture")),
         ({"BurnedInAnnotation": "YES"}, ("skipped", "burned_in_annotation")),
@@ -182,3 +182,49 @@ def test_a_network_fault_is_not_a_bad_file(tmp_path, monkeypatch):
         monkeypatch.setattr(storage, function, fail)
         with pytest.raises(StorageError):
             stored_values(path)
+
+
+@pytest.mark.parametrize("syntax", LOSSLESS[:4], ids=lambda syntax: syntax.keyword)
+@pytest.mark.parametrize("undefined_length", [True, False])
+def test_keywords_are_found_in_functional_groups_and_sequences(tmp_path, syntax, undefined_length):
+    elements = {
+        "SpecificCharacterSet": "ISO_IR 192",
+        "KVP": "",
+        "SharedFunctionalGroupsSequence": [item(CTReconstructionSequence=[item(ConvolutionKernel="B30f")])],
+        "PerFrameFunctionalGroupsSequence": [item(CTXRayDetailsSequence=[item(KVP=kvp)]) for kvp in (80, 140)],
+        "RequestAttributesSequence": [item(RequestedProcedureDescription="Schädel", AccessionNumber="7")],
+        "OriginalAttributesSequence": [item(ModifiedAttributesSequence=[item(InstitutionName="Replaced")])],
+    }
+    image = pydicom.dcmread(path := write_dicom(tmp_path / "a", noise(0, (2, 16, 16)), syntax, **elements))
+    for element in (element for element in image.iterall() if element.VR == "SQ"):
+        element.is_undefined_length = undefined_length
+    image.save_as(path)
+    keywords = ("KVP", "ConvolutionKernel", "RequestedProcedureDescription", "AccessionNumber", "InstitutionName")
+    assert [frame.values for frame in frames_of(path, keywords=keywords)] == [
+        (kvp, "B30f", "Schädel", "", "") for kvp in ("80.0", "140.0")
+    ]
+    assert [frame.number for frame in frames_of(path, filters=(("KVP", "140"), ("ConvolutionKernel", "B30")))] == [1]
+
+
+def test_asking_for_a_nested_keyword_does_not_change_the_image(tmp_path):
+    path = write_dicom(
+        tmp_path / "a", noise(), PixelSpacing=None, RequestAttributesSequence=[item(PixelSpacing=[9, 9])]
+    )
+    (frame,) = frames_of(path, keywords=("PixelSpacing",))
+    assert (frame.values, frame.plane.spacing) == (("9.0\\9.0",), None)
+
+
+@pytest.mark.parametrize(
+    ("elements", "heights"),
+    [
+        ({"SpacingBetweenSlices": 2, "SliceThickness": 3}, [10, 12, 14]),
+        ({"SliceThickness": 3}, [10, 13, 16]),
+        ({"GridFrameOffsetVector": [0, 1, 5]}, [10, 11, 15]),
+        ({"SliceLocationVector": [-10, -9, -8]}, [10, 9, 8]),
+        ({"SliceThickness": 3, "FrameTime": 40}, [None] * 3),
+        ({}, [None] * 3),
+    ],
+)
+def test_the_frames_of_a_classic_multi_frame_image_are_placed(tmp_path, elements, heights):
+    frames = frames_of(write_dicom(tmp_path / "a", noise(0, (3, 16, 16)), z=10, **elements))
+    assert [frame.position and frame.position[2] for frame in frames] == heights

@@ -52,6 +52,18 @@ def test_a_stream_of_another_sign_or_precision_goes_by_the_header(tmp_path):
         assert np.array_equal(stored_values(path)[0], expected)
 
 
+@pytest.mark.parametrize("bits", [12, 13, 15])
+@pytest.mark.filterwarnings("ignore")
+def test_a_stream_with_fewer_bits_than_the_header_has_its_own_sign_bit(tmp_path, bits):
+    values = noise(3, (32, 32), -2000, 2000)
+    words = values.view(np.uint16) & (2**bits - 1)
+    for expected, encoded in ((values, words), (words, values)):
+        stream = imagecodecs.jpeg2k_encode(encoded, codecformat="j2k", reversible=True, bitspersample=bits)
+        path = write_dicom(tmp_path / "a", expected, uid.JPEG2000Lossless, streams=[stream])
+        assert np.array_equal(stored_values(path)[0], expected)
+        assert np.array_equal(pydicom.dcmread(path).pixel_array, expected)
+
+
 def test_bits_stored_high_in_the_word(tmp_path):
     values = noise(4, low=-2048, high=2048)
     path = write_dicom(tmp_path / "a", values << 4 | 5, BitsStored=12, HighBit=15)

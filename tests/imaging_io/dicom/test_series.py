@@ -4,8 +4,8 @@ import pytest
 from pydicom import uid
 
 from imaging_io.dicom.copies import find_copies
-from imaging_io.dicom.frames import Plane
-from imaging_io.dicom.series import geometry_warnings, stacks
+from imaging_io.dicom.frames import Calibration, Plane
+from imaging_io.dicom.series import geometry, geometry_warnings, stacks
 from tests.dicom_files import frames_of, noise, write_dicom
 
 
@@ -36,6 +36,7 @@ def test_order_is_by_position_along_the_normal(frame):
 
 def test_an_acquisition_number_that_rises_with_each_slice_does_not_split(frame):
     assert numbers([frame(n, n, acquisition=n) for n in range(3)]) == [[0, 1, 2]]
+    assert numbers([frame(n, n, acquisition=n % 7) for n in range(21)]) == [list(range(21))]
     assert numbers([frame(n, n % 3, acquisition=n) for n in range(6)]) == [[0, 1, 2], [3, 4, 5]]
 
 
@@ -71,7 +72,7 @@ def test_warnings(frame):
     ]
 
 
-def test_a_copy_has_the_same_uid_place_and_pixels(tmp_path):
+def test_a_copy_has_the_same_place_and_pixels(tmp_path):
     def file(name, pixels, *args, **elements):
         return write_dicom(tmp_path / name, pixels, *args, **{"SOPInstanceUID": "1.9", **elements})
 
@@ -84,4 +85,66 @@ def test_a_copy_has_the_same_uid_place_and_pixels(tmp_path):
         "cut": "truncated",
         "plain": "duplicate",
         "recoded": "duplicate",
+        "uid": "duplicate",
     }
+
+
+def test_phases_are_not_copies_even_where_they_are_blank(tmp_path, monkeypatch):
+    def file(name, pixels, z):
+        return frames_of(write_dicom(tmp_path / name, pixels, z=z))
+
+    air = noise(high=1)
+    anatomy = [file(f"anatomy {phase}", noise(phase), 0) for phase in range(2)]
+    found = find_copies([*anatomy, *(file(f"air {n}", air, 1) for n in range(3))])
+    assert [path.rpartition("/")[2] for path in found] == ["air 2"]
+    monkeypatch.delattr("imaging_io.dicom.copies.read_stored")  # telling phases apart takes no decoding
+    assert find_copies(anatomy) == {}
+
+
+@pytest.mark.parametrize(
+    ("heights", "acquisitions", "expected"),
+    [
+        ([0, 2, 4, 1, 3, 5], [1, 1, 1, 2, 2, 2], [[0, 1, 2], [3, 4, 5]]),
+        ([0, 2, 4, 6, 3, 5, 7, 9], [0] * 8, [[0, 1, 2, 3], [4, 5, 6, 7]]),
+        ([0, 2, 4, 6, 8, 10, 1, 3, 5], [1, 1, 1, 2, 2, 2, 3, 3, 3], [[0, 1, 2, 3, 4, 5], [6, 7, 8]]),
+        ([0, 2, 4, 5, 7, 9], [1, 1, 1, 2, 2, 2], [[0, 1, 2, 3, 4, 5]]),
+        ([0, 2, 4, 3.5, 5.5, 7.5], [1, 1, 1, 2, 2, 2], [[0, 1, 3, 2, 4, 5]]),
+        ([0, 2, 4, 4, 6, 8], [1, 1, 1, 2, 2, 2], [[0, 1, 2, 4, 5], [3]]),
+        ([8, 6, 4, 4, 2, 0], [1] * 6, [[5, 4, 2, 1, 0], [3]]),
+        ([0, 2, 6, 8, 4], [1, 1, 1, 1, 2], [[0, 1, 4, 2, 3]]),
+        ([0, 2, 4, 1, 3, 5], [0] * 6, [[0, 3, 1, 4, 2, 5]]),
+    ],
+    ids=["woven", "unnumbered", "three", "following", "crossing", "touching", "retaken", "hole filled", "no evidence"],
+)
+def test_passes_are_apart_and_acquisitions_that_follow_are_one(frame, heights, acquisitions, expected):
+    assert numbers([frame(n, z, acquisitions[n]) for n, z in enumerate(heights)]) == expected
+
+
+def test_times_tell_passes_apart_but_interleaved_mr_is_one_volume(frame):
+    heights = list(enumerate([0, 2, 4, 1, 3, 5]))
+    assert numbers([frame(n, z)._replace(time=101500 + n) for n, z in heights]) == [[0, 1, 2], [3, 4, 5]]
+    assert numbers([frame(n, z, n // 3, calibration=Calibration(False)) for n, z in heights]) == [[0, 3, 1, 4, 2, 5]]
+
+
+@pytest.mark.parametrize(
+    ("heights", "expected"),
+    [
+        ([0, 1, 2, 3, 8, 13, 18, 23], []),
+        ([0, 1, 2, 3, 8, 13], []),
+        ([0, 4, 8, 9, 16, 23], []),
+        ([0, 1, 2, 5, 6, 10, 11], [4]),
+        ([0, 1, 2, 50, 98, 99, 100], [2, 3]),
+        ([0, 200, 201], [0]),
+    ],
+)
+def test_a_change_of_step_is_no_long_gap(frame, heights, expected):
+    assert geometry([frame(z, z) for z in heights]).long_gaps(2) == expected
+
+
+def test_a_stack_at_45_degrees_is_turned_as_one(tmp_path):
+    cosines = [(0.707106, 0.707108), (0.707108, 0.707106)]
+    paths = (
+        write_dicom(tmp_path / f"{z}", noise(z), z=z, ImageOrientationPatient=[a, b, 0, -b, a, 0])
+        for z, (a, b) in enumerate(cosines)
+    )
+    assert len(stacks(frames_of(path)[0] for path in paths)) == 1

@@ -33,3 +33,4 @@ def test_a_pipeline_of_ones_own_keeps_batches_small_and_never_shuffles_pixels(tm
         )
     images = [record["image"][..., 0] for record in open_dataset(str(tmp_path / "out"))]
     assert np.array_equal(images, [noise(n, (2048, 2048))[:4, :8] - 1024 for n in range(5)])
+    assert all(record["affine"] is None for record in open_dataset(str(tmp_path / "out")))  # the crop made it untrue

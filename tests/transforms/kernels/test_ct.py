@@ -112,4 +112,3 @@ def test_a_thick_plane_passes_over_no_slice():
     grid = plan_grid(offsets, (1, 1), (1, 1), is_even=True, spacing=(5, 1, 1))
     volume = resample(np.eye(21)[12].reshape(21, 1, 1) * 100, grid, "area", 0)
     assert volume.ravel() == pytest.approx([0, 0, 20, 0, 0])
-    assert grid.nearest == [0, 5, 10, 15, 20]
