@@ -25,6 +25,7 @@ from imaging_io.storage import FileInfo
 from imaging_io.storage.probes import Probe
 
 MAX_FRAMES = 20_000
+_DEFLATE_SLACK = 2**14
 _KEYWORDS = """
     ImageType SOPClassUID SOPInstanceUID SeriesDate SeriesTime Modality SeriesDescription PatientID EchoNumbers
     ImagerPixelSpacing StudyInstanceUID SeriesInstanceUID SeriesNumber AcquisitionNumber InstanceNumber
@@ -113,7 +114,8 @@ def _frames(file: FileInfo, stream: BinaryIO, selection: Selection) -> list[Fram
     modality = _modality(data)
     _screen(data, modality, selection)
     stream.seek(0)
-    header = stream.read(data.pixel_offset)
+    # In a deflated file, the offset counts inflated bytes, and the header may end a little beyond it.
+    header = stream.read(data.pixel_offset + (data.syntax == DeflatedExplicitVRLittleEndian) * _DEFLATE_SLACK)
     if _has_nested(data, header, selection.may_be_nested):
         stream.seek(0)
         elements = read_data_set(stream, file.size, {*selection.tags, *SEQUENCES}).elements

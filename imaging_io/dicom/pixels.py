@@ -76,6 +76,8 @@ def read_encoded(frames: Sequence[Frame]) -> Iterator[bytes]:
         found = storage.read_ranges(path, [*ranges, instance.header[:2]] if is_last else ranges)
         if is_last:
             _check_header(instance, found.pop())
+        if any(len(data) < length <= instance.file.size - at for data, (at, length) in zip(found, ranges, strict=True)):
+            raise changed("it has become shorter")
         yield from found
 
 

@@ -173,3 +173,12 @@ def test_an_unfinished_run_resumes(tmp_path):
     (output.folder / "dataset.json").unlink()
     np.testing.assert_equal(run_job(dicom, tmp_path / "out", input=tmp_path / "in").records, records)
     assert kept.stat().st_mtime_ns == written
+
+
+def test_the_report_flags_a_study_with_several_series(tmp_path):
+    for number, study in ((1, "1.9"), (2, "1.9"), (3, "1.8")):
+        write_series(tmp_path / "in", number, slices=2, StudyInstanceUID=study, PatientID=study)
+    out = run_job(dicom, tmp_path / "out", input=tmp_path / "in")
+    warning = "One of 2 series of its study"
+    assert [out.sources[f"{number}-0.dcm"]["warning"] for number in (1, 2, 3)] == [warning, warning, ""]
+    assert (out.folder / "report.html").read_text().count(warning) == 2

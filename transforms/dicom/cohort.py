@@ -46,6 +46,7 @@ class Place(NamedTuple):
     rank: int  # in order of path
     name: str  # begins the ids of its records
     is_part_listed: bool  # the dataset holds records of this series whose files this run does not take
+    series_in_study: int
 
 
 @dataclass(frozen=True)
@@ -170,9 +171,12 @@ def settle(run: Run, found: Sequence[_Summary | None], labels: Labels, key: Key 
     names = _series_names(summaries, unlisted)
     for summary in summaries:
         unlisted[summary.uids] -= summary.held
+    in_study = Counter(study for study, _ in unlisted if study)
     parts = (np.cumsum([0] + [summary.frames for summary in summaries]) // _FRAMES_PER_PART).tolist()
     places = {
-        summary.key: Place(seat, parts[rank], rank, names[rank], unlisted[summary.uids] > 0)
+        summary.key: Place(
+            seat, parts[rank], rank, names[rank], unlisted[summary.uids] > 0, in_study[summary.uids[0]] or 1
+        )
         for rank, (summary, seat) in enumerate(zip(summaries, seats, strict=True))
         if summary.key not in beyond
     }

@@ -14,8 +14,9 @@ from apache_beam.transforms.window import GlobalWindows
 from imaging_io import storage
 from imaging_io.dicom.copies import find_copies
 from imaging_io.dicom.frames import Frame
-from imaging_io.dicom.header import Selection, read_header
+from imaging_io.dicom.header import read_header
 from imaging_io.dicom.keywords import TAGS
+from imaging_io.dicom.screening import find_bolus_tracking
 from imaging_io.dicom.series import stacks
 from imaging_io.errors import SourceError
 from imaging_io.guard import working_on
@@ -25,6 +26,7 @@ from imaging_io.names import find_column
 from imaging_io.storage import FileInfo
 from transforms.batch import Outcome
 from transforms.dicom.content import match_stored, pixel_difference, study_of
+from transforms.dicom.selection import selection_of
 from transforms.dicom.settings import DicomSettings
 from transforms.earlier import Earlier, Settled
 from transforms.labels import Labels
@@ -135,9 +137,7 @@ def try_each(read: Callable[[str], T], paths: Collection[str]) -> dict[str, T | 
 
 def read_headers(run: Run, chunk: Chunk, labels: Labels) -> Iterator[tuple[str, Packed[_Found]]]:
     settings: DicomSettings = run.settings
-    selection = Selection(
-        settings.modalities(), settings.filters(), keywords(settings, labels.table()), settings.assume_rescale
-    )
+    selection = selection_of(settings, keywords(settings, labels.table()))
     found: dict[str, _Found] = defaultdict(_Found)
     files = {file.path: file for file, _ in chunk if file}
 
@@ -166,7 +166,7 @@ def read_headers(run: Run, chunk: Chunk, labels: Labels) -> Iterator[tuple[str, 
         yield key, Packed(study)
 
 
-def order_series(_: Run, grouped: tuple[str, Iterable[Packed[_Found]]]) -> Iterator[Packed[Series]]:
+def order_series(run: Run, grouped: tuple[str, Iterable[Packed[_Found]]]) -> Iterator[Packed[Series]]:
     """Gives each series of a study."""
     parts = [packed.unpack() for packed in grouped[1]]
     by_path = {frames[0].path: frames for part in parts for frames in part.files}  # a bundle may have run twice
@@ -179,7 +179,7 @@ def order_series(_: Run, grouped: tuple[str, Iterable[Packed[_Found]]]) -> Itera
         identity = first.instance.series_uid, id_of(first, "StudyInstanceUID"), id_of(first, "PatientID")
         files_of[identity].append(by_path[path])
     for identity, files in files_of.items():
-        yield Packed(_series(digest(identity), files, settled))
+        yield Packed(_series(digest(identity), files, settled, run.settings))
     if left_out := [outcome for part in parts for outcome in part.left_out]:
         yield Packed(Series(grouped[0], [], left_out, {}))
 
@@ -194,8 +194,8 @@ def _find_settled(files: Mapping[str, list[Frame]], parts: Sequence[_Found]) -> 
     return {path: old for path, old in found.items() if old.allows(path, str(differences[path] or ""))}
 
 
-def _series(key: str, files: Sequence[list[Frame]], settled: Mapping[str, Settled]) -> Series:
-    copies = find_copies(files)
+def _series(key: str, files: Sequence[list[Frame]], settled: Mapping[str, Settled], settings: DicomSettings) -> Series:
+    copies = find_bolus_tracking(files, settings.also_take) or find_copies(files)
     own = {frames[0].instance.file: settled[frames[0].path] for frames in files if frames[0].path in settled}
     left_out = [Outcome(path).stopped(error) for path, error in copies.items() if path not in settled]
     left_out += filter(None, (old.seen_at([file]) for file, old in own.items()))

@@ -48,7 +48,10 @@ def cut_units(run: Run, plan: SeriesPlan) -> Iterator[Unit]:
     stamps, is_volume = note_frames(plan.stamps, plan.stacks, wanted), settings.unit == "volume"
     for number, chunks in cuts.items():
         stack = plan.stacks[number]
-        facts = {"warning": "; ".join(warnings)} if (warnings := geometry_warnings(stack)) else {}
+        warnings = geometry_warnings(stack)
+        if plan.place.series_in_study > 1:  # kernels, reformats and phases all get the study's label
+            warnings.append(f"One of {plan.place.series_in_study} series of its study")
+        facts = {"warning": "; ".join(warnings)} if warnings else {}
         facts |= {"volume": chunks[0][0].id} if is_volume else {}
         found = geometry(stack) if settings.neighbors else None
         long_gaps = found.long_gaps(settings.max_missing) if found else []
@@ -58,7 +61,7 @@ def cut_units(run: Run, plan: SeriesPlan) -> Iterator[Unit]:
                 Outcome(path, stamp=stamps[path], units=units_of[path], facts=facts, merged=is_volume and order > 0)
                 for order, path in enumerate(plan.paths(records))
             )
-            inputs = [(index, frame.instance.file, frame.number) for index, frame in frames.items()]
+            inputs = [(at, f.instance.file, f.instance.header, f.number) for at, f in frames.items()]
             name = run.unit_name(inputs, records, plan.split, plan.place.seat.group, len(stack), facts, long_gaps)
             batch = Batch(
                 outcomes,
