@@ -22,8 +22,9 @@ class Feed:
     label:            yield (image, label) pairs, of the records that have this label, rather than dicts.
     shuffle:          a new order at each pass, drawn from all shards. By default on for the train split only.
     seed:             of that order. Give every rank the same.
-    rank, world_size: this process's share. Together the ranks see each record exactly once.
-    even:             leave out fewer than `world_size` records, so that every rank takes as many.
+    rank, world_size: this process's share. No two ranks see the same record.
+    even:             leave out fewer than `world_size` records, so that every rank takes as many steps.
+                      By default on for a train split alone: evaluation must see every record.
     """
 
     def __init__(
@@ -36,7 +37,7 @@ class Feed:
         seed: int = 0,
         rank: int = 0,
         world_size: int = 1,
-        even: bool = False,
+        even: bool | None = None,
     ) -> None:
         if not 0 <= rank < world_size:
             raise UsageError(f"rank must be at least 0 and below world_size={world_size}, not {rank}.")
@@ -51,7 +52,15 @@ class Feed:
                 raise UsageError(f"{dataset.folder} has no feature {label!r}. It has: {', '.join(self.features)}.")
             self.dataset = self.dataset.filter(pc.field(label).is_valid())
             self.features, self._sometimes_absent = {label: self.features[label]}, []
-        self._shuffle = any(name.startswith("train") for name in self.dataset.counts) if shuffle is None else shuffle
+        for_training = [name.startswith("train") for name in self.dataset.counts]
+        self._shuffle = any(for_training) if shuffle is None else shuffle
+        if even is None:
+            even = all(for_training)  # a rank with a step more than the others waits for their gradients for ever
+            if even and 0 < len(self.dataset) < world_size:
+                raise UsageError(
+                    f"{dataset.folder} has {len(self.dataset)} record(s) to train on, too few for {world_size} ranks "
+                    "to take a step each. Use fewer ranks, or pass even=False."
+                )
         self._seed, self._rank, self._world_size = seed, rank, world_size
         self._total = len(self.dataset) - (len(self.dataset) % world_size if even else 0)
 

@@ -109,13 +109,32 @@ def test_train_mixes_slides_in_a_new_order_each_pass(framework, dataset):
     assert ids(framework.read(framework.load(dataset, "test"))) == ids(RECORDS[64:])
 
 
-@pytest.mark.parametrize(("even", "sizes"), [(False, [22, 21, 21]), (True, [21, 21, 21])])
+@pytest.mark.parametrize(("even", "sizes"), [(False, [22, 21, 21]), (True, [21, 21, 21]), (None, [21, 21, 21])])
 def test_ranks_share_the_records(framework, dataset, even, sizes):
     loaders = [framework.load(dataset, "train", rank=rank, world_size=3, even=even) for rank in range(3)]
     for _ in range(2):
         shares = [ids(framework.read(loader)) for loader in loaders]
         assert [len(share) for share in shares] == [len(loader) for loader in loaders] == sizes
         assert len(set().union(*shares)) == sum(sizes)
+
+
+def test_by_default_ranks_take_equal_steps_in_training_and_evaluate_every_record(framework, dataset):
+    def shares(split, **options):
+        loaders = (framework.load(dataset, split, rank=rank, world_size=3, **options) for rank in range(3))
+        return [ids(framework.read(loader)) for loader in loaders]
+
+    assert [len(share) for share in shares("train", shuffle=False)] == [21, 21, 21]
+    assert sorted(name for share in shares("test") for name in share) == sorted(ids(RECORDS[64:]))
+    with pytest.raises(UsageError, match="too few for 65 ranks"):
+        framework.load(dataset, "train", world_size=65)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork", "ignore:.*worker processes")
+def test_torch_ranks_get_the_same_batches_from_several_workers(dataset):
+    from torch.utils.data import DataLoader
+
+    loaders = [DataLoader(dataset.to_torch("train", rank=rank, world_size=5), 6, num_workers=2) for rank in (0, 4)]
+    assert [[len(batch["id"]) for batch in loader] for loader in loaders] == [[6, 6], [6, 6]]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
