@@ -29,6 +29,8 @@ _UID = re.compile(r"(sop|series|study)(instance)?uid")
 _SOURCE = re.compile(rf".*(slide|file|image|wsi|scan|sample|study|series|accession)({_ID}|name|path)?|name|path")
 _ENDS_IN_ID = re.compile(r"(.*[\W_])?(?i:u?u?id|key|barcode|identifier)|.*[a-z]U?(ID|Id)")
 _DRESSED_NUMBER = r"^[-+]?(\d+([.,]\d+)?\s?%|\d{1,3}([,.'\s\x{a0}\x{202f}]\d{3})+([.,]\d+)?)$"
+# All that a message may quote: a spreadsheet's error, or a short number and its unit. Any other cell may be private.
+_QUOTABLE = re.compile(r"#[A-Z/0]+[!?]|[<>~+-]? ?\d{1,3}([.,]\d{1,3})? ?(%|[a-z]{1,2})?")
 _SITE = re.compile(r".*(site|cent(er|re)|lab|hospital|institution|scanner|batch|cohort).*")
 
 
@@ -110,7 +112,8 @@ def typed(column: Column, name: str, layout: TableLayout, rows: np.ndarray) -> C
     is_word = ~is_number & text.is_valid().to_numpy(zero_copy_only=False)
 
     def refusal(value: int, cause: str, remedy: str) -> UsageError:
-        shown = "" if names_an_id(name) or names_personal_detail(name) else f" ({text[value].as_py()[:40]!r})"
+        cell, is_private = text[value].as_py(), names_an_id(name) or names_personal_detail(name)
+        shown = f" ({cell!r})" if _QUOTABLE.fullmatch(cell) and not is_private else ""
         return UsageError(
             f"{layout.path}, row {rows[numeric.first_row(value)]}, column {name}: the cell{shown} {cause}. {remedy}, "
             f"store the column as text with --text_columns={name}, or leave it out of --label_columns."

@@ -9,7 +9,8 @@ from imaging_io import cells, label_columns
 from imaging_io.errors import UsageError
 from imaging_io.label_columns import Column
 from imaging_io.manifest import Feature
-from imaging_io.names import caseless, loose
+from imaging_io.names import caseless, find_column, loose
+from imaging_io.private_values import looks_like
 
 if TYPE_CHECKING:
     from imaging_io.labels import LabelTable
@@ -28,6 +29,7 @@ class Join:
     def __init__(self, table: "LabelTable", key: Key, reserved: Collection[str]) -> None:
         self.table, self.key = table, key
         self._index = table.index(key.column)
+        self.withheld: dict[str, str] = {}  # columns left out for their values, each with what they look like
         self.stored = self._choose_columns({*map(loose, reserved)})  # feature name to column name
         self._typed: dict[str, Column] = {}
         self.features: dict[str, Feature] = {name: self._column(c).feature() for name, c in self.stored.items()}
@@ -67,12 +69,25 @@ class Join:
         notes = [f"Labels were joined on {column}{by}."]
         if unmatched := self.unmatched(rows):
             notes.append(f"{unmatched:,} of the {len(self.table):,} rows in the label table matched no source.")
+        notes += self._column_notes()
         for name, feature in self.features.items():
             words = [value for value in feature.classes or () if isinstance(value, str)]
             if len({caseless(word) for word in words}) < len(words):
                 notes.append(f"Label {name} has classes that differ only in letter case; they were kept apart.")
             if 0 < sum(map(cells.is_number, words)) < len(words):
                 notes.append(f"Label {name} mixes numbers and words, so it is stored as text; see --na_values.")
+        return notes
+
+    def _column_notes(self) -> list[str]:
+        """Only names of columns, never their cells."""
+        notes = [f"Stored labels: {', '.join(self.stored) or 'none'}."]
+        left_out = [
+            f"{name} ({self.withheld.get(name, 'by its name')})"
+            for name in self.table.text
+            if name in self.withheld or (self._is_private_by_name(name) and name != self.key.column)
+        ]
+        if left_out and not self.table.spec.columns:
+            notes.append(f"Left out as private: {', '.join(left_out)}. To choose yourself, pass --label_columns.")
         return notes
 
     def _column(self, name: str) -> Column:
@@ -84,7 +99,7 @@ class Join:
 
     def _choose_columns(self, reserved: set[str]) -> dict[str, str]:
         table, path = self.table, self.table.spec.path
-        wanted = table.spec.columns or [(name, name) for name in table.text if self._is_label(name)]
+        wanted = table.spec.columns or [(name, name) for name in self._unlisted_labels()]
         if not table.spec.columns and len(wanted) > MAX_UNLISTED_COLUMNS:
             raise UsageError(
                 f"{path} has {len(wanted)} label columns, and at most {MAX_UNLISTED_COLUMNS} are stored unasked. "
@@ -107,12 +122,25 @@ class Join:
             return True
         return label_columns.names_an_id(column) and self.table.same_ids(column, self.key.column)
 
-    def _is_label(self, column: str) -> bool:
+    def _unlisted_labels(self) -> list[str]:
+        table, spec = self.table, self.table.spec
+        asked = {spec.stratify, *spec.text_columns, *(find_column(name, table.text) for name in spec.wanted)}
+        candidates, patients = list(filter(self._may_be_label, table.text)), table.most_patients()
+        for name in candidates:
+            if name not in asked:
+                earlier = "as in the dataset" if find_column(name, spec.withheld) else None
+                if kind := looks_like(name, table.text[name], patients) or earlier:
+                    self.withheld[name] = kind
+        return [name for name in candidates if name not in self.withheld]
+
+    def _is_private_by_name(self, column: str) -> bool:
         table = self.table
         names_group = column == table.spec.group_by and not label_columns.names_site(column)
-        private = column in table.patient_columns() or label_columns.names_personal_detail(column) or names_group
-        bookkeeping = column in table.layout.unnamed or label_columns.names_uid(column)
-        return not (private or bookkeeping or self._is_read_otherwise(column))
+        return column in table.patient_columns() or label_columns.names_personal_detail(column) or names_group
+
+    def _may_be_label(self, column: str) -> bool:
+        bookkeeping = column in self.table.layout.unnamed or label_columns.names_uid(column)
+        return not (self._is_private_by_name(column) or bookkeeping or self._is_read_otherwise(column))
 
     def _check_repeats(self) -> None:
         table = self.table

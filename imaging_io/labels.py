@@ -44,6 +44,9 @@ class LabelSpec:
     na_values: tuple[str, ...] = ()
     group_by: str | None = None
     stratify: str | None = None
+    # Without `columns`, these settle what a column's values would otherwise decide. The table need not have them.
+    wanted: tuple[str, ...] = ()  # those that thinning goes by, and the labels of a dataset that is appended to
+    withheld: tuple[str, ...] = ()  # those that such a dataset left out: its Join.withheld
 
 
 class _Index(NamedTuple):
@@ -110,6 +113,12 @@ class LabelTable:
         found = [name for name in self.text if label_columns.names_patient(name)]
         found = [name for name in found if loose(name) != "case" or not self._says_yes_or_no(name)]
         return sorted(found, key=lambda name: "patient" not in loose(name))
+
+    def most_patients(self) -> int:
+        """An upper bound on the patients, of whom each may have many rows."""
+        studies = [name for name in self.columns if loose(name) in ("studyuid", "studyinstanceuid")]
+        counts = (len(self.index(name).rows) for name in (*self.patient_columns(), *studies))
+        return min(filter(None, counts), default=len(self))
 
     def count_matches(self, ids: Mapping[str, Sequence[str | None]]) -> Counter[Key]:
         """How many of these sources each possible key would find. `ids` has, for each kind, an id a source."""

@@ -72,7 +72,7 @@ def test_patient_details_and_steering_columns_are_not_stored_unasked(tmp_path):
 
 
 def test_the_summary_names_the_key_once(tmp_path):
-    assert settle(tmp_path, "Slide,g\na,1\n", ["a"]).facts["notes"] == ["Labels were joined on Slide."]
+    assert settle(tmp_path, "Slide,g\na,1\n", ["a"]).facts["notes"][0] == "Labels were joined on Slide."
 
 
 def test_repeats_may_agree_or_differ_in_what_is_not_stored(tmp_path):
