@@ -1,11 +1,20 @@
 """The kinds of failure, which differ in who is at fault and in what stops."""
 
 import errno
+import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 # Errors that concern one file. Any other errno means that the disk or the network is at fault.
 _FILE_ERRNOS = {None, errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.EINVAL, errno.EOVERFLOW, errno.ELOOP}
+# How OpenCV, the codecs, C++, PyTorch and the loader of libraries say so, since they raise no MemoryError.
+_NO_MEMORY = re.compile(
+    r"(out of|insufficient|not enough) memory|(failed to|unable to|cannot|can't|could not) allocate|bad[_ ]alloc"
+    r"|memory allocation (failed|error)|MemoryError|_OUT_OF_MEMORY|_MEM(ORY)?_ERROR|failed to map segment",
+    re.IGNORECASE,
+)
 
 
 class UsageError(ValueError):
@@ -40,7 +49,29 @@ def is_environment_fault(error: BaseException | None) -> bool:
         return False
     if isinstance(error, OSError) and error.errno not in _FILE_ERRNOS:
         return True
-    return isinstance(error, JobError | MemoryError) or is_environment_fault(error.__cause__ or error.__context__)
+    if isinstance(error, JobError) or is_out_of_memory(error):
+        return True
+    return is_environment_fault(error.__cause__ or error.__context__)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether this error, or one that it wraps, is a failed allocation that has not been given a meaning yet."""
+    if error is None or isinstance(error, SourceError | UsageError | JobError):
+        return False
+    if isinstance(error, OSError) and error.errno:  # its text holds a path, which may say anything
+        return error.errno == errno.ENOMEM
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+        return True
+    return is_out_of_memory(error.__cause__ or error.__context__)
+
+
+def refused_bytes(error: Any) -> int:
+    """The size of a failed allocation, where NumPy, OpenCV or Arrow give it; else 0."""
+    if hasattr(error, "shape") and hasattr(error, "dtype"):
+        return math.prod(error.shape) * error.dtype.itemsize
+    return (
+        int(found[1]) if (found := re.search(r"(?:allocate|alloc of size) (\d+) (?:bytes|failed)", str(error))) else 0
+    )
 
 
 @contextmanager

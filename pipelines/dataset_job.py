@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from imaging_io.errors import JobError
 from imaging_io.manifest import Manifest
 from pipelines import launch
+from pipelines.streams import tolerating_closed_output
 from transforms.job_settings import DatasetSettings
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ def dataset_command(
     return launch.run_command(name, description, settings_class, job, argv)
 
 
+@tolerating_closed_output()
 def run(build: Build[S], settings: S, options: "PipelineOptions | Sequence[str]" = ()) -> int:
     """Runs the graph that `build(pipeline, settings)` makes, here or as Beam's options or flags say.
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pipelines import dicom, wsi
+from pipelines.streams import tolerating_closed_output
 
 _MARKER = ".microtome-demo"
 _HOW_TO_LOAD = """
@@ -20,6 +21,7 @@ Open {report} in a browser, or load the records:
 """
 
 
+@tolerating_closed_output()
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m pipelines.demo", description=__doc__, allow_abbrev=False)
     parser.add_argument("--output", type=Path, default=Path("demo"), help="the folder to write (default: demo)")

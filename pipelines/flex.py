@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.options import help_text
+from pipelines.streams import tolerating_closed_output
 from transforms.settings import Declaration, declarations
 
 JOBS = {
@@ -49,6 +50,7 @@ def _parameter(setting: Declaration) -> dict[str, Any]:
     return parameter
 
 
+@tolerating_closed_output()
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m pipelines.flex", description=__doc__)
     parser.add_argument("folder", type=Path, help="where to write JOB.json")

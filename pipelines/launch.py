@@ -7,12 +7,12 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from imaging_io import storage
 from imaging_io.errors import UsageError, is_environment_fault
 from pipelines.options import parse_flags
+from pipelines.streams import flush_output, tolerating_closed_output
 from transforms.job_settings import JobSettings
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ EXIT_OK, EXIT_ERROR, EXIT_USAGE, EXIT_SOURCES_FAILED = 0, 1, 2, 3
 _LOCAL_RUNNERS = ("", "direct", "directrunner")
 
 
+@tolerating_closed_output()
 def run_command(
     name: str,
     description: str,
@@ -33,11 +34,12 @@ def run_command(
     argv: Sequence[str] | None = None,
 ) -> int:
     """The body of `python -m pipelines.NAME`. Returns the exit status; a user's mistake gets no traceback."""
-    if argv is None:
+    is_command = argv is None and not _is_in_ipython()
+    if is_command:
         _own_the_process()
     try:
         settings, options = parse_flags(settings_class, argv, f"python -m pipelines.{name}", description)
-        if argv is None:
+        if is_command:
             gc.freeze()
             gc.set_threshold(500_000)  # more imports follow, and the launcher makes few cycles
             gc.enable()
@@ -56,10 +58,10 @@ def run_command(
 
 def leave(status: int) -> NoReturn:
     """Ends a command's process. Python's own exit would spend 0.2 s on freeing Beam's modules first."""
+    if _is_in_ipython():  # under `%run -m`, the process is the user's notebook
+        sys.exit(status)
     atexit._run_exitfuncs()
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(BrokenPipeError):
-            stream.flush()
+    flush_output()
     os._exit(status)
 
 
@@ -102,6 +104,10 @@ def run_pipeline(pipeline: "beam.Pipeline", output: str) -> bool:
     from pipelines import runners
 
     return runners.submit(pipeline, output)
+
+
+def _is_in_ipython() -> bool:
+    return "IPython" in sys.modules and sys.modules["IPython"].get_ipython() is not None
 
 
 def _own_the_process() -> None:

@@ -17,10 +17,13 @@ from apache_beam.portability.api import beam_fn_api_pb2
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from pipelines.worker_pool import WorkerPool
+from transforms.notebooks import keep_interactive_beam_optional
 
 # Several bundles for each worker, so that one which finishes early takes over part of the rest.
 _BUNDLES_PER_WORKER = 8
 _MAX_BUNDLES = 256
+
+keep_interactive_beam_optional()
 
 
 def usable_cores() -> int:
@@ -41,7 +44,7 @@ class LocalRunner(FnApiRunner):
         self._pool: WorkerPool | None = None
 
     def start(self, warm_up: Callable[[], object] | None = None) -> None:
-        """Forks the workers now. Call this before starting threads. The first in line calls `warm_up` meanwhile."""
+        """Starts the workers now, which is quicker before threads run. The first calls `warm_up` meanwhile."""
         self._pool = self._pool or WorkerPool(self._workers, warm_up)
 
     def run_pipeline(self, pipeline: beam.Pipeline, options: PipelineOptions) -> Any:

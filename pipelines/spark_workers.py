@@ -16,6 +16,8 @@ from typing import Any
 import grpc
 from apache_beam.portability.api import beam_fn_api_pb2, beam_fn_api_pb2_grpc
 
+from pipelines.streams import tolerating_closed_output
+
 DEFAULT_PORT = 50000
 
 
@@ -64,6 +66,7 @@ def _exit_with_pool() -> None:
     os._exit(1)
 
 
+@tolerating_closed_output()
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m pipelines.spark_workers", description=__doc__)
     parser.add_argument("--port", type=int, default=DEFAULT_PORT, help=f"on loopback (default: {DEFAULT_PORT})")

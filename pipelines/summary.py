@@ -24,8 +24,9 @@ def print_plan(run: Run) -> None:
 def print_summary(run: Run, manifest: Manifest, seconds: float) -> None:
     size = sum(shard.bytes for shards in manifest.splits.values() for shard in shards)
     print(f"{run.folder} holds {manifest.records():,} records ({readable_size(size)}), after {seconds:,.1f} s")
-    problems, skipped, damaged = list[list[str]](), Counter[str](), 0
+    problems, skipped, damaged, warned = list[list[str]](), Counter[str](), 0, 0
     for row in read_ledger(run.path(manifest.ledger)):
+        warned += bool(row.get("warning"))
         if row["status"] == "skipped":
             skipped[row["reason"]] += 1
         elif row["status"] == "ok":
@@ -35,6 +36,8 @@ def print_summary(run: Run, manifest: Manifest, seconds: float) -> None:
     print(f"  sources   {_statuses(manifest.sources)}")
     if skipped:
         print(f"  skipped   {', '.join(f'{count:,} {reason}' for reason, count in skipped.most_common())}")
+    if warned:
+        print(f"  warnings  {warned:,} source{' has' if warned == 1 else 's have'} a warning in {SOURCES_NAME}")
     if manifest.splits:
         print(f"  splits    {', '.join(f'{name} {manifest.records(name):,}' for name in manifest.splits)}")
     _print_notes(

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import gc
+import os
 import pickle
 import platform
 import weakref
@@ -16,10 +17,14 @@ from imaging_io import storage
 from imaging_io.errors import UsageError
 from imaging_io.manifest import WORK_FOLDER
 from transforms.batch import Batch
+from transforms.notebooks import keep_interactive_beam_optional
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 _given: weakref.WeakKeyDictionary[PipelineOptions, dict[str, Any]] = weakref.WeakKeyDictionary()
+_launchers: set[int] = set()  # ids of the processes that built a graph; a forked worker's own is not among them
+
+keep_interactive_beam_optional()
 
 
 def refusal_path(output: str) -> str:
@@ -45,6 +50,7 @@ class Step(beam.PTransform):
         self._output, self._fn, self._args, self._yields = output, fn, args, yields
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
+        _launchers.add(os.getpid())
         dofn = _StepFn(self._output, self._fn, storage_options(elements.pipeline.options))
         return elements | "Run" >> beam.ParDo(dofn, *self._args).with_output_types(self._yields)
 
@@ -72,7 +78,8 @@ class _StepFn(beam.DoFn):
 
     def setup(self) -> None:
         storage.configure(self._options)
-        _tune_process()
+        if os.getpid() not in _launchers:  # some runners work in the caller's process, which is not ours to change
+            _tune_process()
 
     def process(self, element: Any, *args: Any) -> Iterator[Any]:
         try:

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from apache_beam.transforms.window import GlobalWindows
 
 from imaging_io import storage
 from imaging_io.errors import SourceError, UsageError
+from imaging_io.guard import working_on
 from transforms.batch import Batch, Unit
 from transforms.job_settings import DatasetSettings
 from transforms.label_settings import UNLABELLED
@@ -159,12 +161,21 @@ def _check_disk(run: Run, plan: Plan) -> None:
 
 
 def _decode_unit(run: Run, unit: Unit, decode: Callable[[Batch, Any], Batch], replay: bool) -> Iterator[Batch]:
-    batch = unit.batch
-    if unit.work is not None and replay and has_receipt(run, batch.unit):
-        batch = replace(batch, replayed=True)
-    elif unit.work is not None:
+    if unit.work is None:
+        yield unit.batch
+    elif replay and has_receipt(run, unit.batch.unit):
+        yield replace(unit.batch, replayed=True)
+    else:
         try:
-            batch = decode(batch, unit.work)
+            # The fused steps run while this waits at `yield`, so a worker that dies in one has this unit in hand.
+            with working_on_unit(unit.batch):
+                yield decode(unit.batch, unit.work)
+            return
         except SourceError as error:
-            batch = batch.stopped(error)
-    yield batch
+            stopped = unit.batch.stopped(error)
+        yield stopped
+
+
+def working_on_unit(batch: Batch) -> AbstractContextManager[None]:
+    """Guards a unit as a whole. One of repack's has no source to fail, and must stop the job or lose records."""
+    return working_on(f"unit {batch.unit} of {batch.outcomes[0].source}") if batch.outcomes else nullcontext()

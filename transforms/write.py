@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 import apache_beam as beam
 import pyarrow as pa
 
-from imaging_io.errors import UsageError
+from imaging_io.errors import JobError, SourceError, UsageError
+from imaging_io.guard import within_memory
 from imaging_io.manifest import INDEX_COLUMNS, Feature, Shard
 from imaging_io.shards import LOCATION_COLUMNS, SHARD_FORMATS, arrow_schema, write_shard
 from transforms.batch import Batch
@@ -66,7 +67,14 @@ class WriteWebDataset(WriteDataset):
 
 def _write_batch(run: Run, batch: Batch) -> Iterator[tuple[int, Written]]:
     if batch.unit and not batch.replayed:
-        _write_unit(run, encode_batch(batch, run.settings)).write(run, batch.unit)
+        try:
+            with within_memory():
+                receipt = _write_unit(run, encode_batch(batch, run.settings))
+        except SourceError as error:
+            if not batch.outcomes:  # repack has no source to fail, and must not lose records
+                raise JobError(f"A record for {run.folder} cannot be written. Allow the job more memory.") from error
+            receipt = _write_unit(run, batch.stopped(error))
+        receipt.write(run, batch.unit)
     yield batch.part, Written(batch.order, batch.unit, () if batch.unit else batch.outcomes)
 
 

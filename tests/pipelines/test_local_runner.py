@@ -1,9 +1,9 @@
-import multiprocessing
 import os
 import signal
 import time
 
 import apache_beam as beam
+import psutil
 import pytest
 from apache_beam.testing.util import assert_that, equal_to
 from apache_beam.transforms.userstate import CombiningValueStateSpec
@@ -47,6 +47,7 @@ def test_work_reaches_every_process(tmp_path):
     ],
 )
 def test_the_first_failure_stops_every_worker(fault, error, message):
+    before = psutil.Process().children(recursive=True)
     with pytest.raises(error, match=message), beam.Pipeline(LocalRunner(2)) as pipeline:
         pipeline | beam.Create([0, 1]) | beam.Map(lambda number: fault() if number else time.sleep(3600))
-    assert not multiprocessing.active_children()
+    assert set(psutil.Process().children(recursive=True)) <= set(before)

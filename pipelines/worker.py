@@ -1,0 +1,115 @@
+"""What a local worker process does: runs the Beam bundles that come down its pipe."""
+
+import logging
+import pickle
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from apache_beam.portability.api import beam_fn_api_pb2
+from apache_beam.runners.portability.fn_api_runner import worker_handlers
+from apache_beam.runners.worker import statesampler
+from google.protobuf import descriptor_pool, message_factory
+
+from imaging_io import guard
+from imaging_io.errors import is_out_of_memory
+
+
+def _pickle_message(message: Any) -> tuple[Any, tuple[str, bytes]]:
+    return _parse_message, (message.DESCRIPTOR.full_name, message.SerializeToString())
+
+
+def _parse_message(name: str, data: bytes) -> Any:
+    return message_factory.GetMessageClass(descriptor_pool.Default().FindMessageTypeByName(name)).FromString(data)
+
+
+# Beam's messages name a module that cannot be imported, so they do not pickle by themselves.
+for _message_class in (
+    beam_fn_api_pb2.ProcessBundleDescriptor,
+    beam_fn_api_pb2.InstructionRequest,
+    beam_fn_api_pb2.InstructionResponse,
+    beam_fn_api_pb2.Elements.Data,
+    beam_fn_api_pb2.Elements.Timers,
+    beam_fn_api_pb2.StateKey,
+):
+    ForkingPickler.register(_message_class, _pickle_message)
+
+
+class _RemoteState:
+    """The runner's store of side inputs and state, as a worker sees it."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe = pipe
+
+    def get_raw(self, *args: Any) -> Any:
+        return self._ask("get_raw", args)
+
+    def append_raw(self, *args: Any) -> Any:
+        self._ask("append_raw", args)
+        return worker_handlers._Future.done()
+
+    def clear(self, *args: Any) -> Any:
+        self._ask("clear", args)
+        return worker_handlers._Future.done()
+
+    @contextmanager
+    def process_instruction_id(self, _: str) -> Iterator[None]:
+        yield
+
+    def done(self) -> None:
+        """Nothing is buffered."""
+
+    def _ask(self, method: str, args: tuple[Any, ...]) -> Any:
+        self._pipe.send(("state", method, args))
+        return self._pipe.recv()
+
+
+def serve(warm_up: Callable[[], object] | None, number: int, pipe: Connection) -> None:
+    logging.getLogger("apache_beam.runners.common").disabled = True  # the launcher reports errors
+    # Nobody reads this thread's timings here, and every bundle would end by waiting up to 0.2 s for it to wake.
+    statesampler.StateSampler.run = lambda _: None
+    manager = worker_handlers.WorkerHandlerManager({}, None)
+    handler = worker_handlers.EmbeddedWorkerHandler(None, _RemoteState(pipe), None, manager)
+    with suppress(EOFError, ConnectionError):
+        if warm_up and number == 0:
+            warm_up()
+        while bundle := pipe.recv():
+            descriptor, request, elements, verdicts, is_watched = bundle
+            guard.watch(verdicts, (lambda trail: pipe.send(("trail", trail))) if is_watched else None)
+            manager.register_process_bundle_descriptor(descriptor)
+            try:
+                reply: tuple[Any, ...] = ("done", *_process(handler, request, elements))
+            except Exception as error:
+                if is_out_of_memory(error):  # libraries are not to be trusted after that, so a new process goes on
+                    pipe.send(("out_of_memory",))
+                    return
+                reply = ("error", _portable(error))
+            pipe.send(reply)
+    handler.stop_worker()
+
+
+def _process(handler: Any, request: Any, elements: list[Any]) -> tuple[Any, list[Any]]:
+    handler.data_conn.inverse()._inputs = elements
+    response = handler.push(request).get()
+    if response.process_bundle.requires_finalization:  # now, since the next request may go to another process
+        finalize = beam_fn_api_pb2.FinalizeBundleRequest(instruction_id=request.instruction_id)
+        handler.push(beam_fn_api_pb2.InstructionRequest(finalize_bundle=finalize)).get()
+        response.process_bundle.requires_finalization = False
+    output, handler.data_conn._inputs = handler.data_conn._inputs, []
+    return response, output
+
+
+def _portable(error: BaseException) -> BaseException:
+    """The error as first raised, before Beam reworded it, with its traceback as a note."""
+    trace = "".join(traceback.format_exception(error))
+    while getattr(error, "_tagged_with_step", False) and error.__context__:
+        error = error.__context__
+    try:
+        error = pickle.loads(pickle.dumps(error))
+    except Exception:
+        error = RuntimeError(repr(error))
+    error.add_note(f"In the worker:\n{trace}")
+    return error
