@@ -9,10 +9,11 @@ from typing import Any
 
 # Errors that concern one file. Any other errno means that the disk or the network is at fault.
 _FILE_ERRNOS = {None, errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.EINVAL, errno.EOVERFLOW, errno.ELOOP}
-# How OpenCV, the codecs, C++, PyTorch and the loader of libraries say so, since they raise no MemoryError.
+# How OpenCV, the codecs, C++, PyTorch, threads and the loader of libraries say so, without a MemoryError.
 _NO_MEMORY = re.compile(
     r"(out of|insufficient|not enough) memory|(failed to|unable to|cannot|can't|could not) allocate|bad[_ ]alloc"
-    r"|memory allocation (failed|error)|MemoryError|_OUT_OF_MEMORY|_MEM(ORY)?_ERROR|failed to map segment",
+    r"|memory allocation (failed|error)|MemoryError|_OUT_OF_MEMORY|_MEM(ORY)?_ERROR|failed to map segment"
+    r"|can't start new thread",
     re.IGNORECASE,
 )
 

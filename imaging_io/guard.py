@@ -20,7 +20,7 @@ OUT_OF_MEMORY = SourceError(
     "It takes more memory than a worker can get. If the size in its header is wrong, copy or export it again; "
     "otherwise allow the job more memory, and run with --mode=append.",
 )
-SHORT_OF_MEMORY = "The workers have too little memory for ordinary work. Allow the job more, or try fewer --workers."
+SHORT_OF_MEMORY = "The job has too little memory for ordinary work. Allow it more, or try fewer --workers."
 
 Trail = tuple[str, ...]  # what a worker has in hand, from the outside in: a unit, then one of its files
 

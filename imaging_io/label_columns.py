@@ -30,7 +30,7 @@ _SOURCE = re.compile(rf".*(slide|file|image|wsi|scan|sample|study|series|accessi
 _ENDS_IN_ID = re.compile(r"(.*[\W_])?(?i:u?u?id|key|barcode|identifier)|.*[a-z]U?(ID|Id)")
 _DRESSED_NUMBER = r"^[-+]?(\d+([.,]\d+)?\s?%|\d{1,3}([,.'\s\x{a0}\x{202f}]\d{3})+([.,]\d+)?)$"
 # All that a message may quote: a spreadsheet's error, or a short number and its unit. Any other cell may be private.
-_QUOTABLE = re.compile(r"#[A-Z/0]+[!?]|[<>~+-]? ?\d{1,3}([.,]\d{1,3})? ?(%|[a-z]{1,2})?")
+_QUOTABLE = re.compile(r"#[A-Z/0]+[!?]|[<>~+-]? ?(\d{1,3}([.,]\d\d?)?|\d[.,]\d{3}) ?(%|[a-z]{1,2})?")
 _SITE = re.compile(r".*(site|cent(er|re)|lab|hospital|institution|scanner|batch|cohort).*")
 
 

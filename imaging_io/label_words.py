@@ -35,9 +35,9 @@ _LABEL_WORDS = _MEASURE_WORDS | _words(
     deceased living male female left right upper lower central bilateral luminal basal triple ductal lobular
     follicular zone papillary serous mucinous solid acinar diffuse intestinal squamous cell wild wildtype
     mutant amplified never former current smoker frozen biopsy resection surgery asian caucasian hispanic african
-    american white black lung breast colon rectum liver kidney prostate skin brain stomach pancreas ovary bladder thyroid
-    bone lymph chest head neck abdomen pelvis heart fat muscle stroma mucosa debris background covid stroke fracture
-    aperio leica hamamatsu philips ventana siemens toshiba canon zeiss olympus train test validation"""
+    american white black lung breast colon rectum liver kidney prostate skin brain stomach pancreas ovary
+    bladder thyroid bone lymph chest head neck abdomen pelvis heart fat muscle stroma mucosa debris background covid
+    stroke fracture aperio leica hamamatsu philips ventana siemens toshiba canon zeiss olympus train test validation"""
 )
 _LABEL_STEMS = re.compile(
     r".{2,}(omas?|itis|osis|plasia|plastic|pathy|ectomy|therapy|emia|cytes?|cytic|trophy|thorax|ology|genic|oid|mab)"

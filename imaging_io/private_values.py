@@ -45,7 +45,10 @@ def looks_like(header: str, column: Column, patients: int) -> str | None:
     patients = min(patients, int(rows_of[is_filled].sum()))
     if rows_of[is_number].sum() > rows_of[is_filled].sum() / 2:
         is_padded = cells.matches(present.values, r"^0\d{4,}$").any()
-        if is_padded or _are_record_numbers(numbers[is_number], heading):
+        is_grouped = cells.matches(present.values, r"^[1-9]\d{1,2}[.,]\d{3}$")[is_number].all()  # as 483,920 is
+        if is_padded or (is_grouped and heading.names_id and not heading.names_measure):
+            return "record numbers"
+        if _are_record_numbers(numbers[is_number], heading):
             return "record numbers"
         texts = present.values.filter(is_filled & ~is_number)[:_JUDGED_VALUES].to_pylist()
         # A lone date among numbers is a spreadsheet's doing, and is refused where the column gets its type.

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from imaging_io import storage
-from imaging_io.errors import UsageError, is_environment_fault
+from imaging_io.errors import UsageError, is_environment_fault, is_out_of_memory
+from imaging_io.guard import SHORT_OF_MEMORY
 from pipelines.options import parse_flags
 from pipelines.streams import flush_output, tolerating_closed_output
 from transforms.job_settings import JobSettings
@@ -53,6 +54,7 @@ def run_command(
             raise
         is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
         cause = f"The disk is full ({error}). Free some space" if is_full else str(error).rstrip(".") or repr(error)
+        cause = SHORT_OF_MEMORY.rstrip(".") if is_out_of_memory(error) else cause
         return _report(f"{cause}. The same command resumes the job.", EXIT_ERROR)
 
 

@@ -90,12 +90,12 @@ def limit_address_space(spare):
     resource.setrlimit(resource.RLIMIT_AS, (limit, resource.getrlimit(resource.RLIMIT_AS)[1]))
 
 
-def test_a_header_that_asks_for_gigabytes_fails_under_a_limit(tmp_path, monkeypatch):
+def test_headers_that_ask_for_gigabytes_fail_under_a_limit(tmp_path, monkeypatch):
     cohort = Series(tmp_path).add(1)
-    write_series(cohort.scans, 2, slices=1, syntax=JPEGLSLossless, Rows=60_000, Columns=60_000)
+    write_series(cohort.scans, 2, slices=14, syntax=JPEGLSLossless, Rows=8000, Columns=8000)
     strike(monkeypatch, series, "read_header", "2-0.dcm", lambda: limit_address_space(2**30))
-    output = run_job(dicom, cohort.output, expect=3, input=cohort.scans)
-    assert list(failures(output)) == ["2-0.dcm"] and len(output.records) == 4
+    output = run_job(dicom, cohort.output, expect=3, input=cohort.scans, unit="volume")
+    assert failures(output) == {f"2-{n}.dcm": "out_of_memory" for n in range(14)} and len(output.records) == 1
 
 
 def test_no_file_is_blamed_for_workers_that_are_killed_from_outside(tmp_path, monkeypatch):
