@@ -34,8 +34,8 @@ class Death(NamedTuple):
             return OUT_OF_MEMORY
         return SourceError(
             "crashed",
-            f"It crashed its worker twice ({self._how()}), so it is most likely corrupt. Copy or export it again, "
-            "and run with --mode=append.",
+            f"Working on it crashed a worker twice ({self._how()}). Copy or export it again, or mend any step of "
+            "your own, and run with --mode=append.",
         )
 
     def _how(self) -> str:
