@@ -52,15 +52,16 @@ def run(build: Build[S], settings: S, options: "PipelineOptions | Sequence[str]"
         print(f"{settings.output} already holds a finished dataset, which --mode=ignore leaves as it is.")
         return launch.EXIT_OK
     this_run = Run.of(pipeline, settings)
-    launch.start_workers(pipeline, warm_up=page_template)  # before the progress bar's thread
-    with show_progress(pipeline, this_run):
-        if not launch.run_pipeline(pipeline, this_run.folder):
-            return launch.EXIT_OK
+    with this_run.alone():
+        launch.start_workers(pipeline, warm_up=page_template)  # before the progress bar's thread
+        with show_progress(pipeline, this_run):
+            if not launch.run_pipeline(pipeline, this_run.folder):
+                return launch.EXIT_OK
     if settings.plan_only:
         print_plan(this_run)
         return launch.EXIT_OK
     manifest = Manifest.read(this_run.folder)
-    if manifest is None or manifest.generation != this_run.generation:
+    if manifest is None or manifest.generation < this_run.generation:
         raise JobError(f"The job left no dataset in {this_run.folder}. Every worker must see that same folder.")
     print_summary(this_run, manifest, time.monotonic() - started)
     return launch.EXIT_SOURCES_FAILED if manifest.too_many_failed else launch.EXIT_OK

@@ -116,11 +116,14 @@ def seat_subjects(
         if find_column(FOLD, features):
             raise UsageError("--folds stores fold, and so would a label column. Leave that out of --label_columns.")
         features[FOLD] = Feature("int64", classes=tuple(range(settings.folds)))
+    facts: dict[str, Any] = {"grouped_by": grouped_by, "notes": notes}
+    if join and join.withheld:  # an append leaves them out too, whatever the grown table holds
+        facts["withheld_columns"] = sorted(join.withheld)
     # `group` is only the patient, so an append or a repack needs to be told what else held patients together.
     ties = {} if builder.group_kind in ("slide", "series", "study") else _ties_by_group(members, seats)
     # With one split and no folds there is nothing for an append to keep apart.
     link = Link({}, aliases if builder.split_column or builder.divides else {}, ties)
-    return Seating(seats, features, {"grouped_by": grouped_by, "notes": notes}, link)
+    return Seating(seats, features, facts, link)
 
 
 def keys_in_table(join: Join, settings: CohortSettings, row_sets: Iterable[np.ndarray]) -> Iterator[list[str]]:

@@ -10,8 +10,9 @@ import apache_beam as beam
 from imaging_io import storage
 from imaging_io.errors import UsageError
 from imaging_io.labels import LabelSpec, LabelTable, resolve_names
-from transforms.label_settings import LabelSettings
-from transforms.step import Step
+from imaging_io.manifest import Manifest
+from transforms.label_settings import LabelSettings, SplitSettings
+from transforms.step import Step, storage_options
 
 # A side input may be fetched anew for every bundle, so a table from a larger file is read by each process instead.
 _CARRIED_BYTES = 2**20
@@ -48,6 +49,12 @@ class Labels:
 def label_spec(settings: LabelSettings) -> LabelSpec | None:
     if not settings.labels_csv:
         return None
+    wanted, withheld = [], []
+    if isinstance(settings, SplitSettings):
+        wanted += [*(rule.column for rule in settings.keep_rules()), *filter(None, [settings.balance])]
+    if getattr(settings, "mode", None) == "append" and (standing := Manifest.read(getattr(settings, "output", ""))):
+        wanted += [name for name, feature in standing.features.items() if feature.label]
+        withheld += standing.facts.get("withheld_columns", [])
     return LabelSpec(
         storage.absolute(settings.labels_csv),
         settings.label_key,
@@ -56,6 +63,8 @@ def label_spec(settings: LabelSettings) -> LabelSpec | None:
         settings.na_values,
         getattr(settings, "group_by", None),
         getattr(settings, "stratify", None),
+        tuple(wanted),
+        tuple(withheld),
     )
 
 
@@ -74,11 +83,12 @@ class ReadLabels(beam.PTransform):
 
     def __init__(self, settings: LabelSettings) -> None:
         super().__init__()
-        self._spec = label_spec(settings)
+        self._settings = settings
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection[Labels]:
+        storage.configure(storage_options(begin.pipeline.options))
         # Nothing is written yet, not even a refusal: the output is claimed only once the inputs have been checked.
-        return begin | beam.Impulse() | "Read" >> Step(None, _read, self._spec)
+        return begin | beam.Impulse() | "Read" >> Step(None, _read, label_spec(self._settings))
 
 
 def _read(_: bytes, spec: LabelSpec | None) -> Iterator[Labels]:

@@ -13,6 +13,7 @@ from imaging_io import storage
 from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.pixels import read_encoded, read_stored
 from imaging_io.errors import SourceError, blame_source
+from imaging_io.guard import working_on
 
 _DEFLATED = uid.DeflatedExplicitVRLittleEndian
 _GLIMPSE_BYTES = 4096
@@ -91,8 +92,9 @@ def _compare(files: Sequence[File]) -> Iterator[tuple[str, SourceError, bool]]:
     for frames in files:
         path, sop_uid = frames[0].path, frames[0].instance.sop_uid
         try:
-            encoded = _encoded_digest(frames)
-            pixels = pixels_of[encoded] = pixels_of.get(encoded) or _pixels(frames)
+            with working_on(path):
+                encoded = _encoded_digest(frames)
+                pixels = pixels_of[encoded] = pixels_of.get(encoded) or _pixels(frames)
         except SourceError as error:
             yield path, error, False
             continue

@@ -11,6 +11,7 @@ from pydicom.uid import VLWholeSlideMicroscopyImageStorage
 
 from imaging_io import storage
 from imaging_io.errors import SourceError, blame_source
+from imaging_io.guard import working_on
 from imaging_io.slides.source import COPY_AGAIN
 from imaging_io.storage import FileInfo
 
@@ -59,7 +60,7 @@ def group_series(
 
 def _identify(file: FileInfo) -> _Instance | SourceError:
     try:
-        with blame_source("unreadable", COPY_AGAIN), storage.open_read(file.path) as stream:
+        with working_on(file.path), blame_source("unreadable", COPY_AGAIN), storage.open_read(file.path) as stream:
             if stream.read(132)[128:] != b"DICM":
                 if file.path.lower().endswith((".dcm", ".dicom")):
                     raise ValueError("The file does not start as a DICOM file does")

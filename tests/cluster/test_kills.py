@@ -60,7 +60,7 @@ def test_a_signal_stops_the_job_within_seconds(cohort, send, number):
     assert not cohort.is_finished
 
 
-def test_a_killed_worker_ends_the_job(cohort):
+def test_killing_the_process_that_starts_the_workers_ends_the_job(cohort):
     with started(cohort.name, *cohort.flags(), held=True) as job:
         wait_for(cohort.receipts)
         job.children()[0].kill()

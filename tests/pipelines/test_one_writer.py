@@ -16,7 +16,7 @@ from pipelines import dicom, repack
 from pipelines.beam_options import beam_options
 from pipelines.local_runner import LocalRunner
 from tests.cohorts import Series, Slides
-from tests.commands import contents, run_command
+from tests.commands import contents, finish, run_command, started, wait_for
 from tests.dicom_files import write_series
 from tests.jobs import run_job
 from tests.object_stores import object_store
@@ -94,6 +94,17 @@ def test_the_store_itself_turns_away_a_write_that_came_second(scheme, before):
         assert not storage.swap(path, before, b"mine", "")
         assert storage.read_bytes(path) == b"rival"
         assert storage.swap(path, b"rival", b"mine", "")
+
+
+def test_on_a_disk_a_second_job_is_refused_before_any_work(tmp_path, capsys):
+    cohort = Series(tmp_path).add(1, 2)
+    with started(cohort.name, *cohort.flags("--workers=1"), held=True) as first:
+        wait_for(cohort.receipts)
+        cohort.run("--window=bone", expect=2)
+        assert "Another job is writing" in capsys.readouterr().err and len(cohort.shards()) == 1
+        (tmp_path / "go").touch()
+        finish(first)
+    assert contents(cohort.output) == cohort.undisturbed()
 
 
 def test_the_sweep_does_not_follow_links(tmp_path):

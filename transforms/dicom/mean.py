@@ -9,7 +9,7 @@ import apache_beam as beam
 import numpy as np
 
 from imaging_io import storage
-from imaging_io.errors import UsageError
+from imaging_io.errors import SourceError, UsageError
 from transforms.batch import Unit
 from transforms.dicom.decode import decode_unit
 from transforms.dicom.pixels import rescale_batch, resize_batch, window_batch
@@ -17,6 +17,7 @@ from transforms.dicom.settings import DicomSettings
 from transforms.earlier import Earlier
 from transforms.label_settings import TRAIN
 from transforms.run import Run
+from transforms.units import working_on_unit
 
 
 class MeasureMean(beam.PTransform):
@@ -49,9 +50,13 @@ def _sum_unit(run: Run, unit: Unit) -> Iterator[tuple[str, float, int]]:
         total, count = json.loads(storage.read_bytes(path))
     else:
         uncentred = replace(run.settings, center="0", dtype="float32", channels=1)
-        batch = decode_unit(run, unit.batch, unit.work)
-        for change in (rescale_batch, resize_batch, window_batch):
-            batch = change(batch, uncentred)
+        try:
+            with working_on_unit(unit.batch):
+                batch = decode_unit(run, unit.batch, unit.work)
+                for change in (rescale_batch, resize_batch, window_batch):
+                    batch = change(batch, uncentred)
+        except SourceError as error:  # decoding meets it again, and accounts for it
+            batch = unit.batch.stopped(error)
         total = math.fsum(sample.image.sum(dtype=np.float64) for sample in batch.samples)
         count = sum(sample.image.size for sample in batch.samples)
         if all(outcome.status == "ok" for outcome in batch.outcomes):
