@@ -26,9 +26,7 @@ class _View:
 
     def __init__(self, overview: np.ndarray, glass: Colour) -> None:
         factor = max(1, min(round((overview.size / 3 / _VIEW_PIXELS) ** 0.5), _MOST_SHRINKING))
-        size = max(1, overview.shape[1] // factor), max(1, overview.shape[0] // factor)
-        whole = overview[: size[1] * factor, : size[0] * factor]  # whole multiples take OpenCV's fast path
-        image = cv2.resize(whole, size, interpolation=cv2.INTER_AREA)
+        image = masks.shrunk(overview, factor)
         median = cv2.medianBlur(image, 3)  # keeps edges and slopes, so only true texture is left over
         self.grain = cv2.absdiff(image, median)
         self.rough = cv2.blur(cv2.extractChannel(self.grain, 1).astype(np.float32), (5, 5)) > _ROUGH

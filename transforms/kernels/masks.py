@@ -26,6 +26,13 @@ def close_gaps(mask: np.ndarray, radius: int) -> np.ndarray:
     return shrink(grow(np.pad(mask, radius), radius), radius)[radius:-radius, radius:-radius].copy()
 
 
+def without_holes(mask: np.ndarray) -> np.ndarray:
+    """The mask and all that it encloses."""
+    framed = np.pad(mask.view(np.uint8), 1)
+    cv2.floodFill(framed, None, (0, 0), 2)
+    return framed[1:-1, 1:-1] != 2
+
+
 def pieces(mask: np.ndarray) -> tuple[int, np.ndarray]:
     """How many connected pieces there are, the background included, and each pixel's piece (background: 0)."""
     return cv2.connectedComponents(mask.view(np.uint8))
@@ -47,3 +54,10 @@ def touching(mask: np.ndarray, seeds: np.ndarray) -> np.ndarray:
 
 def resized(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return cv2.resize(mask.view(np.uint8), (shape[1], shape[0]), interpolation=cv2.INTER_NEAREST_EXACT).view(bool)
+
+
+def shrunk(image: np.ndarray, factor: int) -> np.ndarray:
+    """A picture averaged down by a whole factor, for a mask that `resized` will bring back to its size."""
+    size = max(1, image.shape[1] // factor), max(1, image.shape[0] // factor)
+    whole = image[: size[1] * factor, : size[0] * factor]  # whole multiples take OpenCV's fast path
+    return cv2.resize(whole, size, interpolation=cv2.INTER_AREA)

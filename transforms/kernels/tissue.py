@@ -8,6 +8,8 @@ import numpy as np
 
 from transforms.kernels import masks
 from transforms.kernels.artefacts import find_artefacts
+from transforms.kernels.black_fill import find_black_fill
+from transforms.kernels.fat import faint_walls, fat_cells
 from transforms.kernels.glass import Colour, find_glass, is_dark
 
 OVERVIEW_MPP = 8.0
@@ -15,11 +17,9 @@ MIN_OVERVIEW_PIXELS = 100_000
 MAX_OVERVIEW_PIXELS = 8_000_000
 
 _SMALLEST_FRAME = 1500.0  # microns: in a smaller frame all lengths shrink too, or one gap would span it
-_FAT_CELL_RADIUS = 75.0  # microns
 _SPECK_RADIUS = 2  # pixels, as is the next: in microns, too fine a stated resolution would join or erase small cores
 _GAP_RADIUS = 3
 _DENSE = 40  # grey levels of green lost
-_LEAST_PERCENT_WALL = 10  # of a fat cell's surroundings
 _FAINTEST_TINT = 5  # grey levels by which green must fall below the mean of red and blue
 _FAINTEST_SHADED_TINT = 8  # the same where it is also dim, as glass is on one side of a coverslip's edge
 _FAINTEST_SHADE = 14  # grey levels by which anything else must fall below the glass
@@ -30,9 +30,10 @@ class TissueMap(NamedTuple):
     glass: Colour
     artefacts: dict[str, np.ndarray]  # ink, edge and dust: what each check removed from the mask
     stained: np.ndarray  # the part of the mask that shows something: not its filled gaps and fat cells
+    black_fill: np.ndarray | None  # what was not scanned, and is stored as black pixels
 
 
-def overview_downsample(size: tuple[int, int], mpp: float, sample_footprint: float) -> float:
+def overview_downsample(size: tuple[int, int], mpp: float, sample_footprint: float = math.inf) -> float:
     """The downsample of level 0 that the mask wants. `sample_footprint` is a sample's side in level-0 pixels."""
     area = size[0] * size[1]
     wanted = min(OVERVIEW_MPP / mpp, sample_footprint / 8, math.sqrt(area / MIN_OVERVIEW_PIXELS))
@@ -42,6 +43,8 @@ def overview_downsample(size: tuple[int, int], mpp: float, sample_footprint: flo
 def find_tissue(overview: np.ndarray, mpp: float, absent: np.ndarray | None = None) -> TissueMap:
     """Tissue on an RGB overview of `mpp` microns a pixel. `absent` marks what was never scanned."""
     mpp = max(mpp, _SMALLEST_FRAME / max(overview.shape[:2]))
+    if (black_fill := find_black_fill(overview)) is not None:
+        absent = black_fill if absent is None else absent | black_fill
     glass = find_glass(overview, absent)
     if absent is not None and absent.any():
         overview = overview.copy()
@@ -57,24 +60,24 @@ def find_tissue(overview: np.ndarray, mpp: float, absent: np.ndarray | None = No
         seen = overview[..., 1] < glass[1] - _FAINTEST_TINT  # unblurred, so that no colour seeps onto the glass
     pen_or_edge = artefacts["ink"] | artefacts["edge"]
     clean = stained & ~pen_or_edge & ~artefacts["dust"]
-    mask = _solid(clean, clean & (overview[..., 1] < glass[1] - _DENSE), mpp) & ~pen_or_edge
+    dirt = pen_or_edge | masks.grow(masks.wide_parts(artefacts["dust"], _SPECK_RADIUS), 1)
+    speck, gap = (max(1, round(radius / max(1, mpp / OVERVIEW_MPP))) for radius in (_SPECK_RADIUS, _GAP_RADIUS))
+    # A lumen has thick walls, unlike fat, and stays open.
+    thick = masks.grow(masks.wide_parts(clean & (overview[..., 1] < glass[1] - _DENSE), speck), 2 * speck)
+    faint = np.zeros_like(clean) if is_dark(glass) else faint_walls(overview, glass, mpp, dirt | thick)
+    mask = _solid(clean, fat_cells(clean & ~thick, faint, mpp) & ~dirt, speck, gap) & ~pen_or_edge
     if absent is not None:
         mask &= ~absent
     removed = marked & ~mask
     fringe = masks.grow(mask, 2 * _SPECK_RADIUS)  # the tissue's own ragged rim is not dust
     artefacts["dust"] = (artefacts["dust"] | clean) & ~pen_or_edge & ~fringe
-    return TissueMap(mask, glass, {name: found & removed for name, found in artefacts.items()}, mask & stained & seen)
+    artefacts = {name: found & removed for name, found in artefacts.items()}
+    return TissueMap(mask, glass, artefacts, mask & ((stained & seen) | faint), black_fill)
 
 
-def _solid(stained: np.ndarray, dense: np.ndarray, mpp: float) -> np.ndarray:
-    """Fills small gaps and fat cells, and drops specks. A lumen has thick walls, unlike fat, and stays open."""
-    coarseness = max(1, mpp / OVERVIEW_MPP)
-    radii = _SPECK_RADIUS / coarseness, _GAP_RADIUS / coarseness, _FAT_CELL_RADIUS / mpp
-    speck, gap, cell = (max(1, round(radius)) for radius in radii)
-    walls = stained & ~masks.grow(masks.wide_parts(dense, speck), 2 * speck)
-    # Lone specks must not be joined up as if they were the walls of fat cells.
-    walls &= cv2.blur(walls.view(np.uint8) * np.uint8(100), (2 * cell + 1,) * 2) >= _LEAST_PERCENT_WALL
-    gaps = ~(masks.wide_parts(stained, 1) | masks.close_gaps(walls, cell))
+def _solid(stained: np.ndarray, fat: np.ndarray, speck: int, gap: int) -> np.ndarray:
+    """Fills the gaps and drops the specks that have up to these radii."""
+    gaps = ~(masks.wide_parts(stained, 1) | fat)
     solid = ~masks.touching(gaps, masks.wide_parts(gaps, gap))  # a gap that opens onto glass is glass
     return masks.wide_parts(solid, speck)
 
