@@ -19,7 +19,7 @@ from imaging_io.slides import open_slide
 from transforms.kernels.normalizer import fit_normalizer
 from transforms.kernels.sharpness import sharpness
 from transforms.kernels.tissue import find_tissue, overview_downsample
-from transforms.slides.stain import STAIN_SAMPLES
+from transforms.slides.stain_patches import MAX_PATCHES, PATCH_SIDE
 
 
 def cpu_seconds(work: Callable[[], object]) -> float:
@@ -28,14 +28,15 @@ def cpu_seconds(work: Callable[[], object]) -> float:
 
 def cost_of_checks(path: str, output: str) -> dict[str, float]:
     dataset = open_dataset(output)
-    samples = [dataset[at]["image"] for at in range(0, len(dataset), max(1, len(dataset) // STAIN_SAMPLES))]
+    samples = [dataset[at]["image"] for at in range(0, len(dataset), max(1, len(dataset) // MAX_PATCHES))]
+    patches = [sample[:PATCH_SIDE, :PATCH_SIDE] for sample in samples]
     with open_slide([path], False) as slide:
         mpp = slide.mpp[0]
-        overview = slide.overview(overview_downsample(slide.size, mpp, 128 / mpp))
+        overview = slide.overview(overview_downsample(slide.size, mpp))
     per_sample = cpu_seconds(lambda: [sharpness(sample) for sample in samples]) / len(samples)
     return {
         "tissue, ink, edges and dust": cpu_seconds(lambda: find_tissue(overview.pixels, mpp * overview.downsample[0])),
-        "the H&E check and the guarded fit": cpu_seconds(lambda: fit_normalizer(samples)),
+        "the H&E check and the guarded fit": cpu_seconds(lambda: fit_normalizer(patches)),
         "sharpness": per_sample * len(dataset),
     }
 

@@ -43,6 +43,29 @@ def two_stains(first=HAEMATOXYLIN, second=EOSIN, strength=1.0, glass=GLASS):
     return dyed((1.4 * amount * nuclei, first), (0.7 * amount * ~nuclei, second), glass=glass)
 
 
+def counterstained(haematoxylin=HAEMATOXYLIN, dab=0.0, sigma=1.5):
+    """512 px of immunohistochemistry: haematoxylin, with this much DAB in a few nuclei."""
+    nuclei = texture((512, 512), 8) > 0.62
+    positive = nuclei & (texture((512, 512), 24, seed=3) > 0.72) & (dab > 0)
+    amount = 0.25 + nuclei * np.where(positive, 0.3, 0.9)
+    return dyed((amount, haematoxylin), (dab * positive, DAB), sigma=sigma)
+
+
+def fat(shape, where, loss=(2, 6, 3.5)):
+    """Levels taken from an overview of 8 microns a pixel by the walls of fat cells, each far thinner than a pixel."""
+    centres = np.random.default_rng(0).random(shape) < 0.01
+    cells = cv2.distanceTransformWithLabels((~centres).view(np.uint8), cv2.DIST_L2, 3)[1]
+    walls = (cells != np.roll(cells, 1, axis=0)) | (cells != np.roll(cells, 1, axis=1))
+    return np.multiply.outer(walls & where, loss)
+
+
+def nuclear_hue(image):
+    """The CIELAB hue of the darkest 5%, in degrees."""
+    lab = cv2.cvtColor(image.astype(np.float32) / 255, cv2.COLOR_RGB2Lab).reshape(-1, 3)
+    _, a, b = lab[lab[:, 0] <= np.percentile(lab[:, 0], 5)].mean(axis=0)
+    return np.degrees(np.arctan2(b, a))
+
+
 def eosin_only(amount=0.6, sigma=3):
     return dyed((amount * (0.95 + 0.1 * texture((256, 256), 16)), EOSIN), sigma=sigma)
 

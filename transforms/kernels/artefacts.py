@@ -91,7 +91,7 @@ def find_artefacts(overview: np.ndarray, glass: Colour) -> tuple[dict[str, np.nd
         pen = masks.wide_parts(cold | (grey & (view.least > 0.5)), 2)
     else:
         tissue = purple & view.rough
-        pen = _dark_ink(view, cold, grey, tissue) | _red_ink(view, tissue)
+        pen = _dark_ink(view, cold, grey, tissue) | _red_ink(view, tissue) | _violet_ink(view, tissue)
     ink = masks.grow(pen, _HALO)
     # A dark line is a coverslip's edge if it is finer than a pen.
     broad = masks.grow(masks.wide_parts(pen, 6), 8)
@@ -155,6 +155,18 @@ def _red_ink(view: _View, tissue: np.ndarray) -> np.ndarray:
     # Other inks cut a stroke into short pieces, and darken it where they cross.
     pen |= marks.mask(scarlet | on_glass) & masks.grow(pen, 3 * _REACH)
     return _spread(pen, reddish | ((blue > 0.3) & (blue > 0.65 * green) & (red < 0.6 * green)))
+
+
+def _violet_ink(view: _View, tissue: np.ndarray) -> np.ndarray:
+    """Strokes on bare glass. On tissue, violet ink cannot be told from crowded nuclei, which have its hue."""
+    violet = (view.green > 0.4) & (view.red > 0.4 * view.green) & (view.blue < 0.42 * view.green)
+    flat = violet & (view.blue < 0.9 * view.red) & (cv2.extractChannel(view.grain, 0) <= 1)
+    if not flat.any() or not (marks := _Pieces(masks.close_gaps(flat, 1) & violet)):
+        return np.zeros_like(violet)
+    on_glass = marks.mean(masks.grow(~view.marked, 6)) > 0.05
+    is_smooth = marks.grain(view, tissue)[0] < 0.25
+    pen = marks.mask(on_glass & is_smooth & marks.long & (marks.evenness > 0.55))
+    return _spread(pen, violet & (view.excess(tissue)[1] > 0.4)) if pen.any() else pen
 
 
 def _spread(ink: np.ndarray, likely: np.ndarray) -> np.ndarray:

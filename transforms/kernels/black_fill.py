@@ -8,18 +8,18 @@ from transforms.kernels.glass import Colour
 
 _BLACK = 16  # no channel of the fill is brighter, but for the ripples that JPEG leaves along its border
 _RIPPLED = 40
-_RIPPLE_REACH = 8  # pixels: a JPEG block
-_LEAST_RUN = 5  # pixels of an outline that count as straight
+_NUCLEUS_RADIUS = 8  # pixels of a tile
+_LEAST_RUN = 5  # pixels of the overview, in an outline, that count as straight
 _LEAST_AREA = 25
 
 
 def find_black_fill(overview: np.ndarray) -> np.ndarray | None:
-    """The fill and its smeared border, or None if there is none.
+    """A mask of the fill, or None if there is none.
 
     Black ink is out of focus and drawn by hand. Fill ends abruptly, along the frame or the scanner's rows and columns.
     """
-    probes = overview[::3, ::3]
-    if not (probes[..., 0] <= _BLACK).any() or not _is_bright_field(probes):
+    black = cv2.inRange(overview, (0, 0, 0), (_BLACK,) * 3) > 0
+    if not masks.shrink(black, 1).any() or not _is_bright_field(overview[::3, ::3]):
         return None
     level = _brightest(overview)
     dark = masks.wide_parts(level <= _RIPPLED, 1)
@@ -29,18 +29,27 @@ def find_black_fill(overview: np.ndarray) -> np.ndarray | None:
         x, y, width, height, _ = boxes[piece]
         near = np.s_[max(0, y - 4) : y + height + 4, max(0, x - 4) : x + width + 4]
         shape = labels[near] == piece
-        is_black = np.count_nonzero(shape & (level[near] <= _BLACK)) > np.count_nonzero(shape) / 2
+        is_black = np.count_nonzero(shape & black[near]) > np.count_nonzero(shape) / 2
         if is_black and _is_ruled(shape) and _ends_abruptly(shape, level[near]):
             fill[near] |= shape
-    return masks.grow(fill, 1) if fill.any() else None
+    return fill if fill.any() else None
+
+
+def without_dark_rim(overview: np.ndarray, fill: np.ndarray) -> np.ndarray:
+    """Pixels beside the fill are partly fill, and would pass for a coverslip's edge. They take a neighbour's light."""
+    rim = masks.grow(fill, 1) & ~fill
+    return cv2.copyTo(cv2.dilate(overview, np.ones((3, 3), np.uint8)), rim.view(np.uint8), overview.copy())
 
 
 def without_black_fill(tile: np.ndarray, background: Colour) -> np.ndarray:
     """A tile that is known to lie on fill or beside it, with the background in its place."""
-    level = _brightest(tile)
-    fill = masks.grow(masks.wide_parts(level <= _BLACK, 1), _RIPPLE_REACH) & (level <= 2 * _RIPPLED)
-    painted = tile.copy()
-    painted[masks.grow(fill, 1)] = background  # resampling mixes the outermost pixel with what lies beside it
+    # Fill goes on past the tile's edge, so even a sliver of it is wider than a nucleus.
+    level = np.pad(_brightest(tile), 2 * _NUCLEUS_RADIUS, mode="edge")
+    dark = masks.wide_parts(masks.close_gaps(level <= _RIPPLED, 1), _NUCLEUS_RADIUS)
+    fill = masks.touching(dark, masks.shrink(level <= _BLACK, _NUCLEUS_RADIUS // 2))
+    fill = masks.grow(fill, 1)  # resampling mixes the outermost pixel with what lies beside it
+    painted, inside = tile.copy(), slice(2 * _NUCLEUS_RADIUS, -2 * _NUCLEUS_RADIUS)
+    painted[fill[inside, inside]] = background
     return painted
 
 
@@ -54,7 +63,7 @@ def _is_bright_field(pixels: np.ndarray) -> bool:
     red, green, blue = cv2.split(np.ascontiguousarray(pixels))
     dimmest, brightest = np.minimum(np.minimum(red, green), blue), _brightest(pixels)
     lit = (dimmest >= 170) | ((dimmest >= 50) & (brightest - dimmest >= 25))
-    return np.count_nonzero(lit) > 0.5 * np.count_nonzero(brightest > _BLACK)
+    return bool(np.count_nonzero(lit) > 0.5 * np.count_nonzero(brightest > _BLACK))
 
 
 def _is_ruled(shape: np.ndarray) -> bool:

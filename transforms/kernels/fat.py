@@ -7,16 +7,17 @@ from transforms.kernels import masks
 from transforms.kernels.glass import Colour
 
 _CELL_RADIUS = 75.0  # microns
-_LEAST_WALL_SHARE = 0.095  # of a fat cell's surroundings
+_LEAST_PERCENT_WALL = 10  # of a fat cell's surroundings
 _NET_MPP = 8.0  # a finer overview is shrunk to about this, so that a wall is never wider than a pixel
-_LEAST_NET_RADIUS = 6  # pixels: in fewer, noise alone may look like a net
+_BLOCK = 4  # pixels of that view: means are taken, and nets found, on blocks of this side
 _FAINTEST_NET = 0.3  # as a share of a plain one
 # The rest are grey levels.
 _BETWEEN_WALLS = 8  # the inside of a cell is no darker than glass by more
 _FAINTEST_WALL = 2
 _NET_DEPTH = 0.3  # green lost to the walls of a plain net, as a mean over all its pixels
-_NET_TINT = 0.5  # by which its green falls below the mean of red and blue, likewise
-_MOST_PER_PIXEL = 8  # so that one dark speck does not pass for a net
+_NET_TINT = 0.55  # by which its green falls below the mean of red and blue, likewise
+# Signed differences are held in bytes. They saturate at 8 levels, so one dark speck does not pass for a net.
+_ZERO, _PER_LEVEL = 128, 16
 
 
 def faint_walls(overview: np.ndarray, glass: Colour, mpp: float, ruled_out: np.ndarray) -> np.ndarray:
@@ -30,16 +31,25 @@ def faint_walls(overview: np.ndarray, glass: Colour, mpp: float, ruled_out: np.n
     green = cv2.extractChannel(image, 1)
     around = cv2.medianBlur(green, 5)
     is_open = (around >= glass[1] - _BETWEEN_WALLS) & ~masks.resized(ruled_out, green.shape)
-    to_tint = np.array([[0.5, -1, 0.5, 128 + glass[1] - (glass[0] + glass[2]) / 2]])
+    to_tint = _PER_LEVEL * np.array([0.5, -1, 0.5])
     depth, tint = (
-        cv2.subtract(levels, base, dtype=cv2.CV_16S).clip(-_MOST_PER_PIXEL, _MOST_PER_PIXEL) * is_open
-        for levels, base in ((around, green), (cv2.transform(image, to_tint), np.full_like(green, 128)))
+        cv2.copyTo(signed, is_open.view(np.uint8), np.full_like(green, _ZERO))
+        for signed in (
+            cv2.addWeighted(around, _PER_LEVEL, green, -_PER_LEVEL, _ZERO),
+            cv2.transform(image, np.array([[*to_tint, _ZERO - to_tint @ glass]])),
+        )
     )
-    radius = max(_LEAST_NET_RADIUS, round(1.5 * _CELL_RADIUS / mpp / factor))
-    net = _net(_mean_around(depth, radius) / _NET_DEPTH, _mean_around(tint, radius) / _NET_TINT, radius)
+    radius = max(2, round(1.4 * _CELL_RADIUS / mpp / factor / _BLOCK))
+    mean_depth, mean_tint = (
+        (_mean_around(masks.shrunk(s, _BLOCK), radius) - _ZERO) / _PER_LEVEL for s in (depth, tint)
+    )
+    net = _net(mean_depth / _NET_DEPTH, mean_tint / _NET_TINT, radius)
+    if not net.any():
+        return np.zeros_like(ruled_out)
     # The means reach past the net's edge, onto glass. That near the edge, a wall must be sure in itself.
-    walls = (net & (depth >= _FAINTEST_WALL) & (tint > 0)) | (masks.shrink(net, radius) & (depth > 0))
-    return masks.resized(walls, overview.shape)
+    sure = (depth >= _ZERO + _FAINTEST_WALL * _PER_LEVEL) & (tint >= _ZERO + _PER_LEVEL)
+    whole, inner = (masks.resized(part, green.shape) for part in (net, masks.shrink(net, radius)))
+    return masks.resized((whole & sure) | (inner & (depth > _ZERO)), overview.shape)
 
 
 def _net(depth: np.ndarray, tint: np.ndarray, radius: int) -> np.ndarray:
@@ -57,8 +67,8 @@ def fat_cells(stained_walls: np.ndarray, faint: np.ndarray, mpp: float) -> np.nd
     """What lies between walls that are no farther apart than a fat cell is wide."""
     radius = max(1, round(_CELL_RADIUS / mpp))
     # Lone specks must not be joined up as if they were walls.
-    crowded = _mean_around(stained_walls.view(np.uint8), radius) >= _LEAST_WALL_SHARE
-    return masks.close_gaps(faint | (stained_walls & crowded), radius)
+    percent = cv2.blur(stained_walls.view(np.uint8) * np.uint8(100), (2 * radius + 1,) * 2)
+    return masks.close_gaps(faint | (stained_walls & (percent >= _LEAST_PERCENT_WALL)), radius)
 
 
 def _mean_around(values: np.ndarray, radius: int) -> np.ndarray:

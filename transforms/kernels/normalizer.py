@@ -14,9 +14,10 @@ from imaging_io.errors import SourceError
 from transforms.kernels import stain_fit
 from transforms.kernels.classic_macenko import classic_macenko
 from transforms.kernels.exposure import DensityMap
-from transforms.kernels.glass import GREY_WEIGHTS, WHITE, Colour, find_glass, is_dark
+from transforms.kernels.glass import GREY_WEIGHTS, WHITE, Colour, find_glass
 from transforms.kernels.reinhard import ColourStatistics, ReinhardMap, colour_statistics, typical_statistics
 from transforms.kernels.stain_fit import TARGETS, StainFit
+from transforms.kernels.stain_kind import other_stain
 
 METHODS = ("macenko", "reinhard", "vahadane", "none")
 _SLIDE_PIXELS, _SAMPLE_PIXELS = 40_000, 6_000
@@ -157,21 +158,19 @@ def fit_normalizer(
     return Normalizer(recipe, target, source)
 
 
+def check_he(samples: Sequence[np.ndarray], glass: Colour) -> None:
+    """Raises SourceError if these RGB samples of one slide have some other stain."""
+    if evidence := other_stain(samples, glass):
+        remedy = "Use --not_he=keep or --stain=none to keep its colours, or --not_he=skip to leave it out."
+        raise SourceError("not_he", f"This does not look like H&E: {evidence}. {remedy}")
+
+
 def _measure_slide(samples: Sequence[np.ndarray], glass: Colour, recipe: Recipe, target: StainFit) -> Appearance | None:
-    if is_dark(glass):
-        raise _not_he("its background is dark, as in fluorescence")
+    check_he(samples, glass)
     if not len(samples):
         return None
-    found = stain_fit.sample_density(samples, glass, _SLIDE_PIXELS)
-    if stain_fit.is_other_stain(found):
-        raise _not_he("much of its tissue is neither pink nor purple")
-    if recipe.white(glass) != glass:
-        found = stain_fit.sample_density(samples, recipe.white(glass), _SLIDE_PIXELS)
-    return _measure(found, recipe.white(glass), recipe, target)
-
-
-def _not_he(evidence: str) -> SourceError:
-    return SourceError("not_he", f"This does not look like H&E: {evidence}. Use --stain=none to keep its colours.")
+    white = recipe.white(glass)
+    return _measure(stain_fit.sample_density(samples, white, _SLIDE_PIXELS), white, recipe, target)
 
 
 def _measure(found: np.ndarray, glass: Colour, recipe: Recipe, target: StainFit) -> Appearance | None:

@@ -11,15 +11,15 @@ import cv2
 import numpy as np
 
 from transforms.kernels.glass import Colour, density
+from transforms.kernels.nuclei import hue_correction, nuclear_density
 from transforms.kernels.stain_vectors import macenko_vectors, percentile, vahadane_vectors
 
+LEAST_PIXELS = 100  # of tissue, to judge a stain by
+STAINED = 0.1  # the density of the palest tissue
 MAX_GAIN = 2.0  # by which differences in optical density, and so noise, may grow
 _MAX_LONE_GAIN = 1.5  # where one stain is missing, the other's strength says more of the tissue than of the lab
 _MEDIAN_WEIGHT = 0.35
-_LEAST_PIXELS = 100
-_STAINED = 0.1
 _NOISY = 1.5
-_HUE_NOISE = 0.03  # the colour fringes of pale tissue
 
 
 class StainFit(NamedTuple):
@@ -29,11 +29,24 @@ class StainFit(NamedTuple):
     strengths: np.ndarray  # the 99th percentile of each stain's amount
     medians: np.ndarray  # each stain's amount in the tissue's median colour
     seen: np.ndarray  # for each stain, 1 if it was plainly there, down to 0 if its vector is the target's
+    nuclei: np.ndarray = np.empty(0)  # their density in each channel; a stored fit may lack it
+
+    @property
+    def landmarks(self) -> np.ndarray:
+        """3 x 2: the density of nuclei, and that of the tissue's median colour."""
+        return np.column_stack([self.nuclei, self.vectors @ self.medians])
+
+    @property
+    def has_nuclei(self) -> float:
+        """1 if the darkest tissue is mostly haematoxylin, down to 0 if it is stroma or blood."""
+        if not len(self.nuclei):
+            return 0.0
+        return float(self.seen[0] * np.interp(self.nuclei[0] / self.nuclei[1], [0.4, 0.55], [0, 1]))
 
 
 def _named_target(vectors: list[list[float]], strengths: np.ndarray) -> StainFit:
-    medians = strengths * [0.2, 0.4]  # the shares that real tissue has
-    return StainFit(np.array(vectors), strengths, medians, np.ones(2))
+    medians = strengths * [0.2, 0.4]  # the shares that real tissue has, as is that of eosin in nuclei
+    return StainFit(np.array(vectors), strengths, medians, np.ones(2), np.array(vectors) @ [1, 0.27])
 
 
 TARGETS = {
@@ -53,24 +66,11 @@ def sample_density(images: Sequence[np.ndarray], glass: Colour, count: int) -> n
     return np.concatenate(cv2.split(density(pixels, glass)))
 
 
-def is_other_stain(found: np.ndarray) -> bool:
-    """Haematoxylin with eosin absorbs green most. A counterstain alone, DAB and trichrome's blue do not."""
-    most = found.max(axis=0)
-    if np.count_nonzero(most > 2 * _STAINED) < max(_LEAST_PIXELS, 0.03 * len(most)):
-        return False  # glass, with some dirt
-    # The palest pixels have the least sure hue, but in a faded slide they are all of its eosin.
-    red, green, blue = found.compress(most >= min(2 * _STAINED, percentile(most[most > _STAINED], 30)), axis=1)
-    rival = np.maximum(red, blue)
-    has_eosin = np.mean((red < 0.7 * green) & (blue < 0.85 * green)) > 0.1
-    is_purple = np.mean(rival < 0.95 * green) > 0.6
-    return bool(np.mean(rival > 1.15 * green + _HUE_NOISE) > 0.25 or not (has_eosin or is_purple))
-
-
 def tissue_density(found: np.ndarray) -> np.ndarray | None:
     """Leaves out glass, and the ink and dirt that the mask was too coarse to see. None if too little is left."""
     red, green, blue = found
-    tissue = (green > _STAINED) & (red < 1.15 * green) & (blue < green) & (np.minimum(red, blue) < 0.85 * green)
-    return found.compress(tissue, axis=1) if np.count_nonzero(tissue) >= _LEAST_PIXELS else None
+    tissue = (green > STAINED) & (red < 1.15 * green) & (blue < green) & (np.minimum(red, blue) < 0.85 * green)
+    return found.compress(tissue, axis=1) if np.count_nonzero(tissue) >= LEAST_PIXELS else None
 
 
 def fit_stains(tissue: np.ndarray, fallback: np.ndarray, alpha: float, floor: float, sparse: bool) -> StainFit:
@@ -89,7 +89,10 @@ def fit_stains(tissue: np.ndarray, fallback: np.ndarray, alpha: float, floor: fl
     # In the darkest nuclei a few grey levels of noise look like a lot of eosin.
     clear = tissue[1] <= max(_NOISY, percentile(tissue[1].copy(), 80))
     strengths = np.array([percentile(haematoxylin, 99), percentile(eosin.compress(clear), 99)])
-    return StainFit(vectors, strengths.clip(0.01), medians, seen)
+    strengths = strengths.clip(0.01)
+    # No stain has a negative amount. The fit of one that seems to is false, and its gain would bleach the tissue.
+    seen *= np.interp(medians / strengths, [-0.5, -0.1], [0, 1])
+    return StainFit(vectors, strengths, medians, seen, nuclear_density(tissue))
 
 
 def _plausible(vectors: np.ndarray, fallback: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -117,6 +120,8 @@ def density_map(source: StainFit, target: StainFit) -> np.ndarray:
     gains = both * gains + (1 - both) * min(wanted / max(source.medians.sum(), 0.01), _MAX_LONE_GAIN)
     # What is neither stain, such as blood or pigment, passes through along the third axis.
     matrix = _basis(target.vectors) * [*gains, min(1, *gains)] @ np.linalg.inv(_basis(source.vectors))
+    if share := source.has_nuclei * target.has_nuclei:
+        matrix += share * hue_correction(matrix, source.landmarks, target.landmarks)
     return _bounded(matrix, source.vectors @ source.medians)
 
 

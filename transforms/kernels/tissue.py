@@ -8,7 +8,7 @@ import numpy as np
 
 from transforms.kernels import masks
 from transforms.kernels.artefacts import find_artefacts
-from transforms.kernels.black_fill import find_black_fill
+from transforms.kernels.black_fill import find_black_fill, without_dark_rim
 from transforms.kernels.fat import faint_walls, fat_cells
 from transforms.kernels.glass import Colour, find_glass, is_dark
 
@@ -44,6 +44,7 @@ def find_tissue(overview: np.ndarray, mpp: float, absent: np.ndarray | None = No
     """Tissue on an RGB overview of `mpp` microns a pixel. `absent` marks what was never scanned."""
     mpp = max(mpp, _SMALLEST_FRAME / max(overview.shape[:2]))
     if (black_fill := find_black_fill(overview)) is not None:
+        overview = without_dark_rim(overview, black_fill)
         absent = black_fill if absent is None else absent | black_fill
     glass = find_glass(overview, absent)
     if absent is not None and absent.any():

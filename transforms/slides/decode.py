@@ -11,6 +11,7 @@ import numpy as np
 from imaging_io.guard import working_on
 from imaging_io.slides import open_slide
 from transforms.batch import Batch, Outcome, Sample
+from transforms.kernels.black_fill import without_black_fill
 from transforms.kernels.classic_filter import classic_tissue
 from transforms.kernels.sharpness import sharpness
 from transforms.slides.plan import SlidePlan, read_tiles
@@ -53,6 +54,8 @@ def _surviving(
     with working_on(plan.files[0].path), open_slide(plan.files, settings.icc) as slide:
         tiles = _in_runs(read_tiles(slide, plan.scale, tile_of_cell[starts]), grid.tile_size)
         for tile, (start, end) in zip(tiles, pairwise([*starts, len(offsets)]), strict=True):
+            if tile is not None and plan.on_black_fill is not None and plan.on_black_fill[start]:
+                tile = without_black_fill(tile, slide.background)
             tissue = classic_tissue(tile, settings.tissue_threshold) if by_edges and tile is not None else None
             for at, (x, y) in enumerate(offsets[start:end], start):
                 if tile is None:

@@ -34,6 +34,7 @@ class SlidePlan:
     features: Mapping[str, Any] = field(default_factory=dict)  # the same in every record
     cells: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
     cell_features: Mapping[str, np.ndarray] = field(default_factory=dict)
+    on_black_fill: np.ndarray | None = None  # for each cell, whether its tile reaches an unscanned part stored as black
 
     @property
     def key(self) -> str:
@@ -70,7 +71,8 @@ class SlidePlan:
 
     def select(self, chosen: np.ndarray) -> Self:
         features = {name: values[chosen] for name, values in self.cell_features.items()}
-        return replace(self, cells=self.cells[chosen], cell_features=features)
+        on_fill = None if self.on_black_fill is None else self.on_black_fill[chosen]
+        return replace(self, cells=self.cells[chosen], cell_features=features, on_black_fill=on_fill)
 
     def counted(self, counts: Mapping[str, int]) -> Self:
         total = Counter(self.batch.outcomes[0].counts)
@@ -80,6 +82,10 @@ class SlidePlan:
     def with_outcome(self, **changes: Any) -> Self:
         first, *companions = self.batch.outcomes
         return replace(self, batch=replace(self.batch, outcomes=(replace(first, **changes), *companions)))
+
+    def with_facts(self, **facts: str | float) -> Self:
+        """With more columns for the slide's row of sources.csv."""
+        return self.with_outcome(facts={**self.batch.outcomes[0].facts, **facts})
 
     def pieces(self) -> Sequence[np.ndarray]:
         """Positions in `cells`, a batch at a time."""
@@ -93,15 +99,3 @@ def read_tiles(slide: Slide, scale: Scale, tiles: np.ndarray) -> Iterator[np.nda
     """Each tile at the output's resolution, or None where it is damaged."""
     read = slide.stream(scale.plane, scale.grid.tile_boxes(tiles))
     return (None if pixels is None else scale.grid.to_output(pixels) for pixels in read)
-
-
-def read_patches(slide: Slide, scale: Scale, cells: np.ndarray) -> list[np.ndarray | None]:
-    """Most of each of these samples: all but the slivers at its edges, which would cost a stored tile each."""
-    grid = replace(scale.grid, tile_size=scale.grid.sample_size, overlap=0)
-    starts = np.rint(scale.grid.level0_boxes(cells)[:, :2] / grid.downsample)
-    ends, stored = starts + grid.tile_box_size, np.array(scale.plane.tile)
-    sliver = np.minimum(stored, grid.tile_box_size) / 2
-    starts += np.where(-starts % stored < sliver, -starts % stored, 0)
-    ends -= np.where(ends % stored < sliver, ends % stored, 0)
-    read = slide.read(scale.plane, np.hstack([starts, ends - starts]))
-    return [None if pixels is None else grid.to_output(pixels) for pixels in read]

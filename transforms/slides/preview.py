@@ -10,21 +10,20 @@ from transforms.previews import Preview, picture, shrink
 from transforms.slides.plan import SlidePlan
 from transforms.slides.settings import SlideSettings
 
+SHOWN_PATCHES = 4
 _THUMBNAIL_SIDE = 400
-_SHOWN_SAMPLES = 4
 _GRID_COLOUR = (0, 130, 90)
 _MIN_CELL_PIXELS = 6  # smaller cells would hide the tissue, so only their outline is drawn
 
 
 def slide_preview(
-    plan: SlidePlan, slide: Slide, overview: Overview, samples: Sequence[np.ndarray], settings: SlideSettings
+    plan: SlidePlan, slide: Slide, overview: Overview, patches: Sequence[np.ndarray], settings: SlideSettings
 ) -> Preview:
     assert plan.scale
-    chosen = samples[:: max(1, len(samples) // _SHOWN_SAMPLES)][:_SHOWN_SAMPLES]
-    shown = [sample[: sample.shape[1], : sample.shape[0]] for sample in chosen]  # square
-    strips = {"As scanned": [picture(sample) for sample in shown]} if shown else {}
-    if plan.batch.context and settings.stain != "none":
-        strips["Normalised"] = [picture(plan.batch.context.apply(sample)) for sample in shown]
+    shown = patches[:: max(1, len(patches) // SHOWN_PATCHES)][:SHOWN_PATCHES]
+    strips = {"As scanned": [picture(patch) for patch in shown]} if shown else {}
+    if plan.batch.context and plan.batch.context.recipe.stain != "none":
+        strips["Normalised"] = [picture(plan.batch.context.apply(patch)) for patch in shown]
     facts = {
         "split": plan.split,
         "size": "{:,} x {:,} px".format(*slide.size),

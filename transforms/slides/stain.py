@@ -11,20 +11,26 @@ from imaging_io import storage
 from imaging_io.errors import SourceError, UsageError, blame_source
 from transforms.batch import Batch
 from transforms.kernels.glass import WHITE, Colour
-from transforms.kernels.normalizer import Appearance, Normalizer, Recipe, fit_normalizer, fit_target
+from transforms.kernels.normalizer import Appearance, Normalizer, Recipe, check_he, fit_normalizer, fit_target
 from transforms.kernels.stain_fit import TARGETS
 from transforms.slides.stain_settings import StainSettings
 
-STAIN_SAMPLES = 24
 MAX_TARGET_PIXELS = 50_000_000
 
 
-def measure_stain(samples: Sequence[np.ndarray], glass: Colour, settings: StainSettings) -> Normalizer:
-    """Fits tissue samples of one slide. Raises SourceError for a slide that is not H&E."""
+def measure_stain(patches: Sequence[np.ndarray], glass: Colour, settings: StainSettings) -> tuple[Normalizer, bool]:
+    """One slide's fit, and whether --not_he=keep has left it its own colours. Raises SourceError for not_he."""
     recipe = _recipe(settings)
-    if settings.stain == "none":
-        return Normalizer(recipe)
-    return fit_normalizer(samples, glass, recipe, _target(settings.stain_target, recipe))
+    try:
+        if settings.stain != "none":
+            return fit_normalizer(patches, glass, recipe, _target(settings.stain_target, recipe)), False
+        if settings.checks_stain:
+            check_he(patches, glass)
+        return Normalizer(recipe), False
+    except SourceError as error:  # fitting raises for no other reason than not_he
+        if settings.not_he == "keep":
+            return Normalizer(dataclasses.replace(recipe, stain="none")), True
+        raise SourceError(error.reason, error.detail, "skipped" if settings.not_he == "skip" else "failed") from None
 
 
 def check_stain_target(settings: StainSettings) -> None:

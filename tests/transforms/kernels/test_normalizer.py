@@ -14,10 +14,12 @@ from tests.stained import (
     GLASS,
     HAEMATOXYLIN,
     PENS,
+    counterstained,
     difference,
     dyed,
     eosin_only,
     noisy,
+    nuclear_hue,
     pixel_noise,
     section,
     texture,
@@ -135,6 +137,62 @@ def test_other_stains_are_refused(image, glass):
     with pytest.raises(SourceError, match="--stain=none"):
         fit_normalizer([image], glass)
     assert fit_normalizer([image], glass, Recipe(stain="none")).apply(image) is image
+
+
+@pytest.mark.parametrize("haematoxylin", [HAEMATOXYLIN, (0.65, 0.7, 0.29), (0.56, 0.72, 0.41)])
+@pytest.mark.parametrize("dab", [0, 1.2])
+@pytest.mark.parametrize("sigma", [0, 3])
+def test_haematoxylin_with_no_eosin_is_refused(haematoxylin, dab, sigma):
+    with pytest.raises(SourceError, match="no eosin"):
+        fit_normalizer([counterstained(haematoxylin, dab, sigma)], GLASS)
+
+
+def test_brown_pigment_beside_eosin_is_h_and_e():
+    image = two_stains()
+    image[-12:] = dyed((np.full((12, 256), 1.2), DAB))
+    red, green, blue = normalized(image)[-12:].mean(axis=(0, 1))
+    assert red > green > blue
+
+
+@every_recipe
+@pytest.mark.parametrize("haematoxylin", [HAEMATOXYLIN, (0.65, 0.7, 0.29), (0.66, 0.68, 0.3)])
+@pytest.mark.parametrize("sigma", [0, 3])
+def test_a_sample_of_haematoxylin_alone_is_not_bleached(recipe, haematoxylin, sigma):
+    result = fit_normalizer([two_stains()], GLASS, recipe).apply(counterstained(haematoxylin, sigma=sigma))
+    assert result[..., 1].mean() < 200
+
+
+def as_scanned_with(saturation):
+    """A scanner that strengthens colours does so in levels, and so bends each stain's line in optical density."""
+    image = section().astype(np.float32)[256:768, 256:768]
+    grey = image.mean(axis=2, keepdims=True)
+    return noisy(grey + (image - grey) * saturation)
+
+
+@pytest.mark.parametrize("stain", ["macenko", "vahadane"])
+def test_nuclei_have_one_hue_whatever_the_scanner(stain):
+    scans = [as_scanned_with(each) for each in ((1, 1, 1), (1, 1.3, 2.2), (0.6, 1.2, 1.8), (1.3, 1, 0.6))]
+    assert np.ptp([nuclear_hue(normalized(scan, Recipe(stain=stain))) for scan in scans]) < 2.5
+
+
+def test_real_nuclei_have_one_hue(sample_data):
+    images = [np.asarray(Image.open(path)) for path in (sample_data / "he_images/brca_m2c").glob("*.png")]
+    assert len(images) == 7
+    assert np.std([nuclear_hue(normalized(image, glass=None)) for image in images]) < 1.5
+
+
+STORED = """
+{"recipe":{"stain":"macenko", "stain_fit":"slide", "macenko_alpha":1.0, "macenko_beta":0.05, "light_intensity":null,
+"grayscale":false}, "fits":[[[245, 245, 245], [[[0.5626, 0.2159], [0.7201, 0.8012], [0.4062, 0.5581]], [1.9705,
+1.0308], [0.3941, 0.41232], [1.0, 1.0]], [[0.8366, 0.0787, -0.217], [0.4703, 0.0837, 0.1055]]], [[244, 243, 245],
+[[[0.6958, 0.2948], [0.6716, 0.8689], [0.2546, 0.3976]], [1.7828, 0.9225], [0.0534, 0.6832], [1.0, 1.0]], [[0.765,
+0.1863, -0.2119], [0.3168, 0.1544, 0.1158]]]]}
+"""
+
+
+def test_a_fit_that_was_stored_without_nuclei_gives_the_pixels_that_it_gave():
+    colours = np.array([[(60, 40, 140), (170, 140, 220), (220, 130, 200)]], np.uint8)
+    assert Normalizer.from_json(STORED).apply(colours).tolist() == [[[74, 32, 86], [181, 132, 190], [230, 131, 171]]]
 
 
 def test_real_pale_tissue_with_colour_fringes_is_h_and_e(sample_data):

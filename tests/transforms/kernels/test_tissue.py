@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.stained import DAB, EOSIN, GLASS, HAEMATOXYLIN, PENS, disc, dyed, line, marked, noisy, texture
+from tests.stained import DAB, EOSIN, GLASS, HAEMATOXYLIN, PENS, disc, dyed, fat, line, marked, noisy, texture
 from transforms.kernels.masks import grow, shrink
 from transforms.kernels.tissue import MAX_OVERVIEW_PIXELS, find_tissue, overview_downsample
 
@@ -85,6 +85,34 @@ def test_fat_is_tissue_but_a_lumen_is_not():
     mask = find_tissue(overview(SECTION * ~lumen + 0.15 * (walls & fat)), MPP).mask
     assert mask[shrink(fat, 12)].all()
     assert mask[lumen].mean() < 0.2
+
+
+@pytest.mark.parametrize("glass", [GLASS, (255, 255, 255), (232, 225, 234)])
+@pytest.mark.parametrize("sigma", [0, 1])
+def test_fat_with_faint_walls_is_tissue_but_not_the_glass_and_dust_about_it(glass, sigma):
+    dust = disc(SHAPE, (240, 240), 12) | disc(SHAPE, (445, 240), 6)
+    mask = find_tissue(marked(noisy(glass - fat(SHAPE, SECTION), sigma), dust, (190, 188, 185)), MPP).mask
+    assert mask[SECTION].mean() > 0.95
+    assert not mask[~grow(SECTION, 12)].any()
+    assert not mask[shrink(dust, 1)].any()
+
+
+def test_grey_scratches_and_noisy_pink_glass_are_not_fat():
+    scratched = noisy(GLASS - fat(SHAPE, SECTION, (4, 4, 4)), 0.5)
+    cast = noisy(GLASS - np.multiply.outer(SECTION, (0, 2, 0)), 1)
+    assert not find_tissue(scratched, MPP).mask.any()
+    assert not find_tissue(cast, MPP).mask.any()
+
+
+@pytest.mark.parametrize("colour", [(120, 50, 170), (160, 110, 200)])
+def test_violet_pen_on_glass_is_ink(colour):
+    found = find_tissue(marked(overview(), line(SHAPE, (520, 60), (560, 400), 45), colour), MPP)
+    assert overlap(found.mask, SECTION) > 0.99
+
+
+def test_a_needle_biopsy_of_crowded_violet_nuclei_is_not_ink():
+    core = line(SHAPE, (100, 100), (500, 400), 45)
+    assert find_tissue(overview(core, stains=((0.6, 0.79, 0.14),) * 2, strength=1.5), MPP).mask[core].mean() > 0.98
 
 
 @pytest.mark.parametrize("opaque", [False, True])
@@ -169,6 +197,35 @@ def test_what_was_not_scanned_is_neither_tissue_nor_ink():
     assert overlap(found.mask, SECTION & ~absent) > 0.99
     assert not found.artefacts["ink"].any()
     assert not image[absent].any()
+
+
+@pytest.mark.parametrize("level", [0, 12])
+@pytest.mark.parametrize("shape", ["steps", "round", "hole", "no glass"])
+def test_black_fill_is_background(shape, level):
+    y, x = np.indices(SHAPE)
+    fill = {
+        "steps": x // 32 + y // 32 > 14,
+        "round": ~disc(SHAPE, (300, 240), 200),
+        "hole": (abs(x - 240) < 40) & (abs(y - 240) < 30),
+        "no glass": (abs(x - 240) > 110) | (abs(y - 240) > 110),
+    }[shape]
+    found = find_tissue(np.where(fill[..., None], np.uint8(level), overview()), MPP)
+    assert overlap(found.mask, SECTION & ~fill) > 0.97
+    assert not found.artefacts["ink"].any()
+
+
+@pytest.mark.parametrize("end", [(600, 330), (600, 150)])
+def test_the_blackest_pen_is_not_fill(end):
+    stroke = line(SHAPE, (120, 150), end, 45)
+    found = find_tissue(marked(overview(), stroke, (0, 0, 0)), MPP)
+    assert found.black_fill is None
+    assert found.artefacts["ink"][stroke].all()
+
+
+@pytest.mark.parametrize("colour", [(0, 1, 0.2), (1, 0, 1), (1, 1, 1)])
+def test_the_black_around_fluorescence_is_not_fill(colour):
+    signal = np.pad(40 + 150 * texture((280, 440), 2), 100)
+    assert find_tissue(noisy(np.multiply.outer(signal, colour), 0), MPP).black_fill is None
 
 
 def test_overview_is_coarse_for_slides_fine_for_pictures_and_bounded():
