@@ -10,6 +10,7 @@ import numpy as np
 
 from transforms.kernels import masks
 from transforms.kernels.glass import Colour, density
+from transforms.kernels.stain_vectors import percentile
 
 _VIEW_PIXELS = 150_000
 _MOST_SHRINKING = 4  # keeps a fine pen a few pixels wide on the largest slides
@@ -19,6 +20,8 @@ _HALO = 2  # pixels of the view, as are the next three
 _LONG = 30
 _BROAD = 7  # half the width of a dot that no nucleus matches
 _REACH = 40
+
+_Excess = list[np.ndarray]  # in red, green and blue
 
 
 class _View:
@@ -35,7 +38,7 @@ class _View:
         self.least = np.minimum(np.minimum(self.red, self.green), self.blue)
         self.marked = self.most > _MARKED
 
-    def excess(self, tissue: np.ndarray) -> list[np.ndarray]:
+    def excess(self, tissue: np.ndarray) -> _Excess:
         """Density beyond the usual tissue's. Ink is a filter, so where it lies on tissue this is its own colour."""
         return [channel - _usual(channel, tissue) for channel in (self.red, self.green, self.blue)]
 
@@ -91,7 +94,9 @@ def find_artefacts(overview: np.ndarray, glass: Colour) -> tuple[dict[str, np.nd
         pen = masks.wide_parts(cold | (grey & (view.least > 0.5)), 2)
     else:
         tissue = purple & view.rough
-        pen = _dark_ink(view, cold, grey, tissue) | _red_ink(view, tissue) | _violet_ink(view, tissue)
+        excess = view.excess(tissue)
+        pen = _dark_ink(view, cold, grey, tissue, excess) | _red_ink(view, tissue, excess)
+        pen |= _violet_ink(view, tissue, excess)
     ink = masks.grow(pen, _HALO)
     # A dark line is a coverslip's edge if it is finer than a pen.
     broad = masks.grow(masks.wide_parts(pen, 6), 8)
@@ -109,9 +114,9 @@ def _has_other_stain(view: _View, purple: np.ndarray) -> bool:
     return bool(np.count_nonzero(foreign) > max(0.5 * np.count_nonzero(textured & purple), more_than_dirt))
 
 
-def _dark_ink(view: _View, cold: np.ndarray, grey: np.ndarray, tissue: np.ndarray) -> np.ndarray:
+def _dark_ink(view: _View, cold: np.ndarray, grey: np.ndarray, tissue: np.ndarray, excess: _Excess) -> np.ndarray:
     """Green, blue and black. The more a colour is like that of nuclei, the more its mark must look like a pen's."""
-    red, green, blue = view.excess(tissue)
+    red, green, blue = excess
     # The densest nuclei still pass blue light, but black dims all three colours.
     dimmed = (np.minimum(red, blue) > 0.25) & (view.least > 0.56 * view.most)
     black = (dimmed & (blue > 0.7 * green) & (red > 0.6 * green)) | (grey & (view.least > 0.5))
@@ -130,9 +135,9 @@ def _dark_ink(view: _View, cold: np.ndarray, grey: np.ndarray, tissue: np.ndarra
     return _spread(ink, dimmed | bluer | black | cold)
 
 
-def _red_ink(view: _View, tissue: np.ndarray) -> np.ndarray:
+def _red_ink(view: _View, tissue: np.ndarray, excess: _Excess) -> np.ndarray:
     """Strokes and dots that are smoother than the tissue, and flat marks on bare glass. Blood is grainy or ragged."""
-    red, green, blue = view.excess(tissue)
+    red, green, blue = excess
     reddish = (np.minimum(green, blue) > 0.2) & (red < 0.4 * green) & (blue > 0.6 * green)
     reddish &= view.blue > 0.55 * view.green
     pure = (view.green > 0.25) & (view.red < 0.25 * view.green) & (view.blue > 0.64 * view.green)
@@ -157,16 +162,16 @@ def _red_ink(view: _View, tissue: np.ndarray) -> np.ndarray:
     return _spread(pen, reddish | ((blue > 0.3) & (blue > 0.65 * green) & (red < 0.6 * green)))
 
 
-def _violet_ink(view: _View, tissue: np.ndarray) -> np.ndarray:
+def _violet_ink(view: _View, tissue: np.ndarray, excess: _Excess) -> np.ndarray:
     """Strokes on bare glass. On tissue, violet ink cannot be told from crowded nuclei, which have its hue."""
     violet = (view.green > 0.4) & (view.red > 0.4 * view.green) & (view.blue < 0.42 * view.green)
     flat = violet & (view.blue < 0.9 * view.red) & (cv2.extractChannel(view.grain, 0) <= 1)
-    if not flat.any() or not (marks := _Pieces(masks.close_gaps(flat, 1) & violet)):
+    if np.count_nonzero(flat) < 4 * _LONG or not (marks := _Pieces(masks.close_gaps(flat, 1) & violet)):
         return np.zeros_like(violet)
     on_glass = marks.mean(masks.grow(~view.marked, 6)) > 0.05
     is_smooth = marks.grain(view, tissue)[0] < 0.25
     pen = marks.mask(on_glass & is_smooth & marks.long & (marks.evenness > 0.55))
-    return _spread(pen, violet & (view.excess(tissue)[1] > 0.4)) if pen.any() else pen
+    return _spread(pen, violet & (excess[1] > 0.4)) if pen.any() else pen
 
 
 def _spread(ink: np.ndarray, likely: np.ndarray) -> np.ndarray:
@@ -178,7 +183,7 @@ def _spread(ink: np.ndarray, likely: np.ndarray) -> np.ndarray:
 
 def _usual(values: np.ndarray, where: np.ndarray) -> float:
     chosen = values[::5, ::5][where[::5, ::5]]
-    return float(np.median(chosen)) if len(chosen) else 0.0
+    return percentile(chosen, 50) if len(chosen) else 0.0
 
 
 def _long_pieces(mask: np.ndarray, length: int) -> np.ndarray:

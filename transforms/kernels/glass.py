@@ -45,7 +45,7 @@ def find_glass(image: np.ndarray, absent: np.ndarray | None = None) -> Colour:
         return _colour(np.minimum(np.percentile(pixels, 2, axis=0), 40))
     if clear.mean() < 0.005:
         return WHITE
-    pixels, level = pixels[clear], dimmest[clear]
+    pixels, level = pixels.compress(clear, axis=0), dimmest[clear]
     glass = _colour(np.median(pixels[np.abs(level - np.percentile(level, 85, method="nearest")) <= 5], axis=0))
     # A flat patch is pale tissue if much else is brighter, or if it is both dim and rare.
     outshone = np.mean(~filler & (dimmest > min(glass) + 15)) > 0.25 * clear.mean()
@@ -58,7 +58,9 @@ def _probe(image: np.ndarray, absent: np.ndarray | None) -> tuple[np.ndarray, np
     pixels = image[:-2:step, :-2:step].astype(np.int16)
     green = pixels[..., 1]
     roughness = np.maximum(abs(green - image[2::step, :-2:step, 1]), abs(green - image[:-2:step, 2::step, 1]))
-    present = np.ones(green.shape, bool) if absent is None else ~absent[:-2:step, :-2:step]
+    if absent is None:
+        return pixels.reshape(-1, 3), roughness.ravel()
+    present = ~absent[:-2:step, :-2:step]
     return pixels[present], roughness[present]
 
 

@@ -21,6 +21,7 @@ MAX_TARGET_PIXELS = 50_000_000
 def measure_stain(patches: Sequence[np.ndarray], glass: Colour, settings: StainSettings) -> tuple[Normalizer, bool]:
     """One slide's fit, and whether --not_he=keep has left it its own colours. Raises SourceError for not_he."""
     recipe = _recipe(settings)
+    patches = [np.vstack(patches)] if patches else []  # one picture is quicker to sample than dozens
     try:
         if settings.stain != "none":
             return fit_normalizer(patches, glass, recipe, _target(settings.stain_target, recipe)), False

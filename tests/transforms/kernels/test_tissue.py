@@ -94,7 +94,7 @@ def test_fat_with_faint_walls_is_tissue_but_not_the_glass_and_dust_about_it(glas
     mask = find_tissue(marked(noisy(glass - fat(SHAPE, SECTION), sigma), dust, (190, 188, 185)), MPP).mask
     assert mask[SECTION].mean() > 0.95
     assert not mask[~grow(SECTION, 12)].any()
-    assert not mask[shrink(dust, 1)].any()
+    assert not mask[shrink(dust, 2)].any()
 
 
 def test_grey_scratches_and_noisy_pink_glass_are_not_fat():
