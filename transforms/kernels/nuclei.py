@@ -10,7 +10,7 @@ import numpy as np
 from transforms.kernels.glass import GREY_WEIGHTS
 from transforms.kernels.stain_vectors import percentile
 
-_BULK_PULL = 0.35  # the share of the way by which the tissue's median hue moves to the target's
+_BULK_PULL = 0.6  # the share of the way by which the tissue's median hue moves to the target's
 _LEAST_ANGLE = 0.05  # radians: colours that are nearer than this to that of the nuclei move with them
 
 

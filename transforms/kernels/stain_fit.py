@@ -41,7 +41,7 @@ class StainFit(NamedTuple):
         """1 if the darkest tissue is mostly haematoxylin, down to 0 if it is stroma or blood."""
         if not len(self.nuclei):
             return 0.0
-        return float(self.seen[0] * np.interp(self.nuclei[0] / self.nuclei[1], [0.4, 0.55], [0, 1]))
+        return float(np.interp(self.nuclei[0] / self.nuclei[1], [0.4, 0.55], [0, 1]))
 
 
 def _named_target(vectors: list[list[float]], strengths: np.ndarray) -> StainFit:

@@ -16,7 +16,7 @@ from transforms.slides.scale import Scale
 PATCH_SIDE = 96
 MAX_PATCHES = 32
 _MIN_PATCHES = 14
-_SCRAP = 25  # tissue of no more patches than this is read whole
+_SCRAP = 25  # a picture of no more patches than this is read whole
 _TISSUE_PER_PATCH = 32  # in patches: a small slide gives fewer, to stay cheap
 _SOLID = 0.5  # as a share of the most tissue that any patch has
 _MOST_PLACES = 50_000  # that are weighed; on a larger slide they lie farther apart
@@ -32,7 +32,7 @@ def read_stain_patches(
     grid = replace(scale.grid, tile_size=side, sample_size=side, overlap=side - stride)
     shares = grid.tile_shares(tissue.stained, overview.downsample)
     area = shares.sum() * (stride / side) ** 2
-    count = min(most, _SCRAP if area <= _SCRAP else max(_MIN_PATCHES, int(area / _TISSUE_PER_PATCH)))
+    count = min(most, _SCRAP if len(shares) <= _SCRAP else max(_MIN_PATCHES, int(area / _TISSUE_PER_PATCH)))
     solid = np.flatnonzero(shares >= min(_SOLID * shares.max(), np.sort(shares)[-count:][0]))
     if shares.any():
         solid = solid[shares[solid] > 0]
