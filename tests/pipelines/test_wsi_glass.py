@@ -6,8 +6,8 @@ from PIL import Image
 
 from pipelines import wsi
 from tests.jobs import run_job
-from tests.slide_files import write_svs
-from tests.stained import EOSIN, PENS, difference, dyed, line, marked, section
+from tests.slide_files import picture, write_svs
+from tests.stained import EOSIN, PENS, difference, disc, dyed, line, marked, section
 
 
 def test_fat_is_sampled_but_not_the_blank_insides_of_its_cells(tmp_path):
@@ -69,6 +69,15 @@ def test_a_slide_that_lost_much_tissue_to_ink_is_flagged(tmp_path):
     assert "tissue was lost to ink" in warning
     assert warning in (output.folder / "report.html").read_text()
     assert int(output.sources["beside.png"]["dropped_ink"]) > 50 and not output.sources["beside.png"]["warning"]
+
+
+def test_a_slide_that_lost_much_tissue_to_dust_is_flagged(tmp_path):
+    image = picture(1024, 1024)
+    dust = np.any([disc((1024, 1024), (x, y), 45) for x in range(64, 1024, 128) for y in range(64, 1024, 128)], axis=0)
+    image[dust] = (165, 163, 160)
+    Image.fromarray(image).save(tmp_path / "a.png", compress_level=1)
+    output = run_job(wsi, tmp_path / "out", input=tmp_path / "a.png", assume_mpp=4, mpp=4, sample_size=32)
+    assert "tissue was lost to dust" in output.sources["a.png"]["warning"]
 
 
 def test_real_slides_are_flagged_for_ink_on_their_tissue(sample_data, tmp_path):

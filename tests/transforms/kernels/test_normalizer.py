@@ -162,16 +162,17 @@ def test_a_sample_of_haematoxylin_alone_is_not_bleached(recipe, haematoxylin, si
     assert result[..., 1].mean() < 200
 
 
-def as_scanned_with(saturation):
-    """A scanner that strengthens colours does so in levels, and so bends each stain's line in optical density."""
-    image = section().astype(np.float32)[256:768, 256:768]
-    grey = image.mean(axis=2, keepdims=True)
-    return noisy(grey + (image - grey) * saturation)
+def blue_toned(boost):
+    """A scanner that adds contrast in blue takes blue density from pale tissue, which then seems bluer than nuclei."""
+    nuclei, stroma = texture((256, 256), 8) > 0.68, texture((256, 256), 40, seed=2) > 0.7
+    amount = 0.5 + texture((256, 256), 5, seed=1)
+    image = dyed((amount * (0.4 + nuclei) * ~stroma, HAEMATOXYLIN), (amount * (0.1 + 0.6 * stroma), EOSIN))
+    return noisy(np.minimum(image * np.array([1, 1, boost]) - (0, 0, 200 * (boost - 1)), GLASS), 0)
 
 
 @pytest.mark.parametrize("stain", ["macenko", "vahadane"])
 def test_nuclei_have_one_hue_whatever_the_scanner(stain):
-    scans = [as_scanned_with(each) for each in ((1, 1, 1), (1, 1.3, 2.2), (0.6, 1.2, 1.8), (1.3, 1, 0.6))]
+    scans = [blue_toned(boost) for boost in (1, 1.3, 1.6)]
     assert np.ptp([nuclear_hue(normalized(scan, Recipe(stain=stain))) for scan in scans]) < 2.5
 
 
