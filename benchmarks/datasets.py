@@ -6,14 +6,14 @@ from pathlib import Path
 import apache_beam as beam
 import numpy as np
 
-from imaging_io.encodings import encode_image
-from imaging_io.manifest import Feature
+from imaging_io.dataset.encodings import encode_image
+from imaging_io.dataset.manifest import Feature
 from pipelines.demo_slides import draw_tissue
 from pipelines.local_runner import LocalRunner
-from transforms.batch import Batch, EncodedImage, Outcome, Sample
+from transforms.cohort.splits import group_key
+from transforms.core.batch import Batch, EncodedImage, Outcome, Sample
+from transforms.output.write import WriteDataset
 from transforms.slides.settings import SlideSettings
-from transforms.splits import group_key
-from transforms.write import WriteDataset
 
 FEATURES = {
     "slide_id": Feature("bytes"),

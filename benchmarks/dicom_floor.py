@@ -10,7 +10,7 @@ from pydicom.encaps import generate_frames
 
 from benchmarks.measure import least_ms
 from imaging_io import open_dataset
-from imaging_io.encodings import encode_image
+from imaging_io.dataset.encodings import encode_image
 
 _TIMED = 200
 _DECODERS = {

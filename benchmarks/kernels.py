@@ -16,8 +16,8 @@ import threadpoolctl
 from benchmarks.measure import ROOT, least_ms, measure, microtome, print_table
 from benchmarks.slide_inputs import slide
 from imaging_io import open_dataset
-from imaging_io.dataset import Dataset
-from imaging_io.index import stored_images
+from imaging_io.dataset.index import stored_images
+from imaging_io.dataset.opening import Dataset
 from imaging_io.slides import open_slide
 from tests import classic
 from transforms.kernels.classic_filter import classic_tissue

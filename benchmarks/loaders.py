@@ -22,8 +22,8 @@ import simplejpeg
 from benchmarks.datasets import ct_images, make_dataset, slide_batch, tissue_images
 from benchmarks.measure import print_table
 from imaging_io import open_dataset
-from imaging_io.shards import SHARD_FORMATS, write_shard
-from transforms.records import encode_batch, to_records
+from imaging_io.dataset.shards import SHARD_FORMATS, write_shard
+from transforms.output.records import encode_batch, to_records
 from transforms.slides.settings import SlideSettings
 
 BATCH, REPEATS = 32, 15

@@ -12,9 +12,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from transforms import finish
+from transforms.core.previews import Preview
 from transforms.dicom import decode
-from transforms.previews import Preview
+from transforms.output import commit as finish
 from transforms.slides import planner
 
 spent = multiprocessing.Value("d", 0.0)

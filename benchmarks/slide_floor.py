@@ -11,7 +11,7 @@ import tifffile
 
 from benchmarks.measure import least_ms
 from imaging_io import open_dataset
-from imaging_io.encodings import encode_image
+from imaging_io.dataset.encodings import encode_image
 from imaging_io.slides import open_slide
 from transforms.kernels.tissue import overview_downsample
 

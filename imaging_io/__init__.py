@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from imaging_io.dataset import Dataset, open_dataset
+    from imaging_io.dataset.opening import Dataset, open_dataset
 
 __all__ = ["Dataset", "open_dataset"]
 
@@ -11,7 +11,7 @@ __all__ = ["Dataset", "open_dataset"]
 def __getattr__(name: str) -> Any:
     # On first use, so that importing a light module of this package does not load NumPy and Arrow.
     if name in __all__:
-        from imaging_io import dataset
+        from imaging_io.dataset import opening
 
-        return getattr(dataset, name)
+        return getattr(opening, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

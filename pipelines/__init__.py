@@ -2,7 +2,7 @@
 
 import logging
 
-from pipelines.dataset_job import run
+from pipelines.cli.dataset_job import run
 
 __all__ = ["run"]
 

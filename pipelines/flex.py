@@ -6,9 +6,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pipelines.options import help_text
-from pipelines.streams import tolerating_closed_output
-from transforms.settings import Declaration, declarations
+from pipelines.cli.flags import help_text
+from pipelines.cli.streams import tolerating_closed_output
+from transforms.core.settings import Declaration, declarations
 
 JOBS = {
     "wsi": "SlideSettings",

@@ -16,8 +16,8 @@ from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions
 from apache_beam.portability.api import beam_fn_api_pb2
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
-from pipelines.worker_pool import WorkerPool
-from transforms.notebooks import keep_interactive_beam_optional
+from pipelines.runners.worker_pool import WorkerPool
+from transforms.core.notebooks import keep_interactive_beam_optional
 
 # Several bundles for each worker, so that one which finishes early takes over part of the rest.
 _BUNDLES_PER_WORKER = 8

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from imaging_io import storage
 from imaging_io.errors import JobError
-from pipelines import launch
+from pipelines.cli import launch
 from transforms.pca.settings import PCASettings
 
 if TYPE_CHECKING:

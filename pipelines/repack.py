@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from imaging_io import storage
-from pipelines import dataset_job, launch
+from pipelines.cli import dataset_job, launch
 from transforms.repack.settings import RepackSettings
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def build(pipeline: "beam.Pipeline", settings: RepackSettings) -> None:
 
 
 def _job(settings: RepackSettings, options: "PipelineOptions") -> int:
-    from transforms.step import storage_options
+    from transforms.core.step import storage_options
 
     storage.configure(storage_options(options))  # the defaults come from the input, which may be remote
     return dataset_job.run(build, replace(settings.resolved(), recipe_version="built-in"), options)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from pipelines.dataset_job import dataset_command
-from pipelines.launch import leave
+from pipelines.cli.dataset_job import dataset_command
+from pipelines.cli.launch import leave
 from transforms.slides.settings import SlideSettings
 
 if TYPE_CHECKING:

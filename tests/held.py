@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 from tests.commands import wait_for
-from transforms import write
-from transforms.receipts import receipt_folder
+from transforms.core.receipts import receipt_folder
+from transforms.output import write
 
 
 def write_unit_when_free(run, batch, write_unit=write._write_unit):

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from imaging_io.labels import LabelTable
-from transforms.label_settings import LabelSettings, SplitSettings
-from transforms.labels import label_spec
-from transforms.settings import setting
-from transforms.slides.cohort import SlideName, settle_slides
+from imaging_io.tables.labels import LabelTable
+from transforms.cohort.labels import label_spec
+from transforms.cohort.settings import LabelSettings, SplitSettings
+from transforms.core.settings import setting
+from transforms.slides.settle import SlideName, settle_slides
 
 RESERVED = ("id", "image", "height", "width", "group", "slide_id", "mpp", "x", "y")
 

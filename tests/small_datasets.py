@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from imaging_io.encodings import encode_image, image_shape
-from imaging_io.ledger import write_ledger
-from imaging_io.manifest import INDEX_COLUMNS, Feature, Manifest, Shard
-from imaging_io.shards import LOCATION_COLUMNS, SHARD_FORMATS, arrow_schema, write_shard
+from imaging_io.dataset.encodings import encode_image, image_shape
+from imaging_io.dataset.ledger import write_ledger
+from imaging_io.dataset.manifest import INDEX_COLUMNS, Feature, Manifest, Shard
+from imaging_io.dataset.shards import LOCATION_COLUMNS, SHARD_FORMATS, arrow_schema, write_shard
 
 SLIDE_FEATURES = {
     "id": Feature("bytes"),

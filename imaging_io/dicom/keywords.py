@@ -6,7 +6,7 @@ from typing import Any
 from pydicom.datadict import DicomDictionary
 from pydicom.valuerep import FLOAT_VR, INT_VR, STR_VR
 
-from imaging_io.manifest import Feature
+from imaging_io.dataset.manifest import Feature
 
 TAGS = {entry[4]: tag for tag, entry in DicomDictionary.items() if entry[4]}
 SEQUENCES = {tag: keyword for keyword, tag in TAGS.items() if DicomDictionary[tag][0] == "SQ"}

@@ -21,7 +21,7 @@ pipeline = api.Pipeline.FromString(open(sys.argv[1], "rb").read())
 specs = [transform.spec for transform in pipeline.components.transforms.values()]
 functions = [api.ParDoPayload.FromString(spec.payload).do_fn for spec in specs if spec.urn.endswith(":pardo:v1")]
 loaded = [pickler.loads(function.payload) for function in functions if "pickled" in function.urn]
-print(json.dumps([len(loaded), sys.modules["transforms.write"].__file__]))
+print(json.dumps([len(loaded), sys.modules["transforms.output.write"].__file__]))
 """
 
 

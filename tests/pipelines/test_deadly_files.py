@@ -20,8 +20,8 @@ from pipelines import dicom, wsi
 from tests.cohorts import Series, Slides
 from tests.dicom_files import write_series
 from tests.jobs import run_job
-from transforms import write
 from transforms.dicom import block, pixels, series
+from transforms.output import write
 from transforms.slides import decode, planner
 
 TOO_MUCH = 2**50

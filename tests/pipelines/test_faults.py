@@ -14,12 +14,13 @@ import pytest
 
 from imaging_io import storage
 from imaging_io.storage import remote
-from pipelines.worker_pool import WorkerPool
+from pipelines.runners.worker_pool import WorkerPool
 from tests.cohorts import Series, Slides
 from tests.commands import contents, started, wait_for
 from tests.object_stores import object_store, upload
 from tests.slide_files import picture, write_mrxs
-from transforms import finish, write
+from transforms.output import commit as finish
+from transforms.output import write
 
 
 @pytest.fixture(params=[Slides, Series])

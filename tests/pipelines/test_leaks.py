@@ -9,15 +9,15 @@ import pyarrow.parquet as pq
 import pytest
 
 from imaging_io import open_dataset
-from imaging_io.copies import find_copies
-from imaging_io.manifest import Manifest
+from imaging_io.dataset.copies import find_copies
+from imaging_io.dataset.manifest import Manifest
 from pipelines import dicom, repack
 from tests.cohorts import Series, Slides
 from tests.commands import contents
 from tests.dicom_files import noise, write_dicom, write_series
 from tests.jobs import Output, run_job
 from tests.small_datasets import slide_records, write_dataset
-from transforms.splits import group_key
+from transforms.cohort.splits import group_key
 
 HALVES = "train=0.5,test=0.5"
 

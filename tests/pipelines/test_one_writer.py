@@ -13,7 +13,7 @@ import pytest
 from imaging_io import open_dataset, storage
 from imaging_io.errors import UsageError
 from pipelines import dicom, repack
-from pipelines.beam_options import beam_options
+from pipelines.cli.beam_options import beam_options
 from pipelines.local_runner import LocalRunner
 from tests.cohorts import Series, Slides
 from tests.commands import contents, finish, run_command, started, wait_for

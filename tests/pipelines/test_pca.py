@@ -7,7 +7,8 @@ import pytest
 from PIL import Image
 from sklearn.datasets import load_iris
 
-from imaging_io import open_dataset, tables
+from imaging_io import open_dataset
+from imaging_io.tables import rows as tables
 from pipelines import pca, wsi
 from pipelines.demo_slides import LABS, draw_tissue, write_svs
 from tests.classic import standardized_pca

@@ -24,7 +24,7 @@ from transforms import (
     Window,
     WriteTFRecord,
 )
-from transforms.provenance import PIXEL_VERSIONS
+from transforms.output.append.provenance import PIXEL_VERSIONS
 
 OFFSET = 1
 
@@ -112,7 +112,7 @@ def test_a_step_that_cannot_be_compared_is_refused(append):
 def test_a_release_appends_unless_it_changes_the_pixels(tmp_path, monkeypatch, capsys):
     cohort = Series(tmp_path).add(1)
     cohort.run()
-    monkeypatch.setattr("transforms.run._code_version", lambda: "a later release")
+    monkeypatch.setattr("transforms.core.run._code_version", lambda: "a later release")
     monkeypatch.setitem(PIXEL_VERSIONS, "slides", 1000)
     cohort.add(2).run("--mode=append")
     before = json.loads((cohort.output / "dataset.json").read_text())

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from imaging_io import open_dataset
-from imaging_io.index import fetch_runs
-from imaging_io.ledger import read_ledger, write_ledger
-from imaging_io.manifest import Feature
+from imaging_io.dataset.index import fetch_runs
+from imaging_io.dataset.ledger import read_ledger, write_ledger
+from imaging_io.dataset.manifest import Feature
 from pipelines import repack
 from tests.small_datasets import SLIDE_FEATURES, slide_records, write_dataset
-from transforms.splits import group_key
+from transforms.cohort.splits import group_key
 
 SLIDES, PER_SLIDE = 12, 10
 

@@ -13,7 +13,8 @@ from apache_beam.options.pipeline_options import PipelineOptions
 
 from imaging_io import storage
 from imaging_io.errors import UsageError
-from pipelines import flex, runners, wsi
+from pipelines import flex, wsi
+from pipelines.runners import cluster as runners
 from tests.cohorts import Series, Slides
 from tests.commands import ROOT
 from tests.dataflow import fake_dataflow

@@ -19,7 +19,7 @@ from tests.dicom_files import noise, write_dicom, write_series
 from tests.jobs import Output, run_job
 from tests.object_stores import object_store, upload
 from tests.slide_files import picture, write_mrxs, write_svs
-from transforms import units
+from transforms.core import dispatch as units
 
 PR_CAPBSET_DROP, CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH = 24, 1, 2
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from imaging_io.errors import SourceError
-from transforms.batch import Outcome, Stamp
+from transforms.core.batch import Outcome, Stamp
+from transforms.core.run import digest
 from transforms.dicom.content import file_stamp
 from transforms.dicom.records import Record, Stacks
 from transforms.dicom.series import Series, study_key
-from transforms.run import digest
 
 _PART_LISTED = SourceError(
     "series_in_dataset",

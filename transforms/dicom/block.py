@@ -11,7 +11,7 @@ from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.pixels import read_stored
 from imaging_io.errors import SourceError
 from imaging_io.storage.probes import Probe, taking_probes
-from transforms.batch import Batch, Outcome
+from transforms.core.batch import Batch, Outcome
 from transforms.dicom.series import try_each
 from transforms.dicom.sign import with_true_sign
 

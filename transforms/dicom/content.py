@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from imaging_io import storage
 from imaging_io.content import Content
 from imaging_io.dicom.frames import Instance
-from transforms.batch import Stamp
-from transforms.earlier import Settled
+from transforms.core.batch import Stamp
+from transforms.output.append.earlier import Settled
 
 
 def file_stamp(instance: Instance, study: str, labels: str, context: str) -> Stamp:

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from imaging_io.dataset.manifest import Feature
 from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.keywords import tag_value
 from imaging_io.errors import SourceError
-from imaging_io.manifest import Feature
-from transforms.batch import Batch, Sample
+from transforms.core.batch import Batch, Sample
+from transforms.core.run import Run
 from transforms.dicom.block import read_block, warned
 from transforms.dicom.geometry import slice_affine
 from transforms.dicom.planes import Scan, as_channels
@@ -22,7 +23,6 @@ from transforms.dicom.series import id_of
 from transforms.dicom.settings import DicomSettings
 from transforms.dicom.units import Work
 from transforms.dicom.volume import check_gaps, plan_volume
-from transforms.run import Run
 
 # A list has no absent items. One of whole numbers has no stand-in for them either, so it is absent as a whole.
 _MISSING_ITEM = {"float": math.nan, "bytes": ""}

@@ -1,6 +1,6 @@
 """What a slice and a volume store besides their image, labels and tags."""
 
-from imaging_io.manifest import Feature
+from imaging_io.dataset.manifest import Feature
 
 _TEXT, _WHOLE, _AFFINE = Feature("bytes"), Feature("int64"), Feature("float", (16,))
 _SERIES_FEATURES = {"study_uid": _TEXT, "series_uid": _TEXT, "stack": _WHOLE}

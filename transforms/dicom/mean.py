@@ -10,14 +10,14 @@ import numpy as np
 
 from imaging_io import storage
 from imaging_io.errors import SourceError, UsageError
-from transforms.batch import Unit
+from transforms.core.batch import Unit
+from transforms.core.dispatch import working_on_unit
+from transforms.core.run import Run
+from transforms.core.split_names import TRAIN
 from transforms.dicom.decode import decode_unit
 from transforms.dicom.pixels import rescale_batch, resize_batch, window_batch
 from transforms.dicom.settings import DicomSettings
-from transforms.earlier import Earlier
-from transforms.label_settings import TRAIN
-from transforms.run import Run
-from transforms.units import working_on_unit
+from transforms.output.append.earlier import Earlier
 
 
 class MeasureMean(beam.PTransform):

@@ -7,19 +7,19 @@ from typing import Any, Self
 
 import numpy as np
 
+from imaging_io.dataset.manifest import Feature
 from imaging_io.dicom.frames import Frame
 from imaging_io.errors import SourceError
-from imaging_io.manifest import Feature
-from transforms.batch import Outcome, Stamp
-from transforms.cohort import FOLD
+from transforms.cohort.labels import Labels
+from transforms.core.batch import Outcome, Stamp
+from transforms.core.packed import Packed, PicklesPacked
+from transforms.core.run import Run
+from transforms.core.split_names import FOLD
 from transforms.dicom.append import choose_records, stamp_files
-from transforms.dicom.cohort import Cohort, Place, SeriesLabels
 from transforms.dicom.geometry import check_stack
 from transforms.dicom.records import Record, Stacks, list_records
 from transforms.dicom.series import Series, keywords
-from transforms.labels import Labels
-from transforms.packed import Packed, PicklesPacked
-from transforms.run import Run
+from transforms.dicom.settle import Cohort, Place, SeriesLabels
 
 _BEYOND_LIMIT = SourceError("limit", "Its series lies beyond --limit.", "skipped")
 _THINNED = SourceError("thinned", "Left out of the train split by --keep_fraction or --balance.", "skipped")
@@ -27,7 +27,7 @@ _THINNED = SourceError("thinned", "Left out of the train split by --keep_fractio
 
 @dataclass(frozen=True)
 class SeriesPlan(PicklesPacked):
-    """Follows the protocol of `transforms.thin.Plan`."""
+    """Follows the protocol of `transforms.cohort.thin.Plan`."""
 
     key: str
     stacks: list[list[Frame]]

@@ -7,10 +7,10 @@ import numpy as np
 
 from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.series import geometry
+from transforms.core.previews import Preview, picture
 from transforms.dicom.pixels import rescale_plane
 from transforms.dicom.settings import WINDOWS, DicomSettings
 from transforms.kernels.window import cast, header_window, window
-from transforms.previews import Preview, picture
 
 _SLICES, _SIDE, _BINS = 4, 128, 64
 _HU_RANGE = (-1024, 2048)

@@ -7,18 +7,18 @@ import apache_beam as beam
 from apache_beam.pvalue import AsSingleton
 
 from imaging_io.listing import as_file
-from transforms.batch import Batch
-from transforms.dicom.cohort import choose_key, count_matches, settle, summarise
+from transforms.cohort.labels import Labels, ReadLabels
+from transforms.cohort.thin import Thin
+from transforms.core.batch import Batch
+from transforms.core.dispatch import DecodeUnits, DispatchUnits
+from transforms.core.run import Run
 from transforms.dicom.decode import decode_unit
 from transforms.dicom.mean import MeasureMean
 from transforms.dicom.plan import plan_series
 from transforms.dicom.series import ChunkFiles, order_series, read_headers
 from transforms.dicom.settings import DicomSettings
+from transforms.dicom.settle import choose_key, count_matches, settle, summarise
 from transforms.dicom.units import cut_units
-from transforms.labels import Labels, ReadLabels
-from transforms.run import Run
-from transforms.thin import Thin
-from transforms.units import DecodeUnits, DispatchUnits
 
 
 class ReadDicom(beam.PTransform):

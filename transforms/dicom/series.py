@@ -20,18 +20,18 @@ from imaging_io.dicom.screening import find_bolus_tracking
 from imaging_io.dicom.series import stacks
 from imaging_io.errors import SourceError
 from imaging_io.guard import working_on
-from imaging_io.labels import LabelTable
 from imaging_io.listing import obstacle_error
 from imaging_io.names import find_column
 from imaging_io.storage import FileInfo
-from transforms.batch import Outcome
+from imaging_io.tables.labels import LabelTable
+from transforms.cohort.labels import Labels
+from transforms.core.batch import Outcome
+from transforms.core.packed import Packed
+from transforms.core.run import Run, digest
 from transforms.dicom.content import match_stored, pixel_difference, study_of
 from transforms.dicom.selection import selection_of
 from transforms.dicom.settings import DicomSettings
-from transforms.earlier import Earlier, Settled
-from transforms.labels import Labels
-from transforms.packed import Packed
-from transforms.run import Run, digest
+from transforms.output.append.earlier import Earlier, Settled
 
 T = TypeVar("T")
 # What a label table may be keyed by unasked, from fine to coarse.

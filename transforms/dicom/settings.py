@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from imaging_io.errors import UsageError
-from transforms.job_settings import ScanSettings
-from transforms.label_settings import TRAIN, LabelSettings, SplitSettings
-from transforms.settings import setting, suggestion
+from transforms.cohort.settings import LabelSettings, SplitSettings
+from transforms.core.job_settings import ScanSettings
+from transforms.core.settings import setting, suggestion
+from transforms.core.split_names import TRAIN
 
 # From low to high, in HU.
 WINDOWS = {
@@ -122,7 +123,7 @@ class DicomSettings(SplitSettings, LabelSettings, ScanSettings):
         self._check_values()
         self._check_selection()
         if self.encoding in ("jpeg", "png"):
-            from imaging_io.encodings import check_encoding
+            from imaging_io.dataset.encodings import check_encoding
 
             if not self.windows():
                 raise UsageError(

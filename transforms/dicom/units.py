@@ -10,14 +10,14 @@ import numpy as np
 
 from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.series import geometry, geometry_warnings
-from transforms.batch import BATCH_BYTES, Batch, Outcome, Unit
+from transforms.core.batch import BATCH_BYTES, Batch, Outcome, Unit
+from transforms.core.run import Run
 from transforms.dicom.append import note_frames
 from transforms.dicom.geometry import record_shape
 from transforms.dicom.plan import SeriesPlan
 from transforms.dicom.preview import describe_stack
 from transforms.dicom.records import Record
 from transforms.dicom.settings import DicomSettings
-from transforms.run import Run
 
 _UNIT_BYTES = 15e6
 

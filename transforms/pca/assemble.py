@@ -9,10 +9,11 @@ import apache_beam as beam
 import pyarrow as pa
 
 from imaging_io import storage
+from imaging_io.dataset.manifest import MANIFEST_NAME, MARKER
 from imaging_io.errors import UsageError
 from imaging_io.listing import list_files, obstacle_error
-from imaging_io.manifest import MANIFEST_NAME, MARKER
 from imaging_io.names import loose
+from transforms.core.step import Gather, Step
 from transforms.kernels.descriptors import pixel_names
 from transforms.pca import output
 from transforms.pca.dataset_source import DatasetSource
@@ -20,7 +21,6 @@ from transforms.pca.model import Model
 from transforms.pca.parts import Part, Source
 from transforms.pca.settings import DEFAULT_COMPONENTS, MAX_COLUMNS, PCASettings
 from transforms.pca.table_sources import CARRIED_TYPES, ParquetSource, TextSource
-from transforms.step import Gather, Step
 
 
 class AssembleFeatures(beam.PTransform):

@@ -9,12 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from imaging_io import open_dataset
+from imaging_io.dataset.index import index_schema, read_index_file
+from imaging_io.dataset.manifest import INDEX_COLUMNS
 from imaging_io.errors import UsageError
-from imaging_io.index import index_schema, read_index_file
-from imaging_io.manifest import INDEX_COLUMNS
 from imaging_io.names import require_column
+from transforms.core.split_names import TRAIN
 from transforms.kernels import descriptors
-from transforms.label_settings import TRAIN
 from transforms.pca.parts import Columns, Part, stage
 from transforms.pca.settings import PCASettings
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from imaging_io import storage
 from imaging_io.errors import UsageError
+from transforms.core.step import Step
 from transforms.kernels.pca import SCREE_LENGTH, Moments, Standardized, principal_axes, standardize
 from transforms.pca import output
 from transforms.pca.model import Model
 from transforms.pca.parts import Part
 from transforms.pca.settings import DEFAULT_COMPONENTS, PCASettings
-from transforms.step import Step
 
 _SHUFFLED_BYTES = 2**20
 

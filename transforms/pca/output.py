@@ -4,8 +4,8 @@ import re
 import uuid
 
 from imaging_io import storage
+from imaging_io.dataset.manifest import WORK_FOLDER
 from imaging_io.errors import UsageError
-from imaging_io.manifest import WORK_FOLDER
 from transforms.pca.model import MODEL_NAME, Model
 from transforms.pca.settings import PCASettings
 

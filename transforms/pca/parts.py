@@ -13,8 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from imaging_io import cells, storage
+from imaging_io import storage
 from imaging_io.errors import UsageError, is_environment_fault
+from imaging_io.tables import cells
 
 _BATCH_VALUES = 2**20
 _MIN_BATCH_ROWS, _MAX_BATCH_ROWS = 1024, 65536

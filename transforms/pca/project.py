@@ -13,12 +13,12 @@ import pyarrow.parquet as pq
 from imaging_io import storage
 from imaging_io.errors import UsageError
 from imaging_io.names import find_column
+from transforms.core.step import Step
 from transforms.pca import output
 from transforms.pca.model import MODEL_NAME, Model
 from transforms.pca.parts import Batch, Part
 from transforms.pca.settings import PCASettings
 from transforms.pca.table_sources import as_type
-from transforms.step import Step
 
 POSITION = "row"
 PLOTTED_ROWS = 10_000

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from imaging_io.errors import UsageError
-from transforms.job_settings import JobSettings, split_paths
-from transforms.settings import setting
+from transforms.core.job_settings import JobSettings, split_paths
+from transforms.core.settings import setting
 
 DEFAULT_COMPONENTS = 2
 # Enough for the widest embeddings in use. Their covariance takes 52 MB, and a worker holds several.

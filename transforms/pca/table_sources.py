@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from imaging_io import cells
 from imaging_io.errors import UsageError
-from imaging_io.label_columns import names_an_id
 from imaging_io.names import require_column
-from imaging_io.table_layout import TableLayout, inspect_table
-from imaging_io.tables import TextBlock, cut_table, read_blocks
+from imaging_io.tables import cells
+from imaging_io.tables.columns import names_an_id
+from imaging_io.tables.layout import TableLayout, inspect_table
+from imaging_io.tables.rows import TextBlock, cut_table, read_blocks
 from transforms.pca.parts import Columns, Part, bad_cell, is_list, is_numeric, open_parquet, stage
 from transforms.pca.settings import PCASettings
 

@@ -12,25 +12,25 @@ import numpy as np
 import pyarrow as pa
 
 from imaging_io import storage
-from imaging_io.copies import find_copies
+from imaging_io.dataset.copies import find_copies
+from imaging_io.dataset.index import CHUNK_ROWS, count_records, recoded
+from imaging_io.dataset.link import FORMAT_1_FACTS, Link
+from imaging_io.dataset.manifest import INDEX_COLUMNS, Feature, Manifest
+from imaging_io.dataset.shards import SHARD_FORMATS
 from imaging_io.errors import SourceError, UsageError
-from imaging_io.index import CHUNK_ROWS, count_records, recoded
-from imaging_io.link import FORMAT_1_FACTS, Link
-from imaging_io.manifest import INDEX_COLUMNS, Feature, Manifest
 from imaging_io.names import find_column
-from imaging_io.shards import SHARD_FORMATS
-from transforms.batch import Batch, Outcome, Unit
-from transforms.copies import placement_columns
-from transforms.label_settings import in_order
-from transforms.labels import Labels
-from transforms.record_join import keyed_chunks
-from transforms.repack.cohort import Reseating, split_apart
+from transforms.cohort.labels import Labels
+from transforms.cohort.record_join import keyed_chunks
+from transforms.cohort.splits import draw
+from transforms.core.batch import Batch, Outcome, Unit
+from transforms.core.run import Run, digest
+from transforms.core.split_names import in_order
+from transforms.output.copies import placement_columns
 from transforms.repack.pixels import Recoding
+from transforms.repack.reseat import Reseating, split_apart
 from transforms.repack.settings import ROW, RepackSettings
 from transforms.repack.spill import Spill
 from transforms.repack.subset import subset
-from transforms.run import Run, digest
-from transforms.splits import draw
 
 _SIZED_ROWS = 2048
 _SIZE = "\0size"  # no feature is named so

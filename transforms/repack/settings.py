@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from imaging_io import storage
+from imaging_io.dataset.manifest import Manifest, finished_manifest
 from imaging_io.errors import UsageError
-from imaging_io.manifest import Manifest, finished_manifest
-from transforms.job_settings import DatasetSettings
-from transforms.label_settings import LabelSettings, SplitSettings
-from transforms.settings import setting
+from transforms.cohort.settings import LabelSettings, SplitSettings
+from transforms.core.job_settings import DatasetSettings
+from transforms.core.settings import setting
 
 ROW = "row"
 

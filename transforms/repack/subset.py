@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from imaging_io.dataset.manifest import Feature
 from imaging_io.errors import UsageError
-from imaging_io.manifest import Feature
 from imaging_io.names import require_column
-from transforms import thin
-from transforms.cohort import is_class
-from transforms.record_join import Chunks
+from transforms.cohort import thin
+from transforms.cohort.record_join import Chunks
+from transforms.cohort.seating import is_class
+from transforms.cohort.splits import draw
 from transforms.repack.settings import RepackSettings
-from transforms.splits import draw
 
 
 @dataclass(frozen=True)

@@ -8,19 +8,19 @@ import apache_beam as beam
 import numpy as np
 
 from imaging_io import storage
-from imaging_io.encodings import check_encoding
-from imaging_io.ledger import Row, read_ledger
-from imaging_io.manifest import INDEX_COLUMNS, finished_manifest
-from transforms.batch import Batch, Outcome, Sample, Unit
-from transforms.contents import as_indexed
-from transforms.finish import FinishDataset
-from transforms.labels import ReadLabels
+from imaging_io.dataset.encodings import check_encoding
+from imaging_io.dataset.ledger import Row, read_ledger
+from imaging_io.dataset.manifest import INDEX_COLUMNS, finished_manifest
+from transforms.cohort.labels import ReadLabels
+from transforms.core.batch import Batch, Outcome, Sample, Unit
+from transforms.core.dispatch import DecodeUnits, DispatchUnits
+from transforms.core.run import Run
+from transforms.output.commit import FinishDataset
+from transforms.output.contents import as_indexed
+from transforms.output.write import WriteShards
 from transforms.repack.pixels import Recoding
 from transforms.repack.plan import ShardPlan, plan_units
 from transforms.repack.settings import ROW, RepackSettings
-from transforms.run import Run
-from transforms.units import DecodeUnits, DispatchUnits
-from transforms.write import WriteShards
 
 _LEFT_OUT = {
     "status": "skipped",

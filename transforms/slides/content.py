@@ -9,8 +9,8 @@ from imaging_io.guard import working_on
 from imaging_io.slides import companion_files, open_slide
 from imaging_io.storage import FileInfo
 from imaging_io.storage.probes import Probe, taking_probes
-from transforms.batch import Batch, Outcome, Sample, Stamp
-from transforms.earlier import Earlier
+from transforms.core.batch import Batch, Outcome, Sample, Stamp
+from transforms.output.append.earlier import Earlier
 from transforms.slides.plan import SlidePlan
 
 _HEADER_PROBES, _TILE_PROBES = 96, 8  # of a file, at most

@@ -10,7 +10,7 @@ import numpy as np
 
 from imaging_io.guard import working_on
 from imaging_io.slides import open_slide
-from transforms.batch import Batch, Outcome, Sample
+from transforms.core.batch import Batch, Outcome, Sample
 from transforms.kernels.black_fill import without_black_fill
 from transforms.kernels.classic_filter import classic_tissue
 from transforms.kernels.sharpness import sharpness

@@ -11,7 +11,7 @@ import numpy as np
 from imaging_io.errors import SourceError
 from imaging_io.slides import Slide
 from imaging_io.storage import FileInfo, is_remote
-from transforms.batch import BATCH_BYTES, Batch
+from transforms.core.batch import BATCH_BYTES, Batch
 from transforms.slides.scale import Scale
 
 # Why a slide has no samples, by the check that dropped its last ones.
@@ -25,7 +25,7 @@ _NOTHING_LEFT = {
 
 @dataclass(frozen=True)
 class SlidePlan:
-    """Implements transforms.thin.Plan. A slide that stopped before it was measured has no scale and no cells."""
+    """Implements transforms.cohort.thin.Plan. A slide that stopped before it was measured has no scale and no cells."""
 
     batch: Batch  # its first outcome is the slide's, and its context the stain fit
     files: tuple[FileInfo, ...] = ()  # the slide's

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from imaging_io.dataset.manifest import Feature
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.guard import working_on
-from imaging_io.manifest import Feature
 from imaging_io.slides import Overview, Slide, companion_files, open_slide
+from transforms.core.run import Run
+from transforms.core.split_names import TRAIN
 from transforms.kernels.glass import Colour
 from transforms.kernels.tissue import TissueMap, find_tissue, overview_downsample
-from transforms.label_settings import TRAIN
-from transforms.run import Run
 from transforms.slides.decode import screen
 from transforms.slides.plan import SlidePlan
 from transforms.slides.preview import SHOWN_PATCHES, slide_preview

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from imaging_io.slides import Overview, Slide
-from transforms.previews import Preview, picture, shrink
+from transforms.core.previews import Preview, picture, shrink
 from transforms.slides.plan import SlidePlan
 from transforms.slides.settings import SlideSettings
 

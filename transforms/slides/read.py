@@ -8,22 +8,22 @@ from typing import Any
 
 import apache_beam as beam
 
+from imaging_io.dataset.manifest import Feature
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.listing import as_file, obstacle_error
-from imaging_io.manifest import Feature
 from imaging_io.slides import SlideFiles, find_slides
 from imaging_io.storage import FileInfo
-from transforms.batch import Batch, Outcome, Stamp
-from transforms.earlier import Earlier
-from transforms.labels import Labels, ReadLabels
-from transforms.packed import PicklesPacked
-from transforms.placements import placements
-from transforms.records import COMMON_FEATURES
-from transforms.run import Run, digest
-from transforms.slides.cohort import SettledSlide, SlideName, settle_slides
+from transforms.cohort.labels import Labels, ReadLabels
+from transforms.cohort.placements import placements
+from transforms.core.batch import Batch, Outcome, Stamp
+from transforms.core.packed import PicklesPacked
+from transforms.core.run import Run, digest
+from transforms.output.append.earlier import Earlier
+from transforms.output.records import COMMON_FEATURES
 from transforms.slides.content import StoredSlides
 from transforms.slides.regions import survey_regions
 from transforms.slides.settings import SlideSettings
+from transforms.slides.settle import SettledSlide, SlideName, settle_slides
 
 SLIDES_PER_PART = 16
 _OTHER_FILES_PER_PART = 10_000

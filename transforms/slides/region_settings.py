@@ -5,7 +5,7 @@ from typing import Literal
 
 from imaging_io.errors import UsageError
 from imaging_io.names import caseless
-from transforms.settings import Settings, setting
+from transforms.core.settings import Settings, setting
 
 REGION, REGION_OVERLAP = "region", "region_overlap"  # the features of --roi=label
 

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from imaging_io.annotations.sidecars import find_sidecar, list_sidecars
+from imaging_io.dataset.manifest import Feature
 from imaging_io.errors import SourceError, UsageError
-from imaging_io.label_columns import MAX_CLASSES
-from imaging_io.manifest import Feature
 from imaging_io.names import caseless, loose
-from imaging_io.sidecars import find_sidecar, list_sidecars
 from imaging_io.storage import FileInfo
-from transforms.label_settings import SplitSettings
-from transforms.settings import suggestion
+from imaging_io.tables.columns import MAX_CLASSES
+from transforms.cohort.settings import SplitSettings
+from transforms.core.settings import suggestion
 from transforms.slides.region_settings import REGION, REGION_OVERLAP, RegionSettings
 
 NO_REGION = "none"
@@ -32,7 +32,7 @@ class RegionChoice(NamedTuple):
 def survey_regions(settings: RegionSettings) -> dict[str, Feature]:
     """What `select_regions` adds to each record. Raises UsageError for an empty folder, or a class that no file has."""
     if settings.masks:
-        from imaging_io.masks import MASK_EXTENSIONS
+        from imaging_io.annotations.masks import MASK_EXTENSIONS
 
         list_sidecars(settings.masks, MASK_EXTENSIONS)
     if not settings.annotations:
@@ -51,7 +51,7 @@ def survey_regions(settings: RegionSettings) -> dict[str, Feature]:
 
 def _drawn_classes(settings: RegionSettings, folder: str) -> set[str]:
     """All of them with --roi=label; otherwise just enough to check --roi_classes."""
-    from imaging_io.annotations import ANNOTATION_EXTENSIONS, read_classes
+    from imaging_io.annotations.outlines import ANNOTATION_EXTENSIONS, read_classes
 
     drawn = set[str]()
     for number, file in enumerate(list_sidecars(folder, ANNOTATION_EXTENSIONS)):
@@ -101,7 +101,7 @@ def _annotated_areas(
 ) -> tuple[dict[str, Any], list[FileInfo]]:
     import shapely
 
-    from imaging_io.annotations import ANNOTATION_EXTENSIONS, read_annotations
+    from imaging_io.annotations.outlines import ANNOTATION_EXTENSIONS, read_annotations
 
     file = find_sidecar(folder, slide_id, ANNOTATION_EXTENSIONS)
     if file is None:
@@ -129,7 +129,7 @@ def user_mask(settings: RegionSettings, slide_id: str, size: tuple[int, int]) ->
     """The user's tissue mask, which covers all of level 0 at a scale of its own. None without --masks."""
     if not settings.masks:
         return None
-    from imaging_io.masks import MASK_EXTENSIONS, read_mask
+    from imaging_io.annotations.masks import MASK_EXTENSIONS, read_mask
 
     file = find_sidecar(settings.masks, slide_id, MASK_EXTENSIONS)
     if file is None:

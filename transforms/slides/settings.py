@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from imaging_io.errors import UsageError
-from transforms.job_settings import ScanSettings
-from transforms.label_settings import LabelSettings, SplitSettings
-from transforms.settings import setting
+from transforms.cohort.settings import LabelSettings, SplitSettings
+from transforms.core.job_settings import ScanSettings
+from transforms.core.settings import setting
 from transforms.slides.region_settings import RegionSettings
 from transforms.slides.stain_settings import StainSettings
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from imaging_io import storage
 from imaging_io.errors import SourceError, UsageError, blame_source
-from transforms.batch import Batch
+from transforms.core.batch import Batch
 from transforms.kernels.glass import WHITE, Colour
 from transforms.kernels.normalizer import Appearance, Normalizer, Recipe, check_he, fit_normalizer, fit_target
 from transforms.kernels.stain_fit import TARGETS

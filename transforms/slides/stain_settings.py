@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from transforms.settings import Settings, setting
+from transforms.core.settings import Settings, setting
 
 NOT_HE = "not_he"  # the feature that marks records under --not_he=keep
 

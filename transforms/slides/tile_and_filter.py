@@ -7,8 +7,10 @@ from dataclasses import replace
 import apache_beam as beam
 
 from imaging_io import storage
-from transforms.batch import Batch, Unit
-from transforms.run import Run
+from transforms.cohort.thin import Thin
+from transforms.core.batch import Batch, Unit
+from transforms.core.dispatch import DecodeUnits, DispatchUnits
+from transforms.core.run import Run
 from transforms.slides.content import checked, for_later_unit, stamped
 from transforms.slides.decode import decode_samples
 from transforms.slides.plan import SlidePlan
@@ -16,8 +18,6 @@ from transforms.slides.planner import plan_slide
 from transforms.slides.read import SlideSource
 from transforms.slides.settings import SlideSettings
 from transforms.slides.stain import check_stain_target
-from transforms.thin import Thin
-from transforms.units import DecodeUnits, DispatchUnits
 
 
 class TileAndFilter(beam.PTransform):

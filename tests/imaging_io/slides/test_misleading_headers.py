@@ -10,8 +10,8 @@ from PIL import ExifTags, Image, ImageOps
 from pydicom import encaps
 
 from imaging_io import storage
+from imaging_io.annotations.masks import read_mask
 from imaging_io.errors import SourceError
-from imaging_io.masks import read_mask
 from imaging_io.slides import open_slide
 from tests import slide_files as files
 from tests.slide_files import dataset, dicom_level, picture, psnr, reduced, whole

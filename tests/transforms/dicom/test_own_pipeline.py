@@ -4,8 +4,9 @@ import numpy as np
 from imaging_io import open_dataset
 from pipelines.local_runner import LocalRunner
 from tests.dicom_files import noise, write_series
-from transforms import DicomSettings, HounsfieldRescale, MapSamples, ReadDicom, Resize, Window, WriteTFRecord, step
-from transforms.batch import BATCH_BYTES
+from transforms import DicomSettings, HounsfieldRescale, MapSamples, ReadDicom, Resize, Window, WriteTFRecord
+from transforms.core import step
+from transforms.core.batch import BATCH_BYTES
 
 
 def test_a_pipeline_of_ones_own_keeps_batches_small_and_never_shuffles_pixels(tmp_path, monkeypatch):

@@ -1,11 +1,11 @@
 import pytest
 
+from imaging_io.dataset.manifest import Feature
 from imaging_io.errors import UsageError
-from imaging_io.manifest import Feature
 from tests.label_tables import CohortFlags, labels_of, settle, splits_of
-from transforms.cohort import Subject, seat_subjects
-from transforms.slides.cohort import SlideName, settle_slides
-from transforms.splits import Placement, with_aliases
+from transforms.cohort.seating import Subject, seat_subjects
+from transforms.cohort.splits import Placement, with_aliases
+from transforms.slides.settle import SlideName, settle_slides
 
 HALVES = "train=0.5,test=0.5"
 TUPAC = {"label_key": "row_number", "label_columns": "tumor_score,molecular_score"}

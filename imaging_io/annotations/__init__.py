@@ -1,0 +1,1 @@
+"""What people drew on their scans: outlines and masks."""

@@ -1,0 +1,74 @@
+"""Finds patients whose records have the same pixels: one scan that was anonymised twice, or is in two collections."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from imaging_io.dataset.encodings import AXES, decode_image
+from imaging_io.dataset.index import read_index_file, stored_images
+from imaging_io.dataset.manifest import INDEX_COLUMNS, Manifest
+
+# In a scan, noise makes most neighbouring pixels differ. In air or glass, only those at the rim of the field do.
+_LEAST_DETAIL = 0.05
+
+
+def pixel_keys(rows: pa.Table) -> np.ndarray:
+    """A number for each index row, which is the same for the same stored image."""
+    return rows["crc32c"].to_numpy() | rows["length"].to_numpy() << 32
+
+
+def find_copies(folder: str, manifest: Manifest, apart: Sequence[str]) -> list[set[str]]:
+    """Sets of groups that share an image which is not blank, among records that differ in the columns `apart`."""
+    suspects = _suspects(folder, manifest, apart)
+    if not len(suspects):
+        return []
+    groups, rows_with = suspects["group"].to_pylist(), defaultdict[int, dict[str, int]](dict)
+    for row, key in enumerate(pixel_keys(suspects).tolist()):
+        rows_with[key].setdefault(groups[row], row)
+    sets = {group: {group} for group in groups}
+    for row_of in rows_with.values():
+        if row_of.keys() <= sets[next(iter(row_of))]:
+            continue
+        for rows in _alike(folder, manifest, suspects, list(row_of.values())):
+            joined = set[str]().union(*(sets[groups[row]] for row in rows))
+            sets |= dict.fromkeys(joined, joined)
+    return list({min(joined): joined for joined in sets.values() if len(joined) > 1}.values())
+
+
+def _suspects(folder: str, manifest: Manifest, apart: Sequence[str]) -> pa.Table:
+    """The index rows whose checksum occurs on two sides."""
+    keys, sides, numbers = [np.empty(0, np.int64)], [np.empty(0, np.int32)], dict[tuple[object, ...], int]()
+    for name in manifest.index:
+        rows = read_index_file(folder, manifest, name, [*apart, "crc32c", "length"])
+        values = zip(*(rows[column].to_pylist() for column in apart), strict=True)
+        sides.append(np.array([numbers.setdefault(side, len(numbers)) for side in values], np.int32))
+        keys.append(pixel_keys(rows))
+    order = np.concatenate(keys).argsort()
+    key, side = np.concatenate(keys)[order], np.concatenate(sides)[order]
+    shared = np.unique(key[1:][(key[1:] == key[:-1]) & (side[1:] != side[:-1])])
+    if not len(shared):
+        return pa.table({})
+    tables = (read_index_file(folder, manifest, name, ["group", *AXES, *INDEX_COLUMNS]) for name in manifest.index)
+    return pa.concat_tables(rows.filter(np.isin(pixel_keys(rows), shared)) for rows in tables).combine_chunks()
+
+
+def _alike(folder: str, manifest: Manifest, suspects: pa.Table, rows: list[int]) -> list[list[int]]:
+    """Those of these rows that have the very same bytes, since a million checksums hold some that agree by chance."""
+    image = manifest.features["image"]
+    stored = (next(stored_images(folder, suspects.slice(row, 1), image)) for row in rows)
+    first, shape = next(stored)
+    if _is_blank(decode_image(first, image.encoding, image.layout, image.type, shape)):
+        return []
+    by_bytes = defaultdict(list)
+    for row, data in zip(rows, itertools.chain([first], (data for data, _ in stored)), strict=True):
+        by_bytes[bytes(data)].append(row)
+    return [same for same in by_bytes.values() if len(same) > 1]
+
+
+def _is_blank(image: np.ndarray) -> bool:
+    planes = image if image.ndim == 4 else image[None]
+    changes = ((plane[:, 1:] != plane[:, :-1]).any(axis=-1) for plane in planes)
+    return all(changed.sum() <= _LEAST_DETAIL * changed.size for changed in changes)

@@ -1,0 +1,109 @@
+"""What the framework loaders share: which records a process takes, in what order, and features as plain arrays."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from imaging_io.dataset.manifest import Feature
+from imaging_io.errors import UsageError
+
+if TYPE_CHECKING:
+    from imaging_io.dataset.opening import Dataset
+
+_ABSENT = {"int64": -1, "float": np.nan, "bytes": ""}
+_DTYPES: dict[str, Any] = {"int64": np.int64, "float": np.float32, "bytes": object}
+
+
+class Feed:
+    """The records of a split that one process trains on.
+
+    label:            yield (image, label) pairs, of the records that have this label, rather than dicts.
+    shuffle:          a new order at each pass, drawn from all shards. By default on for the train split only.
+    seed:             of that order. Give every rank the same.
+    rank, world_size: this process's share. No two ranks see the same record.
+    even:             leave out fewer than `world_size` records, so that every rank takes as many steps.
+                      By default on for a train split alone: evaluation must see every record.
+    """
+
+    def __init__(
+        self,
+        dataset: "Dataset",
+        split: str | None,
+        *,
+        label: str | None = None,
+        shuffle: bool | None = None,
+        seed: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        even: bool | None = None,
+    ) -> None:
+        if not 0 <= rank < world_size:
+            raise UsageError(f"rank must be at least 0 and below world_size={world_size}, not {rank}.")
+        if "image" not in dataset.features:
+            raise UsageError(f"{dataset.folder} holds no records. sources.csv says why.")
+        self.features = {name: feature for name, feature in dataset.features.items() if name != "image"}
+        # Judged before the split is taken, so that every split's records have the same keys.
+        self._sometimes_absent = [name for name in self.features if dataset.index[name].null_count]
+        self.dataset, self.label = dataset.split(split), label
+        if label is not None:
+            if label not in self.features:
+                raise UsageError(f"{dataset.folder} has no feature {label!r}. It has: {', '.join(self.features)}.")
+            self.dataset = self.dataset.filter(pc.field(label).is_valid())
+            self.features, self._sometimes_absent = {label: self.features[label]}, []
+        for_training = [name.startswith("train") for name in self.dataset.counts]
+        self._shuffle = any(for_training) if shuffle is None else shuffle
+        if even is None:
+            even = all(for_training)  # a rank with a step more than the others waits for their gradients for ever
+            if even and 0 < len(self.dataset) < world_size:
+                raise UsageError(
+                    f"{dataset.folder} has {len(self.dataset)} record(s) to train on, too few for {world_size} ranks "
+                    "to take a step each. Use fewer ranks, or pass even=False."
+                )
+        self._seed, self._rank, self._world_size = seed, rank, world_size
+        self._total = len(self.dataset) - (len(self.dataset) % world_size if even else 0)
+
+    def __len__(self) -> int:
+        return len(range(self._rank, self._total, self._world_size))
+
+    def positions(self, epoch: int, worker: int = 0, workers: int = 1, repeat: int = 0) -> np.ndarray:
+        """One worker's records. The epoch deals them out; `repeat` only reorders them, so it need not agree."""
+        if not self._shuffle:
+            return np.arange(self._rank, self._total, self._world_size)[worker::workers]
+        order = np.random.default_rng([self._seed, epoch]).permutation(len(self.dataset))
+        share = order[self._rank : self._total : self._world_size][worker::workers]
+        return np.random.default_rng([self._seed, epoch, repeat + 1]).permutation(share)
+
+    def columns(self, rows: pa.Table) -> dict[str, Any]:
+        """For each feature, an array with an item for each row; a list of arrays where their lengths vary."""
+        columns = {name: _column(rows[name].combine_chunks(), feature) for name, feature in self.features.items()}
+        for name in self._sometimes_absent:
+            columns.setdefault(f"has_{name}", rows[name].is_valid().to_numpy())
+        return columns
+
+
+def tensor_type(feature: Feature) -> str:
+    """A text label with class names becomes the position of its class."""
+    return "int64" if feature.classes and feature.type == "bytes" else feature.type
+
+
+def _column(values: pa.Array, feature: Feature) -> Any:
+    if not feature.shape:
+        return _filled(values, feature)
+    items = _filled(values.flatten(), feature)
+    ends = np.cumsum(values.value_lengths().fill_null(0).to_numpy())
+    lists = np.split(items, ends)[:-1]
+    if None in feature.shape:
+        return lists
+    shape: Any = feature.shape
+    dense = np.full((len(values), *shape), _ABSENT[tensor_type(feature)], items.dtype)
+    dense[values.is_valid().to_numpy(zero_copy_only=False)] = items.reshape(-1, *shape)
+    return dense
+
+
+def _filled(values: pa.Array, feature: Feature) -> np.ndarray:
+    kind = tensor_type(feature)
+    if kind != feature.type:
+        values = pc.index_in(values, pa.array(feature.classes, values.type))
+    return values.fill_null(_ABSENT[kind]).to_numpy(zero_copy_only=False).astype(_DTYPES[kind])

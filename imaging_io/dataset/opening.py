@@ -1,0 +1,177 @@
+"""A finished dataset, as a sequence of records."""
+
+import itertools
+import operator
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from imaging_io import storage
+from imaging_io.dataset.encodings import PICTURE_ENCODINGS, decode_arrays, decode_image, planar
+from imaging_io.dataset.index import fetch_runs, read_index, stored_images
+from imaging_io.dataset.manifest import Feature, Manifest, finished_manifest
+from imaging_io.dataset.shards import measure_shard
+from imaging_io.errors import UsageError
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+    import torch
+
+_BLOCK_ROWS = 1024  # index rows turned into Python values at a time
+_PROBLEMS_SHOWN = 10
+
+
+def open_dataset(path: str | os.PathLike[str], *, accept_failed: bool = False) -> "Dataset":
+    """Opens the dataset in a local folder, or on any Beam filesystem.
+
+    A dataset whose run had more failed sources than --max_failed allowed opens only with `accept_failed`.
+    """
+    folder = storage.absolute(os.fspath(path))
+    manifest = finished_manifest(folder)
+    if manifest.too_many_failed and not accept_failed:
+        raise UsageError(
+            f"{folder} lacks {manifest.sources['failed']} failed source(s), more than its run allowed. "
+            "Mend what sources.csv names and run again with --mode=append, or pass accept_failed=True to use the rest."
+        )
+    return Dataset(folder, manifest)
+
+
+class Dataset:
+    """All of a dataset's records, or a selection of them.
+
+    A record is a dict of its features, with `image` decoded to an array in the dataset's layout, lists as arrays,
+    and None for an absent feature.
+    """
+
+    def __init__(self, folder: str, manifest: Manifest, selection: pa.Table | None = None) -> None:
+        self.folder, self.manifest, self._selection = folder, manifest, selection
+
+    @property
+    def features(self) -> Mapping[str, Feature]:
+        return self.manifest.features
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """Records by split."""
+        if self._selection is None:
+            return {name: self.manifest.records(name) for name in self.manifest.splits}
+        return {row["values"]: row["counts"] for row in pc.value_counts(self.index["split"]).to_pylist()}
+
+    @cached_property
+    def index(self) -> pa.Table:
+        """A row per record, with all but its pixels. Row n describes `dataset[n]`."""
+        return read_index(self.folder, self.manifest) if self._selection is None else self._selection
+
+    def __len__(self) -> int:
+        return self.manifest.records() if self._selection is None else len(self._selection)
+
+    def __repr__(self) -> str:
+        return f"Dataset({self.folder!r}, counts={self.counts}, features={list(self.features)})"
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return self._records(np.arange(len(self)))
+
+    def __getitem__(self, position: int | slice) -> Any:
+        """The record at a position, or the selection that a slice names."""
+        if isinstance(position, slice):
+            return Dataset(self.folder, self.manifest, self.index.take(np.arange(*position.indices(len(self)))))
+        if isinstance(position, str):
+            raise TypeError(f"A dataset is indexed by position. For a split, call .split({position!r}).")
+        if not -len(self) <= operator.index(position) < len(self):
+            raise IndexError(f"There is no record {position} among {len(self)}.")
+        return next(self._records(np.array([position % len(self)])))
+
+    def shuffled(self, seed: int = 0) -> "Dataset":
+        """The same records in a random order."""
+        order = np.random.default_rng(seed).permutation(len(self))
+        return Dataset(self.folder, self.manifest, self.index.take(order))
+
+    def filter(self, condition: pc.Expression) -> "Dataset":
+        """The records that meet a condition on the index, such as `pyarrow.compute.field("fold") != 0`."""
+        return Dataset(self.folder, self.manifest, self.index.filter(condition).combine_chunks())
+
+    def split(self, name: str | None) -> "Dataset":
+        """The records of one split, or of all for None."""
+        if name is None:
+            return self
+        if name not in self.manifest.splits:
+            raise UsageError(f"{self.folder} has no split {name!r}. It has: {', '.join(self.manifest.splits)}.")
+        return self.filter(pc.field("split") == name)
+
+    def slide(self, slide_id: str) -> "Dataset":
+        return self._having("slide_id", slide_id)
+
+    def series(self, series_uid: str) -> "Dataset":
+        """The records of one DICOM series, stack by stack, with slices in order."""
+        rows = self._having("series_uid", series_uid).index
+        order = [(name, "ascending") for name in ("series_uid", "stack", "slice_index") if name in self.features]
+        return Dataset(self.folder, self.manifest, rows.sort_by(order))
+
+    def to_tensorflow(self, split: str | None = None, **options: Any) -> "tf.data.Dataset":
+        """Decoded records with channels last, not yet batched. `loaders.feed.Feed` lists the options."""
+        from imaging_io.dataset.loaders.feed import Feed
+        from imaging_io.dataset.loaders.tensorflow import tensorflow_dataset
+
+        return tensorflow_dataset(Feed(self, split, **options))
+
+    def to_torch(self, split: str | None = None, **options: Any) -> "torch.utils.data.IterableDataset":
+        """Decoded records with channels first, for a DataLoader. `loaders.feed.Feed` lists the options."""
+        from imaging_io.dataset.loaders.feed import Feed
+        from imaging_io.dataset.loaders.torch import TorchDataset, process_rank
+
+        return TorchDataset(Feed(self, split, **(process_rank() | options)))
+
+    def verify(self) -> None:
+        """Reads every shard of the dataset. Raises UsageError, naming them, where counts or checksums are wrong."""
+        indexed = Counter(read_index(self.folder, self.manifest)["shard"].to_pylist())
+        problems = []
+        for shard in itertools.chain(*self.manifest.splits.values()):
+            path = storage.join(self.folder, shard.path)
+            if storage.stat(path) is None:
+                problems.append(f"{shard.path} is missing")
+            elif measure_shard(path) != (shard.bytes, shard.checksum):
+                problems.append(f"{shard.path} has the wrong size or checksum")
+            elif indexed[shard.path] != shard.records:
+                problems.append(f"{shard.path} has {shard.records} records, but {indexed[shard.path]} in the index")
+        if problems:
+            raise UsageError(
+                f"{self.folder} has {len(problems)} damaged shard(s): {'; '.join(problems[:_PROBLEMS_SHOWN])}. "
+                "Copy the dataset again, or rebuild it."
+            )
+
+    def blocks(self, positions: np.ndarray) -> Iterator[pa.Table]:
+        """The index rows at these positions, a block at a time."""
+        return (self.index.take(positions[at : at + _BLOCK_ROWS]) for at in range(0, len(positions), _BLOCK_ROWS))
+
+    def images(self, rows: pa.Table, layout: str | None) -> Iterator[np.ndarray]:
+        """The decoded images of these index rows. Raw ones may share a few megabytes with their neighbours."""
+        image = self.features["image"]
+        form = image.encoding, image.layout, image.type
+        if image.encoding in PICTURE_ENCODINGS or None in image.shape:
+            images = (decode_image(data, *form, shape) for data, shape in stored_images(self.folder, rows, image))
+        else:
+            runs, shape = fetch_runs(self.folder, rows), cast(tuple[int, ...], image.shape)
+            images = (one for run in runs for one in decode_arrays(run.block.data, *form, shape))
+        return map(planar, images) if layout == "chw" else images
+
+    def _records(self, positions: np.ndarray) -> Iterator[dict[str, Any]]:
+        names = [name for name in self.features if name != "image"]
+        lists = [name for name in names if self.features[name].shape]
+        is_raw = "image" in self.features and self.features["image"].encoding not in PICTURE_ENCODINGS
+        for rows in self.blocks(positions):
+            images = self.images(rows, self.features["image"].layout)
+            for image, record in zip(images, rows.select(names).to_pylist(), strict=True):
+                arrays = {name: np.array(record[name]) for name in lists if record[name] is not None}
+                # A record that the caller keeps must not keep its neighbours' pixels too.
+                yield {"image": image.copy("K") if is_raw else image, **record, **arrays}
+
+    def _having(self, name: str, value: str) -> "Dataset":
+        if name in self.features and len(found := self.filter(pc.field(name) == value)):
+            return found
+        raise UsageError(f"No record of {self.folder} has the {name} {value!r}. sources.csv lists what went into it.")

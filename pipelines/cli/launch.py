@@ -1,0 +1,131 @@
+"""What every command does: parse flags, pick the runner, and turn each kind of failure into a message and a status."""
+
+import atexit
+import errno
+import gc
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+from imaging_io import storage
+from imaging_io.errors import UsageError, is_environment_fault, is_out_of_memory
+from imaging_io.guard import SHORT_OF_MEMORY
+from pipelines.cli.flags import parse_flags
+from pipelines.cli.streams import flush_output, tolerating_closed_output
+from transforms.core.job_settings import JobSettings
+
+if TYPE_CHECKING:
+    import apache_beam as beam
+    from apache_beam.options.pipeline_options import PipelineOptions
+
+S = TypeVar("S", bound=JobSettings)
+
+EXIT_OK, EXIT_ERROR, EXIT_USAGE, EXIT_SOURCES_FAILED = 0, 1, 2, 3
+_LOCAL_RUNNERS = ("", "direct", "directrunner")
+
+
+@tolerating_closed_output()
+def run_command(
+    name: str,
+    description: str,
+    settings_class: type[S],
+    job: Callable[[S, "PipelineOptions"], int],
+    argv: Sequence[str] | None = None,
+) -> int:
+    """The body of `python -m pipelines.NAME`. Returns the exit status; a user's mistake gets no traceback."""
+    is_command = argv is None and not _is_in_ipython()
+    if is_command:
+        _own_the_process()
+    try:
+        settings, options = parse_flags(settings_class, argv, f"python -m pipelines.{name}", description)
+        if is_command:
+            gc.freeze()
+            gc.set_threshold(500_000)  # more imports follow, and the launcher makes few cycles
+            gc.enable()
+        return job(settings, options)
+    except UsageError as error:
+        return _report(str(error), EXIT_USAGE)
+    except KeyboardInterrupt as stop:
+        return _report("Stopped. Run the same command to resume.", 128 + (stop.args[0] if stop.args else signal.SIGINT))
+    except Exception as error:
+        if not (is_environment_fault(error) or isinstance(error, OSError)):
+            raise
+        is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        cause = f"The disk is full ({error}). Free some space" if is_full else str(error).rstrip(".") or repr(error)
+        cause = SHORT_OF_MEMORY.rstrip(".") if is_out_of_memory(error) else cause
+        return _report(f"{cause}. The same command resumes the job.", EXIT_ERROR)
+
+
+def leave(status: int) -> NoReturn:
+    """Ends a command's process. Python's own exit would spend 0.2 s on freeing Beam's modules first."""
+    if _is_in_ipython():  # under `%run -m`, the process is the user's notebook
+        sys.exit(status)
+    atexit._run_exitfuncs()
+    flush_output()
+    os._exit(status)
+
+
+def new_pipeline(settings: JobSettings, options: "PipelineOptions") -> "beam.Pipeline":
+    """An empty pipeline on the runner that the options name, or on this machine."""
+    import apache_beam as beam
+    from apache_beam.options.pipeline_options import DirectOptions, StandardOptions
+
+    from pipelines.local_runner import LocalRunner
+    from transforms.core.step import storage_options
+
+    name = options.view_as(StandardOptions).runner or ""
+    if name.lower() in _LOCAL_RUNNERS or getattr(settings, "plan_only", False):
+        workers = options.view_as(DirectOptions).direct_num_workers  # 1 unless given
+        runner = LocalRunner(settings.workers or (None if workers == 1 else workers))
+    else:
+        from pipelines.runners import cluster as runners
+
+        runner = runners.prepare(options, settings.paths())
+    pipeline = beam.Pipeline(runner, options)
+    storage.configure(storage_options(pipeline.options))
+    return pipeline
+
+
+def start_workers(pipeline: "beam.Pipeline", warm_up: Callable[[], object]) -> None:
+    """Lets a local worker load what the job's last step needs while the launcher is still busy with the graph."""
+    from pipelines.local_runner import LocalRunner
+
+    if isinstance(pipeline.runner, LocalRunner):
+        pipeline.runner.start(warm_up)
+
+
+def run_pipeline(pipeline: "beam.Pipeline", output: str) -> bool:
+    """Runs it and waits. False where it was only submitted, or written as a template."""
+    from pipelines.local_runner import LocalRunner
+
+    if isinstance(pipeline.runner, LocalRunner):  # raises a worker's error as it is
+        pipeline.run()
+        return True
+    from pipelines.runners import cluster as runners
+
+    return runners.submit(pipeline, output)
+
+
+def _is_in_ipython() -> bool:
+    return "IPython" in sys.modules and sys.modules["IPython"].get_ipython() is not None
+
+
+def _own_the_process() -> None:
+    """Set-up that only a command may do, and a caller in Python would not expect."""
+    signal.signal(signal.SIGTERM, _interrupt)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Workers reuse their heap, so huge pages spare few faults, and on a virtual machine they are slow to come by.
+    os.environ.setdefault("NUMPY_MADVISE_HUGEPAGE", "0")
+    gc.disable()  # Beam's import makes no garbage, but sets off many collections
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+
+
+def _interrupt(number: int, _: Any) -> None:
+    raise KeyboardInterrupt(number)
+
+
+def _report(message: str, status: int) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    return status

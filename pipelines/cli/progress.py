@@ -1,0 +1,71 @@
+"""The progress bar of a local job. Beam has no callback for this, so it polls the receipts."""
+
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import apache_beam as beam
+from tqdm import tqdm
+
+from imaging_io import storage
+from imaging_io.errors import StorageError
+from pipelines.local_runner import LocalRunner
+from transforms.core.dispatch import Plan
+from transforms.core.receipts import receipt_folder
+from transforms.core.run import Run
+
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {n:,}/{total:,} records, {rate_noinv_fmt}, {remaining} left"
+
+
+class _Bar(tqdm):
+    """Drawn by one thread, so it needs neither the lock between processes nor the monitor that tqdm would set up."""
+
+    monitor_interval = 0
+
+
+_Bar.set_lock(threading.RLock())
+
+
+@contextmanager
+def show_progress(pipeline: beam.Pipeline, run: Run) -> Iterator[None]:
+    if not isinstance(pipeline.runner, LocalRunner) or run.settings.plan_only:
+        yield
+        return
+    storage.delete([Plan.path(run)])  # an earlier attempt's
+    stop = threading.Event()
+    watcher = threading.Thread(target=_watch, args=(run, stop), daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        watcher.join(5)
+
+
+def _watch(run: Run, stop: threading.Event) -> None:
+    # The job itself reports a storage fault; the bar just ends.
+    with suppress(OSError, StorageError):
+        with _Bar(bar_format="Planning, {elapsed}", leave=False, miniters=0, disable=None) as bar:
+            while (plan := Plan.read(run)) is None:
+                if stop.wait(2 if storage.is_remote(run.folder) else 0.1):
+                    break
+                bar.update(0)
+        if (plan := plan or Plan.read(run)) and plan.records:
+            _follow(run, plan, stop)
+
+
+def _follow(run: Run, plan: Plan, stop: threading.Event) -> None:
+    def records_done() -> int:
+        return min(plan.records, plan.records * sum(1 for _ in storage.walk(receipt_folder(run))) // plan.units)
+
+    redraw = 0.2 if sys.stderr.isatty() else 30  # a log file gets few lines
+    style = {"desc": "Writing", "bar_format": _BAR, "unit": "", "smoothing": 0, "mininterval": redraw}
+    with _Bar(total=plan.records, initial=records_done(), **style) as bar:
+        pause, stopped = 0.2, False
+        while not stopped:
+            stopped = stop.wait(pause)
+            started = time.monotonic()
+            bar.update(records_done() - bar.n)
+            pause = max(0.2, 100 * (time.monotonic() - started))  # listing takes at most 1% of a core

@@ -1,0 +1,1 @@
+"""Where a job runs: local worker processes, Spark and Dataflow."""

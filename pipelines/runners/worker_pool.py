@@ -1,0 +1,104 @@
+"""Local worker processes that run Beam bundles, reached over pipes."""
+
+import functools
+import logging
+import queue
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from imaging_io.errors import SourceError
+from imaging_io.guard import Trail
+from pipelines.runners import worker
+from pipelines.runners.inquest import Death, Inquest
+from pipelines.runners.nursery import Nursery
+
+
+class WorkerPool:
+    """Gives each bundle to the next idle process. A dead one is replaced, but the first error ends them all."""
+
+    def __init__(self, workers: int, warm_up: Callable[[], object] | None = None) -> None:
+        self._nursery = Nursery(functools.partial(worker.serve, warm_up))
+        self._pipes = [self._nursery.start(number) for number in range(workers)]
+        # The lowest number goes first, so one process runs all the small stages and loads what they need just once.
+        self._idle: queue.PriorityQueue[int] = queue.PriorityQueue()
+        for number in range(workers):
+            self._idle.put(number)
+        self._next_in_line = threading.Lock()
+        self._verdicts: dict[str, SourceError] = {}  # on the files and units that kill workers
+        self._failure: BaseException | None = None
+
+    def run(self, descriptor: Any, request: Any, elements: list[Any], state: Any) -> tuple[Any, list[Any]]:
+        """Runs one bundle, answering its requests for side inputs and state. Returns its response and output."""
+        inquest = Inquest()
+        try:
+            while True:
+                with self._worker(alone=inquest.needs_all_memory) as number:
+                    bundle = (descriptor, request, elements, self._verdicts.copy(), inquest.has_begun)
+                    result = self._attempt(number, bundle, state)
+                if not isinstance(result, Death):
+                    return result
+                for culprit, verdict in inquest.hear(result).items():
+                    logging.getLogger(__name__).warning("Gave up on %s: %s", culprit, verdict)
+                    self._verdicts[culprit] = verdict
+        except Exception as error:
+            self._failure = self._failure or error
+        self.kill()
+        raise self._failure
+
+    def stop(self) -> None:
+        """Lets idle workers tear down their DoFns and leave."""
+        self._retire(range(len(self._pipes)))
+
+    def kill(self) -> None:
+        self._nursery.close()
+
+    @contextmanager
+    def _worker(self, alone: bool) -> Iterator[int]:
+        """An idle worker's number. To be alone, it waits for all the others and has them give up their memory."""
+        with self._next_in_line:
+            numbers = [self._idle.get() for _ in range(len(self._pipes) if alone else 1)]
+        try:
+            if alone:
+                self._retire(numbers)
+                for number in numbers:
+                    self._replace(number)
+            yield numbers[0]
+        finally:
+            for number in numbers:
+                self._idle.put(number)
+
+    def _attempt(self, number: int, bundle: tuple[Any, ...], state: Any) -> tuple[Any, list[Any]] | Death:
+        pipe, changed_state, kind = self._pipes[number], False, ""
+        trail: Trail = ()
+        with suppress(EOFError, OSError):
+            pipe.send(bundle)
+            while (kind := (message := pipe.recv())[0]) in ("state", "trail"):
+                if kind == "trail":
+                    trail = message[1]
+                    continue
+                answer = getattr(state, message[1])(*message[2])
+                changed_state |= message[1] != "get_raw"
+                pipe.send(answer if message[1] == "get_raw" else None)
+        if kind == "done":
+            return message[1:]
+        if kind == "error":
+            raise message[1]
+        exit_code = self._nursery.wait(number)
+        self._replace(number)
+        death = Death(None if kind == "out_of_memory" else exit_code, trail)
+        if changed_state:  # Beam's store cannot roll back, so a second attempt would count elements twice
+            raise death.job_error()
+        return death
+
+    def _retire(self, numbers: Sequence[int]) -> None:
+        for number in numbers:
+            with suppress(OSError):
+                self._pipes[number].send(None)
+        for number in numbers:
+            self._nursery.wait(number)
+
+    def _replace(self, number: int) -> None:
+        self._pipes[number].close()
+        self._pipes[number] = self._nursery.start(number)

@@ -1,0 +1,1 @@
+"""Who is who: labels, ids, splits and thinning."""

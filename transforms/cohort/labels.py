@@ -1,0 +1,95 @@
+"""The label table as a side input."""
+
+import pickle
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import apache_beam as beam
+
+from imaging_io import storage
+from imaging_io.dataset.manifest import Manifest
+from imaging_io.errors import UsageError
+from imaging_io.tables.labels import LabelSpec, LabelTable, resolve_names
+from transforms.cohort.settings import LabelSettings, SplitSettings
+from transforms.core.step import Step, storage_options
+
+# A side input may be fetched anew for every bundle, so a table from a larger file is read by each process instead.
+_CARRIED_BYTES = 2**20
+
+_lock = threading.Lock()
+_held: dict["Labels", LabelTable] = {}
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The one element of ReadLabels."""
+
+    spec: LabelSpec | None = None
+    version: storage.FileInfo | None = None
+    carried: bytes | None = field(default=None, repr=False)
+
+    def table(self) -> LabelTable | None:
+        """Built once in each process. None for a job with no table."""
+        if self.spec is None:
+            return None
+        with _lock:
+            if self not in _held:
+                _held.clear()
+                _held[self] = pickle.loads(self.carried) if self.carried else self._read(self.spec)
+            return _held[self]
+
+    def _read(self, spec: LabelSpec) -> LabelTable:
+        table = LabelTable.read(spec)
+        if storage.stat(spec.path) != self.version:
+            raise UsageError(f"{spec.path} changed while the job ran. Run the same command again.")
+        return table
+
+
+def label_spec(settings: LabelSettings) -> LabelSpec | None:
+    if not settings.labels_csv:
+        return None
+    wanted, withheld = [], []
+    if isinstance(settings, SplitSettings):
+        wanted += [*(rule.column for rule in settings.keep_rules()), *filter(None, [settings.balance])]
+    if getattr(settings, "mode", None) == "append" and (standing := Manifest.read(getattr(settings, "output", ""))):
+        wanted += [name for name, feature in standing.features.items() if feature.label]
+        withheld += standing.facts.get("withheld_columns", [])
+    return LabelSpec(
+        storage.absolute(settings.labels_csv),
+        settings.label_key,
+        settings.stored_columns(),
+        settings.text_columns,
+        settings.na_values,
+        getattr(settings, "group_by", None),
+        getattr(settings, "stratify", None),
+        tuple(wanted),
+        tuple(withheld),
+    )
+
+
+def read_labels(spec: LabelSpec | None) -> Labels:
+    if spec is None:
+        return Labels()
+    version = storage.stat(spec.path)
+    if version and version.size > _CARRIED_BYTES:
+        resolve_names(spec)  # the header, at least, is checked at once
+        return Labels(spec, version)
+    return Labels(spec, version, pickle.dumps(LabelTable.read(spec)))
+
+
+class ReadLabels(beam.PTransform):
+    """Gives one Labels, with or without --labels_csv, for a reader to take as a side input."""
+
+    def __init__(self, settings: LabelSettings) -> None:
+        super().__init__()
+        self._settings = settings
+
+    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection[Labels]:
+        storage.configure(storage_options(begin.pipeline.options))
+        # Nothing is written yet, not even a refusal: the output is claimed only once the inputs have been checked.
+        return begin | beam.Impulse() | "Read" >> Step(None, _read, label_spec(self._settings))
+
+
+def _read(_: bytes, spec: LabelSpec | None) -> Iterator[Labels]:
+    yield read_labels(spec)

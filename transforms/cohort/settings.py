@@ -1,0 +1,140 @@
+"""The flags for labels, splits and thinning, which slides, DICOM and repack share."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from imaging_io.errors import UsageError
+from imaging_io.names import caseless, loose
+from transforms.core.settings import Settings, setting
+from transforms.core.split_names import TRAIN, UNLABELLED
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelSettings(Settings):
+    labels_csv: str | None = setting(None, help="the label table: CSV or TSV, in UTF-8", scope="remedy", path=True)
+    label_key: str | None = setting(
+        None,
+        help="the column that names the slide, the patient or a DICOM keyword's value; row_number pairs row n with "
+        "the slide whose name ends in n (default: the column that matches)",
+    )
+    label_columns: tuple[str, ...] = setting(
+        (),
+        help="columns to store (new=old renames), or the names for a table with no header "
+        "(default: all but key and patient columns)",
+    )
+    text_columns: tuple[str, ...] = setting((), help="label columns to store as text, though they hold numbers")
+    na_values: tuple[str, ...] = setting((), help="more spellings of a missing cell")
+    patient_regex: str | None = setting(
+        None, help="takes the patient from a slide's name: its first group, or the match (default: a TCGA barcode)"
+    )
+    unlabelled: Literal["fail", "skip", "keep"] = setting(
+        "fail", help="what becomes of a source with no row; keep puts it in a split named unlabelled", scope="remedy"
+    )
+
+    def stored_columns(self) -> tuple[tuple[str, str], ...]:
+        """--label_columns as (feature, column)."""
+        parts = (item.partition("=") for item in self.label_columns)
+        return tuple((new.strip(), (old if renamed else new).strip()) for new, renamed, old in parts)
+
+    def check(self) -> None:
+        super().check()
+        if not self.labels_csv:
+            for name in ("label_key", "label_columns", "text_columns"):
+                if getattr(self, name):
+                    raise UsageError(f"--{name} needs a label table. Add --labels_csv.")
+        if not all(map(all, self.stored_columns())):
+            raise UsageError(f"--label_columns takes names or new=old, not {','.join(self.label_columns)!r}.")
+        try:
+            re.compile(self.patient_regex or "")
+        except re.error as error:
+            raise UsageError(f"--patient_regex is not a regular expression: {error}.") from None
+
+
+class KeepRule(NamedTuple):
+    column: str
+    value: str
+    fraction: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitSettings(Settings):
+    splits: tuple[str, ...] = setting(
+        (),
+        help="shares of the groups, as in train=0.8,validation=0.1,test=0.1 "
+        "(default: the table's split column, else train=1)",
+    )
+    group_by: str | None = setting(
+        None,
+        help="what never straddles splits, besides a known patient: a column, or slide, study or series "
+        "(default: the patient, else the DICOM study)",
+    )
+    ignore_patients: bool = setting(
+        False, help="go by --group_by alone, for scans whose patient ids are all one placeholder"
+    )
+    stratify: str | None = setting(None, help="column whose classes each split and fold keeps in proportion")
+    folds: int | None = setting(
+        None, help="store a cross-validation fold from 0, grouped and stratified as splits are", minimum=2, maximum=1000
+    )
+    keep_fraction: tuple[str, ...] = setting(
+        (), help="thin classes in the train split, as in pe_present_on_image:0=0.05"
+    )
+    balance: str | None = setting(
+        None, help="thin the train split to equal numbers of records in this column's classes"
+    )
+
+    def shares(self) -> dict[str, float]:
+        """--splits by name; train=1 without it."""
+        shares: dict[str, float] = {}
+        for item in self.splits or (f"{TRAIN}=1",):
+            name, _, text = item.partition("=")
+            share = _fraction(text)
+            if not share:
+                raise UsageError(f"--splits takes name=share, with a share above 0 and up to 1, not {item!r}.")
+            if (name := split_name(name, "--splits")) in shares:
+                raise UsageError(f"--splits names {name} twice.")
+            shares[name] = share
+        total = math.fsum(shares.values())
+        if abs(total - 1) > 0.0101:  # lets 0.33 stand for a third
+            raise UsageError(f"The shares in --splits must add up to 1, not {total:g}.")
+        return {name: share / total for name, share in shares.items()}
+
+    def keep_rules(self) -> list[KeepRule]:
+        rules = []
+        for item in self.keep_fraction:
+            found = re.fullmatch(r"([^:]+):(.+)=([^=]+)", item)
+            if not found or (fraction := _fraction(found[3])) is None:
+                raise UsageError(f"--keep_fraction takes column:class=share, with a share from 0 to 1, not {item!r}.")
+            rules.append(KeepRule(found[1].strip(), found[2].strip(), fraction))
+        if len({(loose(rule.column), caseless(rule.value)) for rule in rules}) < len(rules):
+            raise UsageError("--keep_fraction names a class twice. Give each class one share.")
+        return rules
+
+    def check(self) -> None:
+        super().check()
+        shares = self.shares()
+        if (self.keep_rules() or self.balance) and TRAIN not in shares:
+            raise UsageError("--keep_fraction and --balance thin the split named train, but --splits has none.")
+        if self.ignore_patients and not self.group_by:
+            raise UsageError("--ignore_patients needs --group_by, to say what stays together instead.")
+
+
+def split_name(text: str, origin: str) -> str:
+    """A split's name in lower case, checked because it becomes a folder's name."""
+    name = text.strip().lower()
+    if name in ("index", UNLABELLED):
+        raise UsageError(f"{origin}: the name {name} is taken by another folder of the dataset. Rename that split.")
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,63}", name):
+        raise UsageError(
+            f"{origin}: {text[:70]!r} cannot name a split's folder. Use up to 64 letters, digits, _ and -, "
+            "and start with a letter or a digit."
+        )
+    return name
+
+
+def _fraction(text: str) -> float | None:
+    try:
+        return float(text) if 0 <= float(text) <= 1 else None
+    except ValueError:
+        return None

@@ -1,0 +1,181 @@
+"""From planned units to decoded batches: totals, the check of the disk, the reshuffle and resume."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.transforms.window import GlobalWindows
+
+from imaging_io import storage
+from imaging_io.errors import SourceError, UsageError
+from imaging_io.guard import working_on
+from transforms.core.batch import Batch, Unit
+from transforms.core.job_settings import DatasetSettings
+from transforms.core.receipts import has_receipt, receipt_folder
+from transforms.core.run import Run
+from transforms.core.split_names import UNLABELLED
+
+PROBLEMS_SHOWN = 20
+# Encoded bytes for each byte of pixels, as measured on H&E. Only for estimates.
+_ENCODED_SHARE = {"jpeg": 0.25, "png": 0.7, "raw": 1.0, "vector": 1.0}
+
+
+@dataclass
+class Plan:
+    """The totals of planning, left in the work folder for the progress bar and for --plan_only."""
+
+    units: int = 0
+    records: int = 0
+    bytes: float = 0
+    sources: dict[str, float] = field(default_factory=dict)  # by status
+    splits: dict[str, int] = field(default_factory=dict)  # expected records
+    problems: list[list[str]] = field(default_factory=list)  # status, source and detail of the first few
+
+    def __add__(self, other: "Plan") -> "Plan":
+        return Plan(
+            self.units + other.units,
+            self.records + other.records,
+            self.bytes + other.bytes,
+            _added(self.sources, other.sources),
+            _added(self.splits, other.splits),
+            worst_problems(self.problems + other.problems),
+        )
+
+    @staticmethod
+    def path(run: Run) -> str:
+        return run.work_path("plan.json")
+
+    @classmethod
+    def read(cls, run: Run) -> "Plan | None":
+        return cls(**json.loads(storage.read_bytes(cls.path(run)))) if storage.stat(cls.path(run)) else None
+
+
+class DispatchUnits(beam.PTransform):
+    """Spreads units over the workers, once all are planned and a local disk is known to have room for them.
+
+    With --plan_only no unit passes.
+    """
+
+    def __init__(self, settings: DatasetSettings) -> None:
+        super().__init__()
+        self._settings = settings
+
+    def expand(self, units: beam.PCollection[Unit]) -> beam.PCollection[Unit]:
+        run = Run.of(units.pipeline, self._settings)
+        totals = units | "Measure" >> beam.ParDo(_Measure(self._settings.encoding)).with_output_types(Any)
+        go_ahead = totals | "Check" >> run.gather(_check_plan)
+        return units | beam.Reshuffle() | "Gate" >> run.step(_gate, beam.pvalue.AsSingleton(go_ahead), yields=Unit)
+
+
+class DecodeUnits(beam.PTransform):
+    """Fills each unit's batch by `decode(batch, work)`. A SourceError from it stops all of that unit's sources.
+
+    A unit that an earlier attempt wrote is not decoded again, unless `replay` is off for a pass that only measures.
+    """
+
+    def __init__(self, settings: DatasetSettings, decode: Callable[[Batch, Any], Batch], replay: bool = True) -> None:
+        super().__init__()
+        self._settings, self._decode, self._replay = settings, decode, replay
+
+    def expand(self, units: beam.PCollection[Unit]) -> beam.PCollection[Batch]:
+        run = Run.of(units.pipeline, self._settings)
+        return units | "Decode" >> run.step(_decode_unit, self._decode, self._replay, yields=Batch)
+
+
+def worst_problems(problems: list[list[str]]) -> list[list[str]]:
+    return sorted(problems, key=lambda problem: (problem[0] != "failed", problem))[:PROBLEMS_SHOWN]
+
+
+def _added(one: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: one.get(name, 0) + other.get(name, 0) for name in sorted({*one, *other})}
+
+
+class _Measure(beam.DoFn):
+    """Gives each bundle's totals."""
+
+    def __init__(self, encoding: str) -> None:
+        self._encoded_share = _ENCODED_SHARE[encoding]
+
+    def start_bundle(self) -> None:
+        self._total = Plan()
+
+    def process(self, unit: Unit) -> None:
+        self._total += _plan_of(unit, self._encoded_share)
+
+    def finish_bundle(self) -> Iterator[Any]:
+        yield GlobalWindows.windowed_value(self._total)
+
+
+def _plan_of(unit: Unit, encoded_share: float) -> Plan:
+    sources: dict[str, float] = {}
+    for outcome in unit.batch.outcomes:
+        sources[outcome.status] = sources.get(outcome.status, 0) + 1 / outcome.units
+    problems = [[o.status, o.source, o.detail] for o in unit.batch.outcomes if o.status in ("failed", "empty")]
+    size = unit.encoded_bytes or unit.pixel_bytes * encoded_share
+    splits = {unit.batch.split: unit.records} if unit.batch.split else {}
+    return Plan(int(unit.work is not None), unit.records, size, sources, splits, problems)
+
+
+def _check_plan(run: Run, totals: Iterable[Plan]) -> Iterator[bool]:
+    plan = sum(totals, Plan())
+    storage.write_bytes(Plan.path(run), json.dumps(vars(plan)).encode())
+    if plan.units and not run.settings.plan_only:
+        _check_splits(run, plan)
+        _check_disk(run, plan)
+    yield not run.settings.plan_only
+
+
+def _gate(_: Run, unit: Unit, go_ahead: bool) -> Iterator[Unit]:
+    if go_ahead:
+        yield unit
+
+
+def _check_splits(run: Run, plan: Plan) -> None:
+    """Failed sources already raise the alarm and can be appended later, but empty ones would leave a gap unnoticed."""
+    if run.appending or getattr(run.settings, "limit", None) or plan.sources.get("failed"):
+        return
+    for split, records in plan.splits.items():
+        if not records and split != UNLABELLED:
+            example = f", such as {plan.problems[0][1]}" if plan.problems else ""
+            raise UsageError(
+                f"The split {split} would have no records: its sources are all empty or skipped{example}. "
+                "Leave those out with --exclude, or change --splits or --seed."
+            )
+
+
+def _check_disk(run: Run, plan: Plan) -> None:
+    if storage.is_remote(run.folder):
+        return
+    written = sum(1 for _ in storage.walk(receipt_folder(run)))
+    needed, free = plan.bytes * (1 - written / plan.units), shutil.disk_usage(run.folder).free
+    # Compressed sizes are a guess, so refuse only what cannot fit at half of it.
+    if needed * (0.5 if run.settings.encoding in ("jpeg", "png") else 1) > free:
+        raise UsageError(
+            f"The dataset needs about {needed / 1e6:,.0f} MB, but the disk of {run.folder} has {free / 1e6:,.0f} MB "
+            "free. Free some space, or use another --output."
+        )
+
+
+def _decode_unit(run: Run, unit: Unit, decode: Callable[[Batch, Any], Batch], replay: bool) -> Iterator[Batch]:
+    if unit.work is None:
+        yield unit.batch
+    elif replay and has_receipt(run, unit.batch.unit):
+        yield replace(unit.batch, replayed=True)
+    else:
+        try:
+            # The fused steps run while this waits at `yield`, so a worker that dies in one has this unit in hand.
+            with working_on_unit(unit.batch):
+                yield decode(unit.batch, unit.work)
+            return
+        except SourceError as error:
+            stopped = unit.batch.stopped(error)
+        yield stopped
+
+
+def working_on_unit(batch: Batch) -> AbstractContextManager[None]:
+    """Guards a unit as a whole. One of repack's has no source to fail, and must stop the job or lose records."""
+    return working_on(f"unit {batch.unit} of {batch.outcomes[0].source}") if batch.outcomes else nullcontext()

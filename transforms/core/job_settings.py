@@ -1,0 +1,63 @@
+"""The settings that every job, and every job that writes a dataset, has in common."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from imaging_io.errors import UsageError
+from transforms.core.settings import Settings, setting
+
+
+def split_paths(text: str) -> list[str]:
+    return text.split(",")  # spaces are part of a path
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobSettings(Settings):
+    input: tuple[str, ...] = setting(
+        help="files, folders (recursive), globs or a .txt list, local or on gs:// or s3://",
+        scope="run",
+        split=split_paths,
+        path=True,
+    )
+    output: str = setting(help="the folder to write", scope="run", path=True)
+    workers: int | None = setting(
+        None, help="local workers (default: the cores that this process may use)", scope="run", minimum=1, maximum=1024
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetSettings(JobSettings):
+    kind: ClassVar[str]
+
+    mode: Literal["error", "overwrite", "append", "ignore"] = setting(
+        "error", help="what to do with a finished dataset in --output; an unfinished one resumes", scope="run"
+    )
+    format: Literal["tfrecord", "parquet", "webdataset"] = setting("tfrecord", help="the shards' file format")
+    encoding: Literal["jpeg", "png", "raw", "vector"] = setting(
+        "raw", help="how pixels are stored; raw is little-endian array bytes, vector a flat list in Parquet"
+    )
+    layout: Literal["hwc", "chw"] = setting("hwc", help="order of the axes, for raw and vector")
+    shard_mb: float = setting(128.0, help="upper bound on a shard of more than one record", above=0)
+    seed: int = setting(0, help="for every random choice")
+    max_failed: float = setting(
+        0.0, help="share of sources that may fail before the exit status is 3", scope="run", minimum=0, maximum=1
+    )
+    plan_only: bool = setting(False, help="print sources, expected records and bytes; write nothing", scope="run")
+    recipe_version: str | None = setting(
+        None, help="names the code of a custom pipeline, which resumes only under an unchanged name"
+    )
+
+    def check(self) -> None:
+        super().check()
+        if self.encoding == "vector" and self.format != "parquet":
+            raise UsageError(f"--encoding=vector needs --format=parquet, not {self.format}. Use --encoding=raw.")
+        if self.layout == "chw" and self.encoding in ("jpeg", "png"):
+            raise UsageError(f"--layout=chw needs --encoding=raw or vector, not {self.encoding}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScanSettings(DatasetSettings):
+    """For the jobs that read scans."""
+
+    exclude: tuple[str, ...] = setting((), help="globs of files to leave out", scope="run", split=split_paths)
+    limit: int | None = setting(None, help="take only this many slides or series, for a trial", scope="run", minimum=1)

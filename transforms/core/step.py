@@ -1,0 +1,125 @@
+"""The one way in which our code runs on a worker, whatever the runner."""
+
+import ctypes
+import functools
+import gc
+import os
+import pickle
+import platform
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.options.pipeline_options import PipelineOptions
+
+from imaging_io import storage
+from imaging_io.dataset.manifest import WORK_FOLDER
+from imaging_io.errors import UsageError
+from transforms.core.batch import Batch
+from transforms.core.notebooks import keep_interactive_beam_optional
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+_given: weakref.WeakKeyDictionary[PipelineOptions, dict[str, Any]] = weakref.WeakKeyDictionary()
+_launchers: set[int] = set()  # ids of the processes that built a graph; a forked worker's own is not among them
+
+keep_interactive_beam_optional()
+
+
+def refusal_path(output: str) -> str:
+    """Where a worker leaves a UsageError's message, which a cluster would bury in its own stack traces."""
+    return storage.join(output, WORK_FOLDER, "refusal.txt")
+
+
+def storage_options(options: PipelineOptions) -> dict[str, Any]:
+    if options not in _given:  # Beam builds its whole parser each time it is asked
+        given = options.get_all_options(drop_default=True)
+        _given[options] = {name: value for name, value in given.items() if isinstance(value, str | int | float)}
+    return _given[options]
+
+
+class Step(beam.PTransform):
+    """FlatMap(fn, *args) for a job that writes to `output`: sets up the worker, and leaves refusals for the launcher.
+
+    Give `yields=Batch` when `fn` does, or Beam pickles pixels just to estimate their size.
+    """
+
+    def __init__(self, output: str | None, fn: Callable[..., Iterable[Any]], *args: Any, yields: Any = Any) -> None:
+        super().__init__()
+        self._output, self._fn, self._args, self._yields = output, fn, args, yields
+
+    def expand(self, elements: beam.PCollection) -> beam.PCollection:
+        _launchers.add(os.getpid())
+        dofn = _StepFn(self._output, self._fn, storage_options(elements.pipeline.options))
+        return elements | "Run" >> beam.ParDo(dofn, *self._args).with_output_types(self._yields)
+
+
+class Gather(Step):
+    """Calls `fn(elements, *args)` once, with a list of all the elements, even if there are none."""
+
+    def expand(self, elements: beam.PCollection) -> beam.PCollection:
+        # A side input makes one step where ToList would make six.
+        once = functools.partial(_without_impulse, self._fn)
+        step = Step(self._output, once, beam.pvalue.AsList(elements), *self._args, yields=self._yields)
+        return elements.pipeline | beam.Impulse() | step
+
+
+def _without_impulse(fn: Callable[..., Iterable[Any]], _: bytes, *args: Any) -> Iterable[Any]:
+    return fn(*args)
+
+
+class _StepFn(beam.DoFn):
+    def __init__(self, output: str | None, fn: Callable[..., Iterable[Any]], options: Mapping[str, Any]) -> None:
+        self._output, self._fn, self._options = output, fn, options
+
+    def __dir__(self) -> list[str]:
+        return ["process", "setup"]  # Beam inspects each method listed, eight times a step, in search of state
+
+    def setup(self) -> None:
+        storage.configure(self._options)
+        if os.getpid() not in _launchers:  # some runners work in the caller's process, which is not ours to change
+            _tune_process()
+
+    def process(self, element: Any, *args: Any) -> Iterator[Any]:
+        try:
+            yield from self._fn(element, *args)
+        except UsageError as error:
+            if self._output:
+                storage.write_bytes(refusal_path(self._output), str(error).encode(errors="backslashreplace"))
+            raise
+
+
+@functools.cache
+def _tune_process() -> None:
+    import cv2
+    import threadpoolctl
+
+    # The runner supplies the parallelism; libraries' own threads would only compete with it.
+    cv2.setNumThreads(1)
+    threadpoolctl.threadpool_limits(1)
+    gc.set_threshold(20_000)  # a batch makes many small objects, and no cycles
+    if platform.libc_ver()[0] == "glibc":
+        # Reuse one batch's memory for the next. Handing it back costs a page fault for every 4 KB of pixels.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
+
+
+class _BatchCoder(beam.coders.Coder):
+    """Pickles, but estimates a size without doing so: Beam samples sizes even within a fused stage."""
+
+    def encode(self, value: Batch) -> bytes:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+
+    def decode(self, encoded: bytes) -> Batch:
+        return pickle.loads(encoded)
+
+    def estimate_size(self, value: Batch) -> int:
+        return 1000 + value.pixel_bytes
+
+    def to_type_hint(self) -> type:
+        return Batch
+
+
+beam.coders.registry.register_coder(Batch, _BatchCoder)

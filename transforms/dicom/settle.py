@@ -1,0 +1,200 @@
+"""Settles every series' labels, group and split from headers alone."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from imaging_io.dataset.manifest import Feature
+from imaging_io.dicom.frames import Frame
+from imaging_io.dicom.keywords import tag_feature
+from imaging_io.errors import UsageError
+from imaging_io.names import loose
+from imaging_io.tables.labels import Join, Key, LabelTable
+from transforms.cohort.labels import Labels
+from transforms.cohort.placements import placements
+from transforms.cohort.seating import Seat, Subject, seat_subjects
+from transforms.core.packed import Packed
+from transforms.core.run import Run, digest
+from transforms.dicom.features import FEATURES
+from transforms.dicom.series import ID_KEYWORDS, Series, id_of, keyword_named, keywords
+from transforms.dicom.settings import DicomSettings
+from transforms.output.append.earlier import Earlier
+from transforms.output.records import COMMON_FEATURES
+
+_RSNA_COLUMN, _RSNA_FEATURE = "pe_present_on_image", "label"
+_FRAMES_PER_PART = 50_000
+_Uids = tuple[str | None, str]  # of a study, and of a series
+
+
+class _Summary(NamedTuple):
+    key: str
+    uids: _Uids
+    first_sop_uid: str
+    frames: int
+    is_pending: bool  # has files that no earlier run dealt with
+    held: int | Fraction  # records that the dataset has from these files
+    subject: Subject
+
+
+class Place(NamedTuple):
+    seat: Seat
+    part: int
+    rank: int  # in order of path
+    name: str  # begins the ids of its records
+    is_part_listed: bool  # the dataset holds records of this series whose files this run does not take
+    series_in_study: int
+
+
+@dataclass(frozen=True)
+class Cohort:
+    places: Mapping[str, Place]  # by the key of each series that is within --limit
+    key: Key | None
+    features: Mapping[str, Feature]  # of a record, its image aside
+
+
+class SeriesLabels:
+    """The label table as DICOM files meet it."""
+
+    def __init__(self, settings: DicomSettings, table: LabelTable, key: Key) -> None:
+        named = {loose(feature) for feature, _ in settings.stored_columns()}
+        self._rsna_column = table.column(_RSNA_COLUMN) if settings.preset and _RSNA_FEATURE not in named else None
+        reserved = [*COMMON_FEATURES, *FEATURES[settings.unit], *settings.tags]
+        self.join: Join = table.join(key, [*reserved, _RSNA_FEATURE] if self._rsna_column else reserved)
+        self._at = keywords(settings, table).index(key.kind)
+
+    def rows(self, frames: Iterable[Frame]) -> np.ndarray:
+        return self.join.rows([frame.values[self._at] for frame in frames])
+
+    def labels(self, rows: np.ndarray) -> list[dict[str, Any]]:
+        labels = self.join.labels(rows)
+        if self._rsna_column:
+            for values, label in zip(labels, self.join.values(self._rsna_column, rows), strict=True):
+                values[_RSNA_FEATURE] = None if label is None else int(label)
+        return labels
+
+    def preset_features(self) -> dict[str, Feature]:
+        if not self._rsna_column:
+            return {}
+        if not set(self.join.distinct(self._rsna_column, 3)) <= {0, 1}:
+            raise UsageError(f"--preset=rsna needs 0 or 1 in {self._rsna_column} of {self.join.table.spec.path}.")
+        return {_RSNA_FEATURE: Feature("int64", classes=(0, 1), label=True)}
+
+
+def _kinds(table: LabelTable) -> list[str]:
+    return list(dict.fromkeys([*filter(None, [keyword_named(table.spec.key)]), *ID_KEYWORDS]))
+
+
+def count_matches(run: Run, packed: Packed[Series], labels: Labels) -> Iterator[Counter[Key]]:
+    if (table := labels.table()) and (frames := packed.unpack().files().values()):
+        names = keywords(run.settings, table)
+        ids = {kind: list({frame.values[names.index(kind)] for frame in frames}) for kind in _kinds(table)}
+        yield table.count_matches(ids)
+
+
+def choose_key(_: Run, counts: Sequence[Counter[Key]], labels: Labels) -> Iterator[Key | None]:
+    table = labels.table()
+    if table is None or not counts:
+        yield None
+        return
+    total = sum(counts, Counter[Key]())
+    # A column that matches by the id that its name promises is not tried as another: patient 7 is not accession 7.
+    promised = {
+        key.column: key.kind
+        for key in total
+        if loose(key.column) == loose(key.kind) or (key.kind == "PatientID" and key.column in table.patient_columns())
+    }
+    yield table.choose_key(
+        {key: count for key, count in total.items() if promised.get(key.column, key.kind) == key.kind}, _kinds(table)
+    )
+
+
+def summarise(run: Run, packed: Packed[Series], labels: Labels, key: Key | None) -> Iterator[_Summary | None]:
+    """None stands for DICOM files of which none was taken."""
+    series, table = packed.unpack(), labels.table()
+    if not (files := series.files()):
+        yield from [None] if any(outcome.reason != "not_dicom" for outcome in series.left_out) else []
+        return
+    first = files[min(files)]
+    series_uid = first.instance.series_uid
+    ids = {"study": id_of(first, "StudyInstanceUID") or None, "series": series_uid}
+    if keyword := keyword_named(run.settings.group_by):
+        ids[keyword] = first.values[keywords(run.settings, table).index(keyword)] or None
+    rows = SeriesLabels(run.settings, table, key).rows(files.values()) if table and key else ()
+    subject = Subject(first.path, rows, {"PatientID": id_of(first, "PatientID")}, ids)
+    yield _Summary(
+        series.key,
+        (ids["study"], series_uid),
+        min(frame.instance.sop_uid for frame in files.values()),
+        sum(map(len, series.stacks)),
+        bool(files.keys() - series.settled),
+        sum(earlier.records for path, earlier in series.settled.items() if path in files),
+        subject,
+    )
+
+
+def settle(run: Run, found: Sequence[_Summary | None], labels: Labels, key: Key | None) -> Iterator[Cohort]:
+    settings: DicomSettings = run.settings
+    table, earlier = labels.table(), Earlier(run)
+    summaries = sorted({s.key: s for s in found if s}.values(), key=lambda s: s.subject.name)
+    if not found and not run.appending:
+        raise UsageError(
+            f"--input={','.join(settings.input)} holds no DICOM file. Check the path; unpack any archives."
+        )
+    if not summaries:
+        run.note("cohort", {"notes": ["No image was taken. sources.csv says why, and which flag would take them."]})
+        run.note_link(earlier.link)
+        yield Cohort({}, None, {})
+        return
+    joined = SeriesLabels(settings, table, key) if table and key else None
+    subjects = [summary.subject for summary in summaries]
+    join = joined.join if joined else None
+    seats, features, facts, link = seat_subjects(subjects, join, settings, placements(earlier, join, settings))
+    features |= joined.preset_features() if joined else {}
+    if key and settings.unit == "volume" and _is_per_slice(key, subjects):
+        features = {name: replace(f, shape=(None,)) if f.label else f for name, f in features.items()}
+    earlier.check_features(features)
+    pending = [summary.key for summary in summaries if summary.is_pending]
+    beyond = set(pending[settings.limit :] if settings.limit else ())
+    facts["notes"] += [f"--limit took {settings.limit:,} series."] if beyond else []
+    run.note("cohort", facts)
+    link = earlier.link.updated(link).naming(
+        (one.uids[1], seat.group) for one, seat in zip(summaries, seats, strict=True)
+    )
+    run.note_link(link)
+    seats = [seat._replace(group=link.groups[seat.group], block="") for seat in seats]
+
+    unlisted: dict[Any, int | Fraction] = defaultdict(int, earlier.count_records("study_uid", "series_uid"))
+    names = _series_names(summaries, unlisted)
+    for summary in summaries:
+        unlisted[summary.uids] -= summary.held
+    in_study = Counter(study for study, _ in unlisted if study)
+    parts = (np.cumsum([0] + [summary.frames for summary in summaries]) // _FRAMES_PER_PART).tolist()
+    places = {
+        summary.key: Place(
+            seat, parts[rank], rank, names[rank], unlisted[summary.uids] > 0, in_study[summary.uids[0]] or 1
+        )
+        for rank, (summary, seat) in enumerate(zip(summaries, seats, strict=True))
+        if summary.key not in beyond
+    }
+    tags = {keyword: feature for keyword in settings.tags if (feature := tag_feature(keyword))}
+    yield Cohort(places, key, FEATURES[settings.unit] | tags | features)
+
+
+def _series_names(summaries: Sequence[_Summary], held: Iterable[_Uids]) -> list[str]:
+    """Careless anonymisers give many series one UID, which must not give their records one id."""
+    listed = [summary.uids for summary in summaries]
+    owners = Counter(uid for _, uid in [*listed, *set(held).difference(listed)])
+    seen, names = Counter[tuple[_Uids, str]](), dict[str, str]()
+    for one in sorted(summaries, key=lambda one: not one.held):  # the stored ones first, to keep their names
+        seen[mark := (one.uids, one.first_sop_uid)] += 1
+        uid = one.uids[1]
+        names[one.key] = uid if owners[uid] == 1 else f"{uid}-{digest(mark, seen[mark])[:8]}"
+    return [names[one.key] for one in summaries]
+
+
+def _is_per_slice(key: Key, subjects: Sequence[Subject]) -> bool:
+    return key.kind == "SOPInstanceUID" or any(len(set(subject.rows) - {-1}) > 1 for subject in subjects)

@@ -1,0 +1,1 @@
+"""From batches to a finished dataset: the shards, the commit and the report."""

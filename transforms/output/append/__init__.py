@@ -1,0 +1,1 @@
+"""What --mode=append knows of the standing dataset, checks against it, and keeps of it."""

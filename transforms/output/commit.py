@@ -1,0 +1,182 @@
+"""Finishes a dataset inside the graph, since a launcher may not wait: the accounts, the commit and the sweep."""
+
+import posixpath
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import apache_beam as beam
+
+from imaging_io import storage
+from imaging_io.dataset.ledger import COLUMNS, SOURCES_NAME, STATUSES, Row, read_ledger, write_ledger, write_sources_csv
+from imaging_io.dataset.manifest import MANIFEST_NAME, Manifest, Shard, merge_features
+from imaging_io.errors import StorageError, UsageError
+from transforms.core.job_settings import DatasetSettings
+from transforms.core.run import COMMIT_LOCK, Run
+from transforms.core.split_names import in_order
+from transforms.output.append.carry_over import CarriedOver
+from transforms.output.append.earlier import Earlier
+from transforms.output.append.provenance import check_same_pixels, describe_pixels
+from transforms.output.copies import Copies
+from transforms.output.parts import Part, Written, finish_part
+from transforms.output.readme import write_readme
+from transforms.output.report import write_report
+from transforms.output.sweep import list_output, sweep, sweep_late
+
+Accounts = Callable[[Run, Iterator[Row]], Iterable[Row]]
+
+
+class FinishDataset(beam.PTransform):
+    """Groups receipts by part, rejects sources that failed or lack a unit, and commits. Emits the dataset's folder.
+
+    For records that come from the dataset `origin`, `accounts(run, rows)` rewrites the rows of sources.csv.
+    """
+
+    def __init__(
+        self, settings: DatasetSettings, origin: Manifest | None = None, accounts: Accounts | None = None
+    ) -> None:
+        super().__init__()
+        self._settings, self._origin, self._accounts = settings, origin, accounts
+
+    def expand(self, written: beam.PCollection[tuple[int, Written]]) -> beam.PCollection[str]:
+        run = Run.of(written.pipeline, self._settings)
+        pixels = self._origin.pixels if self._origin else describe_pixels(run, written)
+        if (earlier := Earlier(run)).manifest:
+            check_same_pixels(earlier.manifest.pixels, pixels, earlier.folder)
+        parts = written | beam.GroupByKey() | "FinishPart" >> run.step(finish_part)
+        return parts | "Commit" >> run.gather(_commit, pixels, self._accounts)
+
+
+def _commit(run: Run, parts: list[Part], pixels: Mapping[str, Any], accounts: Accounts | None) -> Iterator[str]:
+    if run.settings.plan_only:
+        return
+    try:
+        is_swept = _try_commit(run, sorted(parts, key=lambda part: part.number), pixels, accounts)
+    except Exception:  # also what another job's sweep causes, by deleting this one's files
+        if run.builds_on(Manifest.read(run.folder)):
+            raise
+        is_swept = False
+    if not is_swept:
+        standing = Manifest.read(run.folder)
+        if standing:
+            _describe(run, standing)  # this run may have written its own account over the other's
+            sweep_late(run)
+        if not standing or standing.launch != run.launch:  # otherwise this very step ran before
+            raise run.overtaken()
+    yield run.folder
+
+
+def _try_commit(run: Run, parts: Sequence[Part], pixels: Mapping[str, Any], accounts: Accounts | None) -> bool:
+    """False where the folder no longer holds the dataset that this run builds on."""
+    path = run.path(MANIFEST_NAME)
+    seen = storage.read_bytes(path) if storage.stat(path) else None
+    standing = None if seen is None else Manifest.parse(seen, path)
+    if not run.builds_on(standing):
+        return False
+    manifest = _assemble(run, parts, pixels, accounts)
+    if standing and not run.appending:
+        _check_replaces(run, standing, manifest)
+    # Listed before the commit, so that none of these files can belong to a job that builds on it.
+    present = list_output(run)
+    _check_present(run, manifest.files() - present)
+    _describe(run, manifest)
+    if not storage.swap(path, seen, manifest.to_bytes(), run.path(COMMIT_LOCK)):
+        return False
+    sweep(run, manifest, present)
+    return True
+
+
+def _assemble(run: Run, parts: Sequence[Part], pixels: Mapping[str, Any], accounts: Accounts | None) -> Manifest:
+    """Writes all that the manifest will list, and returns it."""
+    carried = CarriedOver(run, parts)
+    base = carried.manifest()
+    splits = defaultdict[str, list[Shard]](list, {name: list(s) for name, s in base.splits.items()} if base else {})
+    for split, shard in (entry for part in parts for entry in part.shards):
+        splits[split].append(shard)
+    link = run.noted_link()
+    manifest = Manifest(
+        kind=run.settings.kind,
+        format=run.settings.format,
+        settings=run.settings.values(),
+        features=merge_features(base.features if base else {}, *(part.features for part in parts)),
+        splits={name: tuple(splits[name]) for name in in_order(splits)},
+        sources={},
+        too_many_failed=False,
+        index=(*(base.index if base else ()), *(part.index for part in parts if part.index)),
+        ledger=f"index/_sources-{run.name(run.launch)}.jsonl",
+        generation=run.generation,
+        facts=_facts(run, base.facts if base else {}),
+        launch=run.launch,
+        pixels=pixels,
+        link=f"_patients-{run.name(run.launch)}.json" if link else "",
+    )
+    rows: Iterable[Row] = carried.rows()
+    if accounts:  # the records of a dataset were kept apart from their copies while they were planned
+        rows = accounts(run, iter(rows))
+    else:
+        copies = Copies(run, manifest, base)
+        manifest, rows, link = copies.manifest(), copies.rows(rows), link and copies.link(link)
+        manifest.facts["notes"].extend(copies.notes())
+    if link:
+        link.write(run.path(str(manifest.link)))
+    return _with_accounts(run, manifest, rows)
+
+
+def _with_accounts(run: Run, manifest: Manifest, rows: Iterable[Row]) -> Manifest:
+    statuses = Counter[str]()
+
+    def tally(row: Row) -> Row:
+        statuses[row["status"]] += 1
+        return row
+
+    write_ledger(run.path(manifest.ledger), map(tally, rows))
+    failures = statuses["failed"] - manifest.facts.get("inherited_failures", 0)  # repack's input has answered for those
+    return replace(
+        manifest,
+        sources={status: statuses[status] for status in STATUSES},
+        too_many_failed=failures > run.settings.max_failed * (statuses.total() - statuses["skipped"]),
+    )
+
+
+def _facts(run: Run, earlier: Mapping[str, Any]) -> dict[str, Any]:
+    return {**earlier, **run.noted(), "runs": [*earlier.get("runs", ()), run.fingerprint]}
+
+
+def _describe(run: Run, manifest: Manifest) -> None:
+    """Writes the files for people."""
+    ledger = run.path(manifest.ledger)
+    columns = {name: None for row in read_ledger(ledger) for name in row if name not in (*COLUMNS, "stamp")}
+    # Neither replaces the standing dataset's until both are written, so that a failure leaves that one true.
+    with storage.create(run.path(SOURCES_NAME)) as stream:
+        write_sources_csv(stream, read_ledger(ledger), list(columns))
+        write_report(run, manifest)
+    write_readme(run, manifest)
+
+
+def _check_present(run: Run, unseen: Iterable[str]) -> None:
+    if missing := [name for name in unseen if not storage.stat(storage.join(run.folder, name))]:
+        remedy = " Restore it, or use --mode=overwrite." if run.appending else ""
+        raise StorageError(f"{run.path(min(missing))} has vanished, so the dataset was not finished.{remedy}")
+
+
+def _check_replaces(run: Run, standing: Manifest, new: Manifest) -> None:
+    """An overwrite must not lose records to a fault that will pass, such as a share that is not mounted."""
+    if not standing.records() or (new.records() and not new.too_many_failed):
+        return
+    rows = list(read_ledger(run.path(new.ledger)))
+    lost = [row for row in rows if row["status"] == "failed"]
+    if new.records():
+        held = {row["source"] for row in read_ledger(run.path(standing.ledger)) if row["status"] == "ok"}
+        # A scan that has moved and cannot be read has only its name to be known by.
+        moved = {posixpath.basename(path) for path in held.difference(row["source"] for row in rows)}
+        lost = [row for row in lost if row["source"] in held or posixpath.basename(row["source"]) in moved]
+        if not lost:
+            return
+    cause = f"{len(lost):,} source(s) that it holds failed" if new.records() else "no source gave a record"
+    example = "".join(f" For example, {row['source']}: {row['detail']}" for row in (lost or rows)[:1])
+    allow = ", or allow them with --max_failed" if new.records() else ""
+    raise UsageError(
+        f"The dataset in {run.folder} was left as it is, since {cause}.{example} Mend or --exclude such sources{allow}"
+        ", and run the same command again: finished work is kept."
+    )

@@ -1,0 +1,26 @@
+"""A dataset's README.md, from which Hugging Face's `load_dataset` takes the splits instead of guessing them."""
+
+import json
+
+from imaging_io import storage
+from imaging_io.dataset.manifest import Manifest
+from imaging_io.dataset.shards import SHARD_FORMATS
+from transforms.core.run import Run
+
+_MARK = "<!-- Microtome writes this file anew with each run. Delete this line to keep changes of your own. -->"
+
+
+def write_readme(run: Run, manifest: Manifest) -> None:
+    path = run.path("README.md")
+    if storage.stat(path) and _MARK.encode() not in storage.read_bytes(path):
+        return
+    lines, taken = ["---", "configs:", "- config_name: default", "  data_files:"], {"all", *manifest.splits}
+    for split in manifest.splits:
+        name = split.replace("-", "_")  # Hugging Face allows no hyphen, and keeps `all` for itself
+        while name == "all" or (name != split and name in taken):
+            name += "_"
+        taken.add(name)
+        pattern = f"{split}/{split}-*{SHARD_FORMATS[manifest.format].suffix}"
+        lines += [f"  - split: {json.dumps(name)}", f"    path: {json.dumps(pattern)}"]
+    about = f"A Microtome dataset of {manifest.records():,} records. `dataset.json` describes it."
+    storage.write_bytes(path, "\n".join([*lines, "---", _MARK, "", about, ""]).encode())

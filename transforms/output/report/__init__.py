@@ -1,0 +1,50 @@
+"""report.html: one self-contained page that answers "can I trust this dataset?"."""
+
+import functools
+from importlib import resources
+from typing import TYPE_CHECKING
+
+from imaging_io import storage
+from imaging_io.dataset.manifest import Manifest
+from transforms.core.run import Run
+from transforms.output.report.sources import review_sources
+from transforms.output.report.splits import review_splits
+
+if TYPE_CHECKING:
+    import jinja2
+
+REPORT_NAME = "report.html"
+
+
+@functools.cache
+def page_template() -> "jinja2.Template":
+    import jinja2
+
+    files = resources.files(__name__)
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters |= {"count": "{:,}".format, "size": readable_size, "share": _share}
+    style = files.joinpath("report.css").read_text("utf-8")
+    return environment.from_string(files.joinpath("report.html").read_text("utf-8"), {"style": style})
+
+
+def write_report(run: Run, manifest: Manifest) -> None:
+    page = page_template().render(
+        name=run.folder.rpartition("/")[2],
+        manifest=manifest,
+        sources=review_sources(run, manifest),
+        splits=review_splits(run.folder, manifest),
+    )
+    storage.write_bytes(run.path(REPORT_NAME), page.encode(errors="backslashreplace"))
+
+
+def readable_size(size: float) -> str:
+    units = ["bytes", "KB", "MB", "GB", "TB"]
+    while size >= 1000 and len(units) > 1:
+        size, units = size / 1000, units[1:]
+    return f"{size:,.{int(size < 10 and units[0] != 'bytes')}f} {units[0]}"
+
+
+def _share(part: float, whole: float) -> str:
+    return f"{part / whole if whole else 0:.1%}"

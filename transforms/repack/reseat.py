@@ -1,0 +1,185 @@
+"""New labels, groups and splits for a dataset's records, by the rules that settle scans."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from imaging_io.dataset.copies import find_copies
+from imaging_io.dataset.link import Link
+from imaging_io.dataset.manifest import Feature, Manifest
+from imaging_io.dataset.shards import arrow_schema
+from imaging_io.errors import SourceError, UsageError
+from imaging_io.names import find_column
+from imaging_io.tables.labels import Join, LabelTable
+from transforms.cohort.record_join import Chunks, TableRows, join_records
+from transforms.cohort.seating import Seating, Subject, seat_subjects
+from transforms.cohort.splits import Placement, group_key
+from transforms.core.split_names import FOLD, UNLABELLED
+from transforms.repack.settings import ROW, RepackSettings
+from transforms.slides.region_settings import REGION, REGION_OVERLAP
+from transforms.slides.settle import SlideName, patients_from_names
+
+_ID_COLUMNS = {"slide": "slide_id", "series": "series_uid", "study": "study_uid"}
+
+
+class _Identity(NamedTuple):
+    """What the records of one slide or series have in common."""
+
+    group: str
+    split: str
+    fold: int | None
+    ids: tuple[Any, ...]
+
+
+@dataclass
+class _Seen:
+    """What those records have between them."""
+
+    source: str = ""
+    table_rows: set[int] = field(default_factory=set)
+    classes: set[Any] = field(default_factory=set)
+
+
+class Reseating:
+    """Reads the index to group and place every slide or series. `apply` then rewrites its rows."""
+
+    def __init__(
+        self,
+        chunks: Chunks,
+        manifest: Manifest,
+        link: Link,
+        features: Mapping[str, Feature],
+        table: LabelTable | None,
+        settings: RepackSettings,
+    ) -> None:
+        self._settings = settings
+        self._resplits = bool(settings.splits or (table and table.column("split")))
+        self._ties = {} if settings.group_by else link.ties
+        # Patients who share a scan must share a side too.
+        copies = [sorted(map(link.key_of, groups)) for groups in find_copies(settings.folder, manifest, ["group"])]
+        self._copy_of = {key: keys[0] for keys in copies for key in keys}
+        self._old_folds = len(features[FOLD].classes or ()) if FOLD in features and not features[FOLD].label else 0
+        # A new table replaces every label, as it would in a new run. Folds are settled along with the splits.
+        kept = {name: f for name, f in features.items() if not (table if f.label else name == FOLD and self._old_folds)}
+        if REGION in features and REGION_OVERLAP in kept:  # drawn on the slide, so no table could give it back
+            kept[REGION] = features[REGION]
+        if settings.folds and find_column(FOLD, kept):
+            raise UsageError(f"--folds stores {FOLD}, which is a label of {settings.folder}. Give a table without it.")
+        self._id_columns = {kind: column for kind, column in _ID_COLUMNS.items() if column in kept}
+        if (column := find_column(settings.group_by or "", kept)) and not kept[column].shape:
+            self._id_columns[column] = column
+
+        self._join: Join | None = None
+        self._table_rows: TableRows = lambda rows: np.full(len(rows), -1)
+        if table:
+            reserved = [*kept, "image", *([ROW] if settings.row_numbers else [])]
+            self._join, self._table_rows = join_records(table, chunks, link, reserved, settings.patient_regex)
+        subjects = self._subjects(self._survey(chunks))
+        seats, self._new_features, self.facts, new = self._seat(subjects)
+        scans = (one.ids.get("slide") or one.ids.get("series") or "" for one in subjects.values())
+        self.link = Link(link.groups, {**link.aliases, **new.aliases}, new.ties).naming(
+            zip(scans, (seat.group for seat in seats), strict=True)
+        )
+        self._seats = dict(zip(subjects, seats, strict=True))
+        self.features = kept | self._new_features
+        self.unlabelled: dict[str, SourceError] = {}  # by source; filled as rows are rewritten
+
+    def apply(self, rows: pa.Table) -> pa.Table:
+        """The rows with their new labels, group, split and fold, less those that have no place."""
+        seats = [self._seats[identity] for identity in self._identities(rows)]
+        join, found = self._join, self._table_rows(rows)
+        no_row = found < 0 if join else rows["split"].to_numpy() == UNLABELLED
+        columns = {name: join.values(column, found) for name, column in join.stored.items()} if join else {}
+        columns["group"] = [seat.group for seat in seats]
+        columns["split"] = [UNLABELLED if lacks else seat.split for seat, lacks in zip(seats, no_row, strict=True)]
+        if self._settings.folds or self._old_folds:
+            columns[FOLD] = [None if lacks else seat.fold for seat, lacks in zip(seats, no_row, strict=True)]
+        new = pa.table(columns, arrow_schema(dict.fromkeys(columns, Feature("bytes")) | self._new_features))
+        placed = np.ones(len(rows), bool)
+        for at, source in zip(np.flatnonzero(no_row), rows["source"].filter(no_row).to_pylist(), strict=True):
+            if error := seats[at].unlabelled_error:
+                self.unlabelled[source], placed[at] = error, False
+        return pa.table({name: part[name] for part in (rows, new) for name in part.column_names}).filter(placed)
+
+    def _identities(self, rows: pa.Table) -> Iterator[_Identity]:
+        folds = rows[FOLD].to_pylist() if self._old_folds else [None] * len(rows)
+        ids = zip(*(rows[column].to_pylist() for column in self._id_columns.values()), strict=True)
+        return map(_Identity, rows["group"].to_pylist(), rows["split"].to_pylist(), folds, ids)
+
+    def _survey(self, chunks: Chunks) -> dict[_Identity, _Seen]:
+        survey: dict[_Identity, _Seen] = defaultdict(_Seen)
+        for rows in chunks():
+            stratify = find_column(self._settings.stratify or "", rows.column_names)
+            values = rows[stratify].to_pylist() if stratify else [None] * len(rows)
+            columns = (self._identities(rows), rows["source"].to_pylist(), self._table_rows(rows).tolist(), values)
+            for identity, source, row, value in zip(*columns, strict=True):
+                seen = survey[identity]
+                seen.source = min(seen.source or source, source)
+                seen.table_rows.add(row)
+                seen.classes.update(value if isinstance(value, list) else [value])
+        return survey
+
+    def _subjects(self, survey: Mapping[_Identity, _Seen]) -> dict[_Identity, Subject]:
+        ids = {
+            identity: {
+                kind: str(one) for kind, one in zip(self._id_columns, identity.ids, strict=True) if one is not None
+            }
+            for identity in survey
+        }
+        regex = self._settings.patient_regex
+        slides = [SlideName(ids[identity].get("slide", ""), seen.source) for identity, seen in survey.items()]
+        sharing, subjects = Counter(identity.group for identity in survey), {}
+        for (identity, seen), patient in zip(survey.items(), patients_from_names(slides, regex), strict=True):
+            is_unknown = sharing[identity.group] == 1 and _stands_for_itself(identity.group, ids[identity])
+            subjects[identity] = Subject(
+                seen.source,
+                rows=sorted(seen.table_rows),
+                patients={"--patient_regex" if regex else "TCGA barcode": patient},
+                ids=ids[identity],
+                group=None if is_unknown else identity.group,
+                classes=None if self._join else seen.classes,
+                ties=self._ties.get(identity.group, ()),
+                copy_of=self._copy_of.get(identity.group),
+                labelled=identity.split != UNLABELLED,
+            )
+        return subjects
+
+    def _seat(self, subjects: Mapping[_Identity, Subject]) -> Seating:
+        settings = self._settings
+        # Thinning comes later and goes by the index, so it needs no table.
+        rules = replace(settings, folds=settings.folds or self._old_folds or None, keep_fraction=(), balance=None)
+        if not self._join:  # nothing has labelled the records of that split, so they stay in it
+            rules = replace(rules, unlabelled="keep")
+        seating = seat_subjects(list(subjects.values()), self._join, rules, {})
+        if self._resplits:
+            return seating
+        # No new splits were asked for, so each group, as it is now known, is held where its records are.
+        grouped = [replace(one, group=seat.group) for one, seat in zip(subjects.values(), seating.seats, strict=True)]
+        held = seat_subjects(grouped, self._join, rules, self._old_places(subjects, seating))
+        return held._replace(facts=seating.facts, link=seating.link)
+
+    def _old_places(self, subjects: Mapping[_Identity, Subject], seating: Seating) -> dict[str, Placement]:
+        places: dict[str, tuple[Placement, str]] = {}
+        for (identity, subject), seat in zip(subjects.items(), seating.seats, strict=True):
+            if UNLABELLED not in (identity.split, seat.split):
+                place = Placement(identity.split, None if self._settings.folds else identity.fold)
+                first, other = places.setdefault(seat.block, (place, subject.name))
+                if first != place:
+                    raise split_apart(other, subject.name, self._settings.folder)
+        return {seat.group: places[seat.block][0] for seat in seating.seats if seat.block in places}
+
+
+def split_apart(one: str, other: str, folder: str) -> UsageError:
+    return UsageError(
+        f"{one} and {other} belong to one patient or group, or hold copies of one scan, but lie in different splits or "
+        f"folds of {folder}. Pass --splits to draw new ones."
+    )
+
+
+def _stands_for_itself(group: str, ids: Mapping[str, str]) -> bool:
+    """Whether a group is the stand-in of a slide or series whose patient was not known."""
+    return any(group == group_key(kind, ids[kind]) for kind in ("slide", "series") if kind in ids)
