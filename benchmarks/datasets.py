@@ -11,7 +11,9 @@ from imaging_io.dataset.manifest import Feature
 from pipelines.demo_slides import draw_tissue
 from pipelines.local_runner import LocalRunner
 from transforms.cohort.splits import group_key
-from transforms.core.batch import Batch, EncodedImage, Outcome, Sample
+from transforms.core.batch import Batch, Outcome
+from transforms.core.sample import Sample
+from transforms.output.records import EncodedImage
 from transforms.output.write import WriteDataset
 from transforms.slides.settings import SlideSettings
 

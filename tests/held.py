@@ -12,7 +12,7 @@ from transforms.core.receipts import receipt_folder
 from transforms.output import write
 
 
-def write_unit_when_free(run, batch, write_unit=write._write_unit):
+def write_unit_when_free(run, batch, write_unit=write.write_unit):
     go = Path(run.settings.input[0]).with_name("go")
     if any(not receipt.suffix for receipt in Path(receipt_folder(run)).glob("*")):
         wait_for(go.exists)
@@ -20,5 +20,5 @@ def write_unit_when_free(run, batch, write_unit=write._write_unit):
 
 
 if __name__ == "__main__":
-    write._write_unit = write_unit_when_free  # workers are forked, so they have it too
+    write.write_unit = write_unit_when_free  # workers are forked, so they have it too
     runpy.run_module(f"pipelines.{sys.argv.pop(1)}", run_name="__main__")

@@ -20,7 +20,7 @@ _EXPORTS = {
     "ReadLabels": "cohort.labels",
     "ReadSlide": "slides.read",
     "Resize": "dicom.pixels",
-    "Sample": "core.batch",
+    "Sample": "core.sample",
     "SlideSettings": "slides.settings",
     "StainNormalize": "slides.stain",
     "Standardize": "pca.fit",

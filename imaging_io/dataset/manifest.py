@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from imaging_io import storage
 from imaging_io.errors import UsageError
@@ -12,6 +12,9 @@ FORMAT_VERSION = 2
 MANIFEST_NAME = "dataset.json"
 WORK_FOLDER = "_work"
 MARKER = f"{WORK_FOLDER}/microtome"  # claims a folder for a dataset, from the start of its first run
+
+# How an array is resampled and stored. Labels are never interpolated, and a vector is not resampled at all.
+Role = Literal["intensities", "labels", "vector"]
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ def test_a_deadly_slide_fails_alone(tmp_path, monkeypatch, module):
     assert {record["slide_id"] for record in output.records} == {"1"}
 
 
-@pytest.mark.parametrize(("module", "function"), [(pixels, "_rescale_volume"), (write, "to_records")])
+@pytest.mark.parametrize(("module", "function"), [(pixels, "_rescale_volume"), (write, "write_unit")])
 def test_a_volume_too_large_for_a_later_step_fails_alone(tmp_path, monkeypatch, module, function):
     cohort = Series(tmp_path).add(1, 2)
     strike(monkeypatch, module, function, "2-0.dcm", lambda: np.empty(TOO_MUCH, np.uint8))

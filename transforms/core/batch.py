@@ -12,6 +12,7 @@ from imaging_io.errors import SourceError
 from imaging_io.storage.probes import Probe
 from transforms.core.lazy import Lazy
 from transforms.core.packed import PicklesPacked
+from transforms.core.sample import Sample
 
 # Upper bound on the pixels of one batch, at any step. A single record may be larger.
 BATCH_BYTES = 64 * 2**20
@@ -60,29 +61,6 @@ class Outcome:
 
     def stopped(self, error: SourceError) -> Self:
         return replace(self, status=error.status, reason=error.reason, detail=error.detail)
-
-
-class EncodedImage(NamedTuple):
-    """Stands in for a sample's array when its pixels are already in the output's encoding."""
-
-    data: bytes | memoryview
-    dtype: np.dtype
-    shape: tuple[int, ...]
-
-
-class Sample(NamedTuple):
-    """One record to be: pixels of shape ([depth,] height, width, channels), and its other features."""
-
-    image: Any  # a NumPy array; an EncodedImage only in repack and within the writer
-    features: Mapping[str, Any]  # int, float, str or a list of one of these; None is an absent feature
-    source: str
-    context: Any = None  # for later steps, never stored: a frame's rescale, say
-
-    def with_image(self, image: np.ndarray | EncodedImage) -> "Sample":
-        return Sample(image, self.features, self.source, self.context)
-
-    def with_features(self, **features: Any) -> "Sample":
-        return self._replace(features={**self.features, **features})
 
 
 @dataclass(frozen=True)

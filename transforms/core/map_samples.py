@@ -8,7 +8,8 @@ import numpy as np
 
 import transforms.core.step  # noqa: F401  (registers the coder of Batch)
 from imaging_io.errors import SourceError, UsageError
-from transforms.core.batch import Batch, Sample
+from transforms.core.batch import Batch
+from transforms.core.sample import Sample
 
 SampleFn = Callable[[Sample], Sample | np.ndarray | None]
 

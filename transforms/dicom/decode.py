@@ -12,8 +12,9 @@ from imaging_io.dataset.manifest import Feature
 from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.keywords import tag_value
 from imaging_io.errors import SourceError
-from transforms.core.batch import Batch, Sample
+from transforms.core.batch import Batch
 from transforms.core.run import Run
+from transforms.core.sample import Sample
 from transforms.dicom.block import read_block, warned
 from transforms.dicom.geometry import slice_affine
 from transforms.dicom.planes import Scan, as_channels

@@ -11,7 +11,8 @@ import numpy as np
 import transforms.core.step  # noqa: F401  (registers the coder of Batch)
 from imaging_io.dicom.frames import Frame
 from imaging_io.errors import SourceError, UsageError
-from transforms.core.batch import Batch, Sample
+from transforms.core.batch import Batch
+from transforms.core.sample import Sample
 from transforms.dicom.display import as_positive, is_negative, windowed
 from transforms.dicom.geometry import slice_affine, slice_layout
 from transforms.dicom.planes import Scan, map_planes

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from imaging_io.dicom.frames import Frame
-from transforms.core.batch import Sample
+from transforms.core.sample import Sample
 
 
 class Scan(NamedTuple):

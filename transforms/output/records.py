@@ -2,19 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from imaging_io.dataset.encodings import AXES, encode_image
 from imaging_io.dataset.manifest import INDEX_COLUMNS, Feature, merge_features
 from imaging_io.errors import UsageError
-from transforms.core.batch import Batch, EncodedImage
+from transforms.core.batch import Batch
 from transforms.core.job_settings import DatasetSettings
 
 _TYPES = {"b": "int64", "i": "int64", "u": "int64", "f": "float", "U": "bytes"}
 # What every record has, so no label column may be named so.
 COMMON_FEATURES = ("id", "image", "height", "width", "channels", "group")
+
+
+class EncodedImage(NamedTuple):
+    """Stands in for a sample's array when its pixels are already in the output's encoding."""
+
+    data: bytes | memoryview
+    dtype: np.dtype
+    shape: tuple[int, ...]
 
 
 def encode_batch(batch: Batch, settings: DatasetSettings) -> Batch:

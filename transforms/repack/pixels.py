@@ -9,7 +9,7 @@ import pyarrow as pa
 from imaging_io.dataset.encodings import PICTURE_ENCODINGS, decode_image, encode_image, image_shape, stored_dtype
 from imaging_io.dataset.index import stored_images
 from imaging_io.dataset.manifest import Feature
-from transforms.core.batch import EncodedImage
+from transforms.output.records import EncodedImage
 
 _TRIAL_BYTES = 8 * 2**20  # of the input, encoded anew to see how large it comes out
 _TRIAL_RECORDS = 16

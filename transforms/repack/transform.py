@@ -12,9 +12,10 @@ from imaging_io.dataset.encodings import check_encoding
 from imaging_io.dataset.ledger import Row, read_ledger
 from imaging_io.dataset.manifest import INDEX_COLUMNS, finished_manifest
 from transforms.cohort.labels import ReadLabels
-from transforms.core.batch import Batch, Outcome, Sample, Unit
+from transforms.core.batch import Batch, Outcome, Unit
 from transforms.core.dispatch import DecodeUnits, DispatchUnits
 from transforms.core.run import Run
+from transforms.core.sample import Sample
 from transforms.output.commit import FinishDataset
 from transforms.output.contents import as_indexed
 from transforms.output.write import WriteShards

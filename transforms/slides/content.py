@@ -9,7 +9,8 @@ from imaging_io.guard import working_on
 from imaging_io.slides import companion_files, open_slide
 from imaging_io.storage import FileInfo
 from imaging_io.storage.probes import Probe, taking_probes
-from transforms.core.batch import Batch, Outcome, Sample, Stamp
+from transforms.core.batch import Batch, Outcome, Stamp
+from transforms.core.sample import Sample
 from transforms.output.append.earlier import Earlier
 from transforms.slides.plan import SlidePlan
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from imaging_io.guard import working_on
 from imaging_io.slides import open_slide
-from transforms.core.batch import Batch, Outcome, Sample
+from transforms.core.batch import Batch, Outcome
+from transforms.core.sample import Sample
 from transforms.kernels.black_fill import without_black_fill
 from transforms.kernels.classic_filter import classic_tissue
 from transforms.kernels.sharpness import sharpness

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from imaging_io.errors import SourceError
-from transforms.core.batch import Batch, Outcome, Sample
+from transforms.core.batch import Batch, Outcome
+from transforms.core.sample import Sample
 
 
 def batch_of(*levels):

@@ -1,0 +1,86 @@
+"""One record to be: its arrays and its features."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from imaging_io.dataset.manifest import Role
+from imaging_io.errors import UsageError
+
+_ARRAY_NAME = re.compile(r"[a-z][a-z0-9_]{0,15}")  # it is part of a file's name in a WebDataset, which lowers its case
+
+
+class Array(NamedTuple):
+    """An array beside a sample's image. Intensities and labels lie on the image's grid, with channels last."""
+
+    values: np.ndarray
+    role: Role
+    classes: tuple[str, ...] | None = None  # of labels: the name of each value, from 0
+
+
+class Sample(NamedTuple):
+    """Pixels of shape ([depth,] height, width, channels), other arrays by name, and the record's features."""
+
+    image: np.ndarray
+    features: Mapping[str, Any]  # int, float, str or a list of one of these; None is an absent feature
+    source: str = ""
+    context: Any = None  # for later steps, never stored: a frame's rescale, say
+    arrays: Mapping[str, Array] = {}
+
+    def with_image(self, image: np.ndarray) -> "Sample":
+        return Sample(image, *self[1:])
+
+    def with_features(self, **features: Any) -> "Sample":
+        return self._replace(features={**self.features, **features})
+
+    def with_array(
+        self, name: str, values: ArrayLike, role: Role | None = None, classes: Sequence[str] | None = None
+    ) -> "Sample":
+        """With another array to store.
+
+        Without a `role`, a flat array is a vector. A boolean one, one with `classes` and one named `mask` hold labels.
+        Any other holds intensities.
+        """
+        if not _ARRAY_NAME.fullmatch(name) or name == "image":
+            raise UsageError(f"An array cannot be named {name!r}. Use up to 16 of a-z, 0-9 and _, and not 'image'.")
+        array, known = np.asarray(values), self.arrays.get(name)
+        classes = known.classes if known and classes is None else classes
+        is_labels = name == "mask" or array.dtype == bool or classes is not None
+        role = role or (
+            known.role if known else "vector" if array.ndim == 1 else "labels" if is_labels else "intensities"
+        )
+        if role not in get_args(Role) or array.dtype.kind not in "biuf" or not array.size:
+            raise UsageError(f"The array {name!r} must hold numbers, with a role among {', '.join(get_args(Role))}.")
+        array = _vector(name, array) if role == "vector" else _on_grid(name, array, self.image.shape[:-1])
+        array = _labels(name, array, classes) if role == "labels" else array
+        return self._replace(arrays={**self.arrays, name: Array(array, role, tuple(classes) if classes else None)})
+
+
+def _vector(name: str, array: np.ndarray) -> np.ndarray:
+    if array.ndim != 1:
+        raise UsageError(f"The vector {name!r} has the shape {array.shape}. Flatten it.")
+    return array.astype(np.float32)
+
+
+def _on_grid(name: str, array: np.ndarray, grid: tuple[int, ...]) -> np.ndarray:
+    array = array[..., None] if array.shape == grid else array
+    if array.shape[:-1] != grid:
+        raise UsageError(
+            f"The array {name!r} has the shape {array.shape}, but its image's grid is {grid}. Give it that grid, or "
+            "flatten it to a vector."
+        )
+    return array
+
+
+def _labels(name: str, array: np.ndarray, classes: Sequence[str] | None) -> np.ndarray:
+    labels, count = array.astype(np.uint8), min(len(classes or ()) or 256, 256)
+    if (
+        array.shape[-1] != 1
+        or labels.max() >= count
+        or (array.dtype not in (bool, np.uint8) and (labels != array).any())
+    ):
+        raise UsageError(f"The labels {name!r} must be one channel of whole numbers from 0 to {count - 1}.")
+    return labels
