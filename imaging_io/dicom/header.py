@@ -13,10 +13,11 @@ from pydicom.uid import UID, DeflatedExplicitVRLittleEndian
 
 from imaging_io import storage
 from imaging_io.dicom.calibration import calibration, pixel_format, with_curve
-from imaging_io.dicom.elements import DataSet, Elements, read_data_set
+from imaging_io.dicom.elements import Elements
 from imaging_io.dicom.frames import Frame, Instance
 from imaging_io.dicom.keywords import SEQUENCES, TAGS
 from imaging_io.dicom.nested import OWN_IDS, find_nested
+from imaging_io.dicom.parsing import DataSet, read_data_set
 from imaging_io.dicom.pixels import locate_frames
 from imaging_io.dicom.placement import classic_positions, phase_of, plane_of
 from imaging_io.dicom.screening import screen_frame
@@ -35,7 +36,7 @@ _KEYWORDS = """
     RescaleIntercept RescaleSlope RescaleType ModalityLUTSequence SharedFunctionalGroupsSequence
     PerFrameFunctionalGroupsSequence AcquisitionTime DerivationDescription DerivationCodeSequence
     VolumeBasedCalculationTechnique RealWorldValueMappingSequence VOILUTFunction PresentationLUTShape SliceThickness
-    SpacingBetweenSlices SliceLocationVector GridFrameOffsetVector FrameTime FrameTimeVector
+    SpecificCharacterSet SpacingBetweenSlices SliceLocationVector GridFrameOffsetVector FrameTime FrameTimeVector
 """
 # The functional groups of an enhanced image that stand in for a classic image's elements (PS3.3 C.7.6.16.2).
 _GROUPS = (

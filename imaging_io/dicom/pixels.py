@@ -11,9 +11,9 @@ from pydicom import encaps, uid
 from imaging_io import storage
 from imaging_io.content import changed
 from imaging_io.dicom.codecs import END_OF_IMAGE, NATIVE_SYNTAXES, decompress, truncated
-from imaging_io.dicom.elements import UNDEFINED_LENGTH, DataSet, Inflated, read_meta
 from imaging_io.dicom.fragments import split_fragments
 from imaging_io.dicom.frames import Frame, Instance, PixelFormat
+from imaging_io.dicom.parsing import UNDEFINED_LENGTH, DataSet, Inflated, read_meta
 from imaging_io.errors import SourceError, blame_source
 from imaging_io.storage.probes import Probe
 

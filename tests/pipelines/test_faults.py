@@ -135,7 +135,11 @@ def test_a_failed_change_leaves_the_earlier_dataset(cohort, mode):
     earlier = contents(cohort.output)
     accounts = (cohort.output / "sources.csv").read_text()
     cohort.add(4)
-    for fault in (files_limited_to(20_000), worker_dies_in(write, "write_unit"), worker_dies_in(finish, "write_report")):
+    for fault in (
+        files_limited_to(20_000),
+        worker_dies_in(write, "write_unit"),
+        worker_dies_in(finish, "write_report"),
+    ):
         with fault:
             cohort.run(f"--mode={mode}", expect=1)
         assert contents(cohort.output) == earlier

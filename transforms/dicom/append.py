@@ -1,5 +1,6 @@
 """Which records of a series a run must make. A first run is an append to nothing."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -77,8 +78,11 @@ def stamp_files(
         shown = [(f.instance.header.crc, f.instance.file.size, f.number) for f in frames] if neighbors else len(frames)
         for path in record.paths(series.stacks):
             contexts[path].append((record.id, record.stack, record.level, shown))
+    of_labels = functools.cache(digest)  # the files of a series mostly have the same
     return {
-        path: file_stamp(frame.instance, study_key(frame), digest(labels_of[path]), digest(contexts[path]))
+        path: file_stamp(
+            frame.instance, study_key(frame), of_labels(*sorted(labels_of[path].items())), digest(contexts[path])
+        )
         for path, frame in series.files().items()
     }
 
