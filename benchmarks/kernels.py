@@ -23,7 +23,7 @@ from tests import classic
 from transforms.kernels.classic_filter import classic_tissue
 from transforms.kernels.hounsfield import rescale
 from transforms.kernels.normalizer import Recipe, fit_normalizer
-from transforms.kernels.resize import plan_layout, resize
+from transforms.kernels.resize import plan_resizing, resize
 from transforms.kernels.window import window
 
 # What is timed, ours, what it is set beside, that, and the inputs of both.
@@ -46,7 +46,7 @@ def _stains(samples: list[np.ndarray]) -> Iterator[Pair]:
 def _ct() -> Iterator[Pair]:
     def ours(stored: np.ndarray) -> np.ndarray:
         hounsfield = rescale(stored, 1, -1024, floor=-1000)
-        layout = plan_layout(stored.shape, (1, 1), (224, 224), None)
+        layout = plan_resizing(stored.shape, (1, 1), (224, 224), None)
         return cv2.merge([window(resize(hounsfield, layout, "linear", -1000), -1000, 400, center=0.25)] * 3)
 
     plain = functools.partial(classic.ct_slice, slope=1, intercept=-1024)

@@ -1,7 +1,7 @@
 """dataset.json: what a finished dataset holds. Writing it is a run's only commit."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -90,7 +90,8 @@ class Manifest:
     facts: Mapping[str, Any] = field(default_factory=dict)
     # Names the launch that made this commit, so that a retry of its last step knows its own work.
     launch: str = ""
-    # What made the pixels, besides the settings: `version`, `steps`, and the checksum of any file that shaped them.
+    steps: Sequence[str] = ()  # the reader, and each transform after it
+    # What else made the pixels: `version`, a digest of `own_code`, and the checksum of any file that shaped them.
     pixels: Mapping[str, Any] = field(default_factory=lambda: {"version": 1})
     # The private file that links patients to groups. Empty if there is none; None in format 1, whose groups are keys.
     link: str | None = None

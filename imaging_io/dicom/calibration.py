@@ -4,8 +4,9 @@ import numpy as np
 
 from imaging_io.dicom.codecs import is_supported
 from imaging_io.dicom.elements import Elements
-from imaging_io.dicom.frames import Calibration, Curve, PixelFormat
+from imaging_io.dicom.frames import PixelFormat
 from imaging_io.errors import SourceError
+from imaging_io.volumes.calibration import Calibration, Curve
 
 MAX_SIDE = 8192
 
@@ -45,7 +46,9 @@ def calibration(
         elements.code("PhotometricInterpretation") == "MONOCHROME1"
         or elements.code("PresentationLUTShape") == "INVERSE"
     )
-    return Calibration(is_ct, slope, intercept, lut, _padding(elements, format), window, inverted, function)
+    found = Calibration(is_ct, slope, intercept, lut, _padding(elements, format), window, inverted, function)
+    lowest = -(2 ** (format.bits_stored - 1)) if format.signed else 0
+    return found._replace(stored_range=(lowest, lowest + 2**format.bits_stored - 1)) if inverted else found
 
 
 def with_curve(found: Calibration, elements: Elements, format: PixelFormat) -> Calibration:

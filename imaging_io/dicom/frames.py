@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from imaging_io.dicom.orientation import Turn
 from imaging_io.storage import FileInfo
 from imaging_io.storage.probes import Probe
+from imaging_io.volumes.calibration import Calibration
+from imaging_io.volumes.orientation import Turn
 
 
 class PixelFormat(NamedTuple):
@@ -27,29 +28,7 @@ class PixelFormat(NamedTuple):
         return self.rows * self.columns * self.bits_allocated // 8
 
 
-class Curve(NamedTuple):
-    """A VOI LUT (PS3.3 C.11.2.1.1)."""
-
-    first: int  # the first value that it maps
-    entries: bytes  # uint16
-    white: int  # the highest value that an entry could have
-
-
-class Calibration(NamedTuple):
-    """What a frame's stored values mean."""
-
-    is_ct: bool
-    slope: float = 1.0
-    intercept: float = 0.0
-    lut: tuple[int, bytes] | None = None  # a Modality LUT: the first stored value mapped, and uint16 entries
-    padding: tuple[int, int] | None = None  # the stored values that lie outside the scan, both ends included
-    window: tuple[float, float] | None = None  # centre and width
-    inverted: bool = False  # MONOCHROME1: higher values are shown darker
-    window_function: str = ""  # VOILUTFunction; LINEAR where it is empty
-    curve: Curve | None = None  # is shown in place of the window
-
-
-class Plane(NamedTuple):
+class SliceGrid(NamedTuple):
     """How a frame's pixel grid lies in the patient once it is turned, wherever its corner is."""
 
     orientation: tuple[float, ...] | None  # the direction along a row, then the direction down a column
@@ -75,7 +54,7 @@ class Frame(NamedTuple):
     offset: int  # of its pixel data; in a deflated file, within the inflated data set
     length: int
     calibration: Calibration
-    plane: Plane
+    plane: SliceGrid
     position: tuple[float, ...] | None  # the centre of its first stored pixel, in patient coordinates (LPS, mm)
     phase: tuple[float, ...]  # temporal position, stack, echo and acquisition numbers; 0 where there is none
     instance_number: float

@@ -5,11 +5,11 @@ import functools
 import numpy as np
 
 from imaging_io.dicom.elements import Elements, parse_numbers
-from imaging_io.dicom.frames import Plane
-from imaging_io.dicom.orientation import Turn, standard_turn
+from imaging_io.dicom.frames import SliceGrid
+from imaging_io.volumes.orientation import Turn, standard_turn
 
 
-def plane_of(elements: Elements, standard: bool) -> tuple[Plane, Turn]:
+def plane_of(elements: Elements, standard: bool) -> tuple[SliceGrid, Turn]:
     """The plane in the standard orientation or as it is stored, and the turn that brings the pixels there."""
     spacing = elements.numbers("PixelSpacing", 2) or elements.numbers("ImagerPixelSpacing", 2)
     return _plane(elements.numbers("ImageOrientationPatient", 6), spacing, standard)
@@ -18,7 +18,7 @@ def plane_of(elements: Elements, standard: bool) -> tuple[Plane, Turn]:
 @functools.lru_cache(maxsize=256)
 def _plane(
     orientation: tuple[float, ...] | None, spacing: tuple[float, ...] | None, standard: bool
-) -> tuple[Plane, Turn]:
+) -> tuple[SliceGrid, Turn]:
     """Values that describe no grid, such as the zeros that some anonymisers leave, count as absent."""
     if orientation:
         directions = np.reshape(orientation, (2, 3))
@@ -28,8 +28,8 @@ def _plane(
     if orientation and standard:
         turn, orientation = standard_turn(orientation)
     if not spacing or not all(1e-6 < side < 1e3 for side in spacing):
-        return Plane(orientation, None), turn
-    return Plane(orientation, (spacing[1], spacing[0]) if turn.transposed else (spacing[0], spacing[1])), turn
+        return SliceGrid(orientation, None), turn
+    return SliceGrid(orientation, (spacing[1], spacing[0]) if turn.transposed else (spacing[0], spacing[1])), turn
 
 
 def classic_positions(elements: Elements, count: int, is_ct: bool) -> list[tuple[float, ...] | None]:

@@ -20,7 +20,8 @@ from pipelines import dicom, wsi
 from tests.cohorts import Series, Slides
 from tests.dicom_files import write_series
 from tests.jobs import run_job
-from transforms.dicom import block, pixels, series
+from transforms.dicom import block, series
+from transforms.dicom import rescale as pixels
 from transforms.output import write
 from transforms.slides import decode, planner
 
@@ -80,7 +81,7 @@ def test_a_deadly_slide_fails_alone(tmp_path, monkeypatch, module):
 @pytest.mark.parametrize(("module", "function"), [(pixels, "_rescale_volume"), (write, "write_unit")])
 def test_a_volume_too_large_for_a_later_step_fails_alone(tmp_path, monkeypatch, module, function):
     cohort = Series(tmp_path).add(1, 2)
-    strike(monkeypatch, module, function, "2-0.dcm", lambda: np.empty(TOO_MUCH, np.uint8))
+    strike(monkeypatch, module, function, "2-0.dcm', scan=", lambda: np.empty(TOO_MUCH, np.uint8))
     output = run_job(dicom, cohort.output, expect=3, input=cohort.scans, unit="volume")
     assert failures(output) == {f"2-{n}.dcm": "out_of_memory" for n in range(4)} and len(output.records) == 1
 

@@ -24,7 +24,7 @@ from transforms import (
     Window,
     WriteTFRecord,
 )
-from transforms.output.append.provenance import PIXEL_VERSIONS
+from transforms.output.provenance import PIXEL_VERSIONS
 
 OFFSET = 1
 

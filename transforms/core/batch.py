@@ -1,18 +1,20 @@
 """What flows between transforms: one batch for each unit of work."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
 from imaging_io.content import Content
 from imaging_io.dataset.manifest import Feature
 from imaging_io.errors import SourceError
 from imaging_io.storage.probes import Probe
-from transforms.core.lazy import Lazy
 from transforms.core.packed import PicklesPacked
 from transforms.core.sample import Sample
+
+if TYPE_CHECKING:
+    from transforms.kernels.normalizer import Normalizer
+
+W = TypeVar("W")
 
 # Upper bound on the pixels of one batch, at any step. A single record may be larger.
 BATCH_BYTES = 64 * 2**20
@@ -79,52 +81,26 @@ class Batch:
     group: str = ""
     samples: Sequence[Sample] = ()
     features: Mapping[str, Feature] = field(default_factory=dict)  # declared; the writer infers the rest
-    context: Any = None  # for later steps, never stored: a slide's stain fit, say
-    replayed: bool = False  # an earlier attempt left this unit's receipt, so nothing was decoded
+    normalizer: "Normalizer | None" = None  # its slide's stain fit, for StainNormalize
+    mean: float = 0.0  # the train split's, for Window under --center=mean
+    replayed: bool = False  # an earlier attempt finished this unit, so nothing was decoded
 
     def stopped(self, error: SourceError) -> Self:
         """The same unit with no samples, and the error on each source that had none."""
         outcomes = tuple(outcome.stopped(error) if outcome.status == "ok" else outcome for outcome in self.outcomes)
         return replace(self, outcomes=outcomes, samples=())
 
-    def streamed(self, make: Callable[[], Generator[Sample, None, Sequence[Outcome]]]) -> Self:
-        """The same unit with samples that are made as they are read, so that few pixels are held at a time.
-
-        `make` returns the outcomes. A SourceError from it ends the samples, and stops the sources.
-        """
-        endings: list[Sequence[Outcome]] = []
-
-        def one_pass() -> Iterator[Sample]:
-            try:
-                endings.append((yield from make()))
-            except SourceError as error:
-                endings.insert(0, self.stopped(error).outcomes)  # whatever other passes say, this one lacks samples
-
-        def outcomes() -> Sequence[Outcome]:
-            if not endings:
-                samples.keep()
-            return endings[0]
-
-        samples = Lazy(one_pass)
-        return replace(self, outcomes=Lazy(outcomes), samples=samples)
-
-    def map_images(self, change: Callable[[np.ndarray], np.ndarray]) -> Self:
-        """`change` may run each time that a sample is read, so it must be a pure function."""
-        return replace(self, samples=Lazy(lambda: (each.with_image(change(each.image)) for each in self.samples)))
-
     @property
     def pixel_bytes(self) -> int:
-        """Of the samples that have been made."""
-        held = self.samples.kept if isinstance(self.samples, Lazy) else self.samples
-        return sum(getattr(sample.image, "nbytes", 0) for sample in held or ())
+        return sum(getattr(sample.image, "nbytes", 0) for sample in self.samples)
 
 
 @dataclass(frozen=True)
-class Unit(PicklesPacked):
+class Unit(PicklesPacked, Generic[W]):
     """Planned work, small enough to shuffle: the batch that it will fill, and how to fill it."""
 
     batch: Batch
-    work: Any = None  # None for a batch that has only outcomes
+    work: W | None = None  # None for a batch that has only outcomes
     records: int = 0  # expected
     pixel_bytes: int = 0  # expected, before encoding
     encoded_bytes: int = 0  # instead, where they are known

@@ -14,8 +14,9 @@ from imaging_io import storage
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.guard import working_on
 from transforms.core.batch import Batch, Unit
+from transforms.core.chain import ChainStart, Reading
 from transforms.core.job_settings import DatasetSettings
-from transforms.core.receipts import has_receipt, receipt_folder
+from transforms.core.receipts import is_written, receipt_folder
 from transforms.core.run import Run
 from transforms.core.split_names import UNLABELLED
 
@@ -71,19 +72,25 @@ class DispatchUnits(beam.PTransform):
         return units | beam.Reshuffle() | "Gate" >> run.step(_gate, beam.pvalue.AsSingleton(go_ahead), yields=Unit)
 
 
-class DecodeUnits(beam.PTransform):
+class DecodeUnits(ChainStart):
     """Fills each unit's batch by `decode(batch, work)`. A SourceError from it stops all of that unit's sources.
 
-    A unit that an earlier attempt wrote is not decoded again, unless `replay` is off for a pass that only measures.
+    A unit that an earlier attempt finished is not decoded again.
     """
 
-    def __init__(self, settings: DatasetSettings, decode: Callable[[Batch, Any], Batch], replay: bool = True) -> None:
-        super().__init__()
-        self._settings, self._decode, self._replay = settings, decode, replay
+    def __init__(
+        self,
+        settings: DatasetSettings,
+        decode: Callable[[Batch, Any], Batch],
+        reading: Reading | None = None,
+        is_done: Callable[[Run, str], bool] = is_written,
+    ) -> None:
+        super().__init__(settings, reading)
+        self.decode, self._is_done = decode, is_done
 
     def expand(self, units: beam.PCollection[Unit]) -> beam.PCollection[Batch]:
-        run = Run.of(units.pipeline, self._settings)
-        return units | "Decode" >> run.step(_decode_unit, self._decode, self._replay, yields=Batch)
+        run = Run.of(units.pipeline, self.settings)
+        return units | "Decode" >> run.step(_decode_unit, self.decode, self._is_done, yields=Batch)
 
 
 def worst_problems(problems: list[list[str]]) -> list[list[str]]:
@@ -160,15 +167,17 @@ def _check_disk(run: Run, plan: Plan) -> None:
         )
 
 
-def _decode_unit(run: Run, unit: Unit, decode: Callable[[Batch, Any], Batch], replay: bool) -> Iterator[Batch]:
+def _decode_unit(
+    run: Run, unit: Unit, decode: Callable[[Batch, Any], Batch], is_done: Callable[[Run, str], bool]
+) -> Iterator[Batch]:
     if unit.work is None:
         yield unit.batch
-    elif replay and has_receipt(run, unit.batch.unit):
+    elif is_done(run, unit.batch.unit):
         yield replace(unit.batch, replayed=True)
     else:
         try:
             # The fused steps run while this waits at `yield`, so a worker that dies in one has this unit in hand.
-            with working_on_unit(unit.batch):
+            with _working_on_unit(unit.batch):
                 yield decode(unit.batch, unit.work)
             return
         except SourceError as error:
@@ -176,6 +185,6 @@ def _decode_unit(run: Run, unit: Unit, decode: Callable[[Batch, Any], Batch], re
         yield stopped
 
 
-def working_on_unit(batch: Batch) -> AbstractContextManager[None]:
+def _working_on_unit(batch: Batch) -> AbstractContextManager[None]:
     """Guards a unit as a whole. One of repack's has no source to fail, and must stop the job or lose records."""
     return working_on(f"unit {batch.unit} of {batch.outcomes[0].source}") if batch.outcomes else nullcontext()

@@ -26,8 +26,8 @@ class Preview:
 
     def save(self, run: Run, source: str) -> None:
         """Files the card under one of its sources. That source's row decides whether the report shows it."""
-        if not run.settings.plan_only:
-            storage.write_bytes(run.work_path("previews", preview_name(source)), json.dumps(vars(self)).encode())
+        for writer, _ in () if run.settings.plan_only else run.branches():
+            storage.write_bytes(writer.work_path("previews", preview_name(source)), json.dumps(vars(self)).encode())
 
     @classmethod
     def load(cls, path: str) -> "Preview":

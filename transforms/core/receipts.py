@@ -60,8 +60,12 @@ def receipt_folder(run: Run) -> str:
     return run.work_path("receipts")
 
 
-def has_receipt(run: Run, unit: str) -> bool:
-    """Whether an earlier attempt finished the unit, and what it wrote has survived."""
+def is_written(reader: Run, unit: str) -> bool:
+    """Whether an earlier attempt wrote the unit to each of the reader's datasets, and what it wrote has survived."""
+    return all(_has_receipt(branch.run, branch.unit_name(unit)) for branch in reader.branches())
+
+
+def _has_receipt(run: Run, unit: str) -> bool:
     if storage.stat(_path(run, unit)) is None:
         return False
     try:

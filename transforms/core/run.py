@@ -11,9 +11,9 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import apache_beam as beam
 
@@ -24,9 +24,9 @@ from imaging_io.dataset.manifest import MARKER, WORK_FOLDER, Manifest, stays_ins
 from imaging_io.errors import UsageError
 from imaging_io.storage.local import locked
 from transforms.core.job_settings import DatasetSettings
-from transforms.core.settings import declarations
 from transforms.core.step import Gather, Step, storage_options
 
+S = TypeVar("S", bound=DatasetSettings)
 PACKAGES = ("pipelines", "transforms", "imaging_io")
 JOB_LOCK, COMMIT_LOCK = f"{MARKER}.job", f"{MARKER}.commit"
 _AT_ONCE = fcntl.LOCK_EX | fcntl.LOCK_NB
@@ -39,23 +39,24 @@ class DatasetExistsError(UsageError):
 
 
 @dataclass(frozen=True)
-class Run:
-    settings: Any  # the job's own subclass of DatasetSettings
+class Run(Generic[S]):
+    settings: S
     folder: str
     generation: int
     # Hashes all that shapes the records, the sources aside. Runs that share it can finish each other's work.
     fingerprint: str
     appending: bool
-    launch: str = ""  # unique to this launch, and shared by the runner's retries of its steps
+    launch: str = ""  # unique to one launch of a pipeline, and shared by the runner's retries of its steps
     base: str | None = None  # the launch that made the standing dataset; None where there was none
 
     @staticmethod
-    def of(pipeline: beam.Pipeline, settings: DatasetSettings) -> "Run":
+    def of(pipeline: beam.Pipeline, settings: S) -> "Run[S]":
         """The run that this pipeline makes with these settings. The first call checks and claims the output."""
         runs, output = _runs.setdefault(pipeline, {}), storage.absolute(settings.output)
         if output not in runs:
             storage.configure(storage_options(pipeline.options))
-            runs[output] = _start(settings, output)
+            launch = next((run.launch for run in runs.values()), uuid.uuid4().hex[:20])
+            runs[output] = _start(settings, output, launch)
             if settings.plan_only:
                 weakref.finalize(pipeline, shutil.rmtree, runs[output].folder, ignore_errors=True)
         if runs[output].settings != settings:
@@ -81,7 +82,9 @@ class Run:
     def path(self, *names: str) -> str:
         """Raises UsageError for a path that leads out of the folder."""
         path = storage.join(self.folder, *names)
-        if not all(map(stays_inside, names)) or not (storage.is_remote(path) or _lies_in(self.folder, path)):
+        if not all(map(stays_inside, names)) or not (
+            storage.is_remote(path) or _lies_in(self.folder, os.path.dirname(path), self.launch)
+        ):
             raise UsageError(
                 f"{os.path.dirname(path)} leads out of {self.folder} through a link, and a job changes nothing outside "
                 "its --output. Replace the link with the folder itself, or use another --output."
@@ -121,16 +124,24 @@ class Run:
                 ) from None
             yield
 
+    def branches(self) -> list["Branch"]:
+        """For workers: the writers that follow this run's reader. In repack, which has none, the run itself."""
+        listed = _read_final_branches(self._branches_path())
+        return [Branch(replace(self, **run), tuple(steps)) for run, steps in listed] or [Branch(self, ())]
+
+    def add_branch(self, branch: "Branch") -> None:
+        """Writers join the graph after the reader, so its workers learn of them through a file."""
+        run = {name: getattr(branch.run, name) for name in ("folder", "generation", "fingerprint")}
+        listed = [*_read_branches(self._branches_path()), [run, branch.steps]]
+        storage.write_bytes(self._branches_path(), json.dumps(listed).encode())
+
+    def _branches_path(self) -> str:
+        return self.work_path(f"branches-{self.launch}.json")
+
     def note(self, topic: str, facts: Mapping[str, Any]) -> None:
         """Leaves facts for dataset.json. The sentences under `notes` also reach the summary and the report."""
-        storage.write_bytes(self.launch_path("facts", f"{topic}.json"), json.dumps(facts).encode())
-
-    def note_link(self, link: Link) -> None:
-        """Leaves the dataset's link for the commit."""
-        link.write(self.launch_path("link.json"))
-
-    def noted_link(self) -> Link | None:
-        return Link.read(path) if storage.stat(path := self.launch_path("link.json")) else None
+        for run, _ in self.branches():
+            storage.write_bytes(run.launch_path("facts", f"{topic}.json"), json.dumps(facts).encode())
 
     def noted(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"notes": []}
@@ -140,23 +151,48 @@ class Run:
                 facts |= topic | {"notes": facts["notes"] + topic.get("notes", [])}
         return facts
 
+    def note_link(self, link: Link) -> None:
+        """Leaves the dataset's link for the commit."""
+        for run, _ in self.branches():
+            link.write(run.launch_path("link.json"))
+
+    def noted_link(self) -> Link | None:
+        return Link.read(path) if storage.stat(path := self.launch_path("link.json")) else None
+
+
+class Branch(NamedTuple):
+    """A writer's run, and the steps that lead to it."""
+
+    run: Run
+    steps: tuple[str, ...]
+
+    def unit_name(self, unit: str) -> str:
+        """The name of a reader's unit in this writer's dataset."""
+        return self.run.unit_name(self.steps, unit)
+
+
+def _read_branches(path: str) -> list[Any]:
+    return json.loads(storage.read_bytes(path)) if storage.stat(path) else []
+
+
+_read_final_branches = functools.lru_cache(maxsize=8)(_read_branches)  # the graph is complete before any worker asks
+
 
 def digest(*values: Any) -> str:
     return hashlib.blake2b(json.dumps(values, sort_keys=True).encode(), digest_size=10).hexdigest()
 
 
-def _lies_in(folder: str, path: str) -> bool:
-    """A link in the file's own place does no harm, since writing and deleting act on the link."""
-    return Path(os.path.realpath(os.path.dirname(path))).is_relative_to(os.path.realpath(folder))
+@functools.lru_cache(maxsize=256)
+def _lies_in(folder: str, inner: str, _launch: str) -> bool:
+    """Only folders matter: where the file itself is a link, writing and deleting act on the link."""
+    return Path(os.path.realpath(inner)).is_relative_to(os.path.realpath(folder))
 
 
-def _start(settings: DatasetSettings, output: str) -> Run:
+def _start(settings: S, output: str, launch: str) -> Run[S]:
     standing = Manifest.read(output)
     if standing is None:
         _check_is_ours(output)
-    elif settings.mode == "append":
-        _check_appendable(settings, standing, output)
-    elif settings.mode != "overwrite" and not settings.plan_only:
+    elif settings.mode not in ("overwrite", "append") and not settings.plan_only:
         raise DatasetExistsError(
             f"{output} already holds a finished dataset. Use another --output, or --mode=overwrite, append or ignore."
         )
@@ -167,7 +203,7 @@ def _start(settings: DatasetSettings, output: str) -> Run:
     fingerprint = f"{generation}_{digest(settings.values('records', 'remedy'), _code_version(), recipe)}"
     folder = tempfile.mkdtemp(prefix="microtome-plan-") if settings.plan_only else output
     appending = standing is not None and settings.mode == "append"
-    run = Run(settings, folder, generation, fingerprint, appending, uuid.uuid4().hex[:20], base)
+    run = Run(settings, folder, generation, fingerprint, appending, launch, base)
     try:
         storage.write_bytes(run.path(MARKER), b"This folder holds a Microtome dataset, or part of one.\n")
     except (PermissionError, NotADirectoryError) as error:
@@ -187,28 +223,6 @@ def _check_is_ours(output: str) -> None:
                     f"--output: {output} holds files that Microtome did not write, such as {file.path}. "
                     "Name a new or empty folder."
                 )
-
-
-def _check_appendable(settings: DatasetSettings, standing: Manifest, output: str) -> None:
-    if "repacked_from" in standing.facts:
-        raise UsageError(f"{output} was made by repack. Append to the dataset that it came from, and repack that.")
-    if standing.kind != settings.kind:
-        raise UsageError(
-            f"{output} holds {standing.kind}, so {settings.kind} cannot be appended. Use another --output."
-        )
-    declared = declarations(type(settings))
-    changes = [
-        f"--{name} was {stored!r} and is now {value!r}"
-        for name, value in settings.values("records").items()
-        if (stored := standing.settings.get(name, value)) != value
-        # Annotations, masks and a stain target may have moved along with the scans.
-        and not (declared[name].is_path(stored) and declared[name].is_path(value))
-    ]
-    if changes:
-        raise UsageError(
-            f"--mode=append needs the settings that made {output}, but {'; '.join(changes)}. "
-            "Restore them, or use --mode=overwrite."
-        )
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from imaging_io.dataset.manifest import Role
 from imaging_io.errors import UsageError
+from imaging_io.volumes.scan import Scan
 
 _ARRAY_NAME = re.compile(r"[a-z][a-z0-9_]{0,15}")  # it is part of a file's name in a WebDataset, which lowers its case
 
@@ -27,7 +28,7 @@ class Sample(NamedTuple):
     image: np.ndarray
     features: Mapping[str, Any]  # int, float, str or a list of one of these; None is an absent feature
     source: str = ""
-    context: Any = None  # for later steps, never stored: a frame's rescale, say
+    scan: Scan | None = None  # of CT and MR, for later steps; never stored
     arrays: Mapping[str, Array] = {}
 
     def with_image(self, image: np.ndarray) -> "Sample":
@@ -35,6 +36,13 @@ class Sample(NamedTuple):
 
     def with_features(self, **features: Any) -> "Sample":
         return self._replace(features={**self.features, **features})
+
+    def without_stale_affine(self) -> "Sample":
+        """A step that crops the image and leaves `affine` as it was has made that untrue."""
+        if not self.scan or self.image.shape[:-1] == self.scan.grid or self.scan.affine is None:
+            return self
+        is_stale = np.array_equal(self.features.get("affine", ()), self.scan.affine)
+        return self.with_features(affine=None) if is_stale else self
 
     def with_array(
         self, name: str, values: ArrayLike, role: Role | None = None, classes: Sequence[str] | None = None

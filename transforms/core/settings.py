@@ -12,7 +12,7 @@ import types
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from imaging_io import storage
 from imaging_io.errors import UsageError
@@ -142,6 +142,8 @@ class _ResolvesDefaults(type):
                 raise UsageError(f"--{name} is required: {declaration.help}.")
         implied = {name: declared[name].convert(value) for name, value in cls.implied(given).items()}
         settings = super().__call__(**(implied | given))
+        # dataclasses.replace gives every setting, and so says nothing of what the user gave.
+        object.__setattr__(settings, "given", frozenset(given if len(given) < len(declared) else ()))
         settings.check()
         return settings
 
@@ -150,20 +152,25 @@ class _ResolvesDefaults(type):
 class Settings(metaclass=_ResolvesDefaults):
     """Base of every group of settings. Takes flags' text or Python values, and rejects bad ones."""
 
+    given: ClassVar[frozenset[str]]  # of each instance: the names that were passed, even with their default values
+
     @classmethod
     def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         """Defaults that depend on what was given, such as a preset's values. A given value beats them."""
         return {}
+
+    def declared(self) -> dict[str, Declaration]:
+        return declarations(type(self))
 
     def check(self) -> None:
         """Raises UsageError for values that do not go together. Overrides call super()."""
 
     def paths(self) -> list[str]:
         """Every file or folder that the settings name."""
-        values = ((found, getattr(self, name)) for name, found in declarations(type(self)).items() if found.path)
+        values = ((found, getattr(self, name)) for name, found in self.declared().items() if found.path)
         return [one for found, value in values for one in (value if found.is_list else [value]) if found.is_path(one)]
 
     def values(self, *scopes: Scope) -> dict[str, Any]:
         """The settings of these scopes (all, if none is named), as JSON would return them."""
-        chosen = (name for name, found in declarations(type(self)).items() if not scopes or found.scope in scopes)
+        chosen = (name for name, found in self.declared().items() if not scopes or found.scope in scopes)
         return {name: list(v) if isinstance(v := getattr(self, name), tuple) else v for name in chosen}

@@ -12,18 +12,19 @@ from imaging_io.dataset.manifest import Feature
 from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.keywords import tag_value
 from imaging_io.errors import SourceError
+from imaging_io.volumes.scan import Scan
 from transforms.core.batch import Batch
 from transforms.core.run import Run
 from transforms.core.sample import Sample
 from transforms.dicom.block import read_block, warned
-from transforms.dicom.geometry import slice_affine
-from transforms.dicom.planes import Scan, as_channels
+from transforms.dicom.geometry import slice_affine, volume_scan
 from transforms.dicom.preview import preview_of
 from transforms.dicom.records import Record
 from transforms.dicom.series import id_of
 from transforms.dicom.settings import DicomSettings
 from transforms.dicom.units import Work
-from transforms.dicom.volume import check_gaps, plan_volume
+from transforms.volumes.plan import check_gaps, plan_volume
+from transforms.volumes.planes import as_channels
 
 # A list has no absent items. One of whole numbers has no stand-in for them either, so it is absent as a whole.
 _MISSING_ITEM = {"float": math.nan, "bytes": ""}
@@ -70,16 +71,19 @@ def _slice(record: Record, work: Work, block: np.ndarray, row_of: Mapping[int, i
             for at, nearer in ((record.level - distance, shown[0]), (record.level + distance, shown[-1]))
         )
         shown = [below, *shown, above]
+    affine = slice_affine(frame)
     features = _shared_features(record, frame, work, settings) | {
         "sop_uid": frame.instance.sop_uid or None,
         "frame": frame.number,
         "slice_index": record.level,
         "spacing": frame.plane.spacing and list(frame.plane.spacing),
         "image_position": frame.position and list(frame.position),
-        "affine": slice_affine(frame),
+        "affine": affine,
     }
     image = as_channels(block, [row_of[index] for index in shown])
-    return Sample(image, features, frame.path, Scan([work.frames[index] for index in shown]))
+    calibrations = [work.frames[index].calibration for index in shown]
+    scan = Scan(calibrations, frame.plane.spacing, None, image.shape[:2], affine)
+    return Sample(image, features, frame.path, scan)
 
 
 def _with_volume(
@@ -87,7 +91,8 @@ def _with_volume(
 ) -> Batch:
     """Broken files leave gaps, which Resize bridges as it does any other."""
     frames = [work.frames[index] for index in row_of]
-    plan = plan_volume(frames, block.shape[1:], None)
+    scan = volume_scan(frames)
+    plan = plan_volume(scan, None)
     check_gaps(plan.slices, settings)
     features = _shared_features(work.records[0], frames[0], work, settings)
     for name, feature in batch.features.items():
@@ -99,7 +104,8 @@ def _with_volume(
         batch = replace(batch, outcomes=tuple(warned(outcome, warning) for outcome in batch.outcomes))
     # A tilted or uneven stack has no affine until it is resampled.
     features |= plan.features() if plan.keeps_voxels else {}
-    return replace(batch, samples=(Sample(block[..., None], features, frames[0].path, Scan(frames)),))
+    scan = scan.on_grid(scan.grid, features.get("affine"))
+    return replace(batch, samples=(Sample(block[..., None], features, frames[0].path, scan),))
 
 
 def _without_gaps(values: list[Any], feature: Feature) -> list[Any] | None:

@@ -7,22 +7,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from imaging_io.dicom.frames import Frame
-from imaging_io.dicom.series import slice_axes
+from imaging_io.dicom.series import geometry, slice_axes
 from imaging_io.errors import SourceError
-from transforms.dicom.settings import MAX_OUTPUT_SIDE, DicomSettings
-from transforms.dicom.volume import check_gaps, plan_volume
-from transforms.kernels.resize import Layout, plan_layout
+from imaging_io.volumes.scan import Scan
+from transforms.dicom.settings import DicomSettings
+from transforms.volumes.plan import check_gaps, plan_volume, slice_resizing
+from transforms.volumes.settings import MAX_OUTPUT_SIDE
 
 # A protocol buffer, and a Parquet cell, holds less than 2 GiB.
 MAX_RECORD_BYTES = 2_000_000_000
 _MAX_DEPTH = 20_000
-
-
-@functools.lru_cache(maxsize=16)
-def slice_layout(shape: tuple[int, int], native: tuple[float, float] | None, settings: DicomSettings) -> Layout:
-    spacing = settings.axis_spacing()
-    in_plane = (spacing[0], spacing[1]) if spacing else None
-    return plan_layout(shape, native or (1, 1), settings.shape(), in_plane, settings.aspect == "stretch")
 
 
 def slice_affine(frame: Frame) -> list[float] | None:
@@ -42,23 +36,30 @@ def _affine_at_origin(orientation: tuple[float, ...], spacing: tuple[float, floa
     return tuple(affine.ravel().tolist())
 
 
+def volume_scan(stack: Sequence[Frame]) -> Scan:
+    first = stack[0]
+    return Scan(
+        [frame.calibration for frame in stack], first.plane.spacing, geometry(stack), (len(stack), *first.shape)
+    )
+
+
 def record_shape(stack: Sequence[Frame], settings: DicomSettings) -> tuple[int, ...]:
     """Raises SourceError where the stack cannot give the records that the settings ask for."""
     shape, native = stack[0].shape, stack[0].plane.spacing
-    volume = plan_volume(stack, shape, settings) if settings.unit == "volume" else None
+    volume = plan_volume(volume_scan(stack), settings) if settings.unit == "volume" else None
     if volume:
         grid = volume.grids[-1]
-        depth, layout, canvas = [grid.depth], grid.layout, grid.canvas
+        depth, resizing, canvas = [grid.depth], grid.resizing, grid.canvas
     elif settings.spacing and native is None:
         raise SourceError("no_spacing", "It has no valid PixelSpacing, so --spacing cannot apply. Use --size instead.")
     else:
-        depth, layout, canvas = [], slice_layout(shape, native, settings), shape
-    result = (*depth, *layout.size, settings.channel_count())
-    too_wide = max(*canvas, *layout.scaled) > MAX_OUTPUT_SIDE or max(depth, default=1) > _MAX_DEPTH
+        depth, resizing, canvas = [], slice_resizing(shape, native, settings), shape
+    result = (*depth, *resizing.size, settings.channel_count())
+    too_wide = max(*canvas, *resizing.scaled) > MAX_OUTPUT_SIDE or max(depth, default=1) > _MAX_DEPTH
     if too_wide or math.prod(result) * np.dtype(settings.dtype).itemsize > MAX_RECORD_BYTES:
         raise SourceError(
             "too_large",
-            f"Its record would be {' x '.join(map(str, (*depth, *layout.scaled)))} pixels, past the limit of "
+            f"Its record would be {' x '.join(map(str, (*depth, *resizing.scaled)))} pixels, past the limit of "
             f"{MAX_OUTPUT_SIDE} a side, {_MAX_DEPTH} planes and 2 GB. Use a coarser --spacing, or check its positions.",
         )
     if volume:

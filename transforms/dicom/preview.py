@@ -8,9 +8,10 @@ import numpy as np
 from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.series import geometry
 from transforms.core.previews import Preview, picture
-from transforms.dicom.pixels import rescale_plane
-from transforms.dicom.settings import WINDOWS, DicomSettings
+from transforms.dicom.rescale import rescale_plane
+from transforms.dicom.settings import DicomSettings
 from transforms.kernels.window import cast, header_window, window
+from transforms.volumes.settings import WINDOWS
 
 _SLICES, _SIDE, _BINS = 4, 128, 64
 _HU_RANGE = (-1024, 2048)
@@ -35,7 +36,8 @@ def preview_of(
     frame = planes[shown[0]][1]
     step = max(1, max(planes[shown[0]][0].shape) // _SIDE)
     values = [
-        rescale_plane(np.ascontiguousarray(planes[at][0][::step, ::step]), planes[at][1], settings) for at in shown
+        rescale_plane(np.ascontiguousarray(planes[at][0][::step, ::step]), planes[at][1].calibration, settings)
+        for at in shown
     ]
     sample = np.stack(values)[:, ::2, ::2]
     calibration = frame.calibration

@@ -10,15 +10,20 @@ from imaging_io.listing import as_file
 from transforms.cohort.labels import Labels, ReadLabels
 from transforms.cohort.thin import Thin
 from transforms.core.batch import Batch
-from transforms.core.dispatch import DecodeUnits, DispatchUnits
+from transforms.core.chain import Reading
 from transforms.core.run import Run
 from transforms.dicom.decode import decode_unit
-from transforms.dicom.mean import MeasureMean
 from transforms.dicom.plan import plan_series
+from transforms.dicom.rescale import HounsfieldRescale
 from transforms.dicom.series import ChunkFiles, order_series, read_headers
 from transforms.dicom.settings import DicomSettings
 from transforms.dicom.settle import choose_key, count_matches, settle, summarise
 from transforms.dicom.units import cut_units
+from transforms.volumes.mean import decode_scans
+from transforms.volumes.resize import Resize
+from transforms.volumes.window import Window
+
+_READING = Reading("ReadDicom", "stored values", (HounsfieldRescale, Resize, Window))
 
 
 class ReadDicom(beam.PTransform):
@@ -55,6 +60,4 @@ class ReadDicom(beam.PTransform):
             | Thin(settings)
             | "CutUnits" >> run.step(cut_units)
         )
-        if settings.fixed_center() is None and not settings.plan_only:
-            units |= MeasureMean(settings)
-        return units | DispatchUnits(settings) | DecodeUnits(settings, functools.partial(decode_unit, run))
+        return decode_scans(units, settings, functools.partial(decode_unit, run), _READING)

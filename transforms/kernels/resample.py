@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from transforms.kernels.resize import Layout, Pair, plan_layout, resize
+from transforms.kernels.resize import Pair, Resizing, plan_resizing, resize, resize_labels
 
 _NEGLIGIBLE_SHIFT = 0.1  # pixels; positions are rounded when they are written
 
 
-class Grid(NamedTuple):
+class VoxelGrid(NamedTuple):
     heights: np.ndarray  # of each input slice
     shifts: np.ndarray  # of each input slice on a canvas that holds them all, in pixels
     canvas: tuple[int, int]
-    layout: Layout  # from the canvas to an output plane
+    resizing: Resizing  # from the canvas to an output plane
     depth: int
     spacing: tuple[float, float, float]
     origin: tuple[float, float, float]  # of the first voxel, from the first input slice's first pixel
@@ -30,12 +30,12 @@ class Grid(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return self.depth, *self.layout.size
+        return self.depth, *self.resizing.size
 
     @property
     def keeps_voxels(self) -> bool:
         """Whether the input lies on this grid already."""
-        in_plane = not self.shifts.any() and self.layout == Layout((1, 1), self.canvas, self.canvas)
+        in_plane = not self.shifts.any() and self.resizing == Resizing((1, 1), self.canvas, self.canvas)
         return in_plane and self.depth == len(self.heights) and np.allclose(self.planes, self.heights)
 
     def affine(self, axes: np.ndarray, position: np.ndarray) -> np.ndarray:
@@ -54,30 +54,34 @@ def plan_grid(
     size: tuple[int, int] | None = None,
     spacing: tuple[float, ...] | None = None,
     stretch: bool = False,
-) -> Grid:
+) -> VoxelGrid:
     """The grid that covers slices at these offsets from the first. Its default step is their median gap."""
     heights = np.linspace(0, offsets[-1, 0], len(offsets)) if is_even else offsets[:, 0]
     shifts = offsets[:, 1:] / native
     shifts[:, np.abs(shifts).max(axis=0) < _NEGLIGIBLE_SHIFT] = 0
     corner = shifts.min(axis=0)
     rows, columns = (side + round(float(reach)) for side, reach in zip(shape, np.ptp(shifts, axis=0), strict=True))
-    layout = plan_layout((rows, columns), native, size, (spacing[1], spacing[2]) if spacing else None, stretch)
+    resizing = plan_resizing((rows, columns), native, size, (spacing[1], spacing[2]) if spacing else None, stretch)
     gaps = np.sort(np.diff(heights))
     step = spacing[0] if spacing else float(gaps[(len(gaps) - 1) // 2])
     depth = math.floor(heights[-1] / step + 0.01) + 1
-    y, x = ((corner + layout.origin) * native).tolist()
-    return Grid(heights, shifts - corner, (rows, columns), layout, depth, (step, *layout.spacing(native)), (0, y, x))
+    y, x = ((corner + resizing.origin) * native).tolist()
+    return VoxelGrid(
+        heights, shifts - corner, (rows, columns), resizing, depth, (step, *resizing.spacing(native)), (0, y, x)
+    )
 
 
-def resample(slices: np.ndarray, grid: Grid, interpolation: str, fill: float, dtype: str = "float32") -> np.ndarray:
+def resample(
+    slices: np.ndarray, grid: VoxelGrid, interpolation: str, fill: float, dtype: str = "float32"
+) -> np.ndarray:
     """(slices, rows, columns) to (depth, height, width). An integer type is rounded. Holds few slices at a time."""
 
     @functools.lru_cache(maxsize=8)
     def placed(index: int) -> np.ndarray:
         image = _shift(slices[index], grid.shifts[index], grid.canvas, interpolation, fill)
-        return resize(image, grid.layout, interpolation, fill)
+        return resize(image, grid.resizing, interpolation, fill)
 
-    out = np.empty((grid.depth, *grid.layout.size), dtype)
+    out = np.empty((grid.depth, *grid.resizing.size), dtype)
     for plane, weights in zip(out, _weights(grid, interpolation), strict=True):
         used = np.flatnonzero(np.abs(weights) > 1e-4)
         shares = (weights[used] / weights[used].sum()).astype(np.float32)
@@ -88,6 +92,12 @@ def resample(slices: np.ndarray, grid: Grid, interpolation: str, fill: float, dt
             np.clip(np.rint(total, out=total), np.iinfo(dtype).min, np.iinfo(dtype).max, out=total)
         plane[...] = total
     return out
+
+
+def resample_labels(slices: np.ndarray, grid: VoxelGrid) -> np.ndarray:
+    """As `resample`, but each voxel takes the label under its centre."""
+    nearest = np.searchsorted((grid.heights[1:] + grid.heights[:-1]) / 2, grid.planes)
+    return np.stack([resize_labels(slices[at], grid.resizing, grid.shifts[at]) for at in nearest])
 
 
 def _shift(
@@ -103,7 +113,7 @@ def _shift(
     )
 
 
-def _weights(grid: Grid, interpolation: str) -> np.ndarray:
+def _weights(grid: VoxelGrid, interpolation: str) -> np.ndarray:
     """The share of each input slice in each output plane, by its true position."""
     from scipy import interpolate
 

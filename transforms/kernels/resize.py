@@ -11,7 +11,7 @@ Pair = tuple[float, float]
 _INTERPOLATIONS = {"area": cv2.INTER_AREA, "linear": cv2.INTER_LINEAR, "cubic": cv2.INTER_CUBIC}
 
 
-class Layout(NamedTuple):
+class Resizing(NamedTuple):
     """An image is scaled, and then cropped or padded about its centre."""
 
     scale: Pair  # output pixels per input pixel
@@ -41,38 +41,48 @@ class Layout(NamedTuple):
 
 
 @functools.lru_cache(maxsize=16)  # every slice of a series asks
-def _origin(layout: Layout) -> Pair:
-    y, x = ((0.5 - margin) / scale - 0.5 for margin, scale in zip(layout.margin, layout.scale, strict=True))
+def _origin(resizing: Resizing) -> Pair:
+    y, x = ((0.5 - margin) / scale - 0.5 for margin, scale in zip(resizing.margin, resizing.scale, strict=True))
     return y, x
 
 
-def plan_layout(
+def plan_resizing(
     shape: tuple[int, int], native: Pair, size: tuple[int, int] | None, spacing: Pair | None, stretch: bool = False
-) -> Layout:
+) -> Resizing:
     """For an image with pixels of `native` mm. Given a size alone, the whole image fits it, in true proportion."""
     if spacing:
         # At least one pixel remains.
         y, x = (max(old / new, 1 / side) for old, new, side in zip(native, spacing, shape, strict=True))
         scaled = round(shape[0] * y), round(shape[1] * x)
-        return Layout((y, x), scaled, size or scaled)
+        return Resizing((y, x), scaled, size or scaled)
     scaled = size or shape
     if size and not stretch:
         height, width = shape[0] * native[0], shape[1] * native[1]
         per_mm = min(size[0] / height, size[1] / width)
         scaled = max(1, round(height * per_mm)), max(1, round(width * per_mm))
-    return Layout((scaled[0] / shape[0], scaled[1] / shape[1]), scaled, size or shape)
+    return Resizing((scaled[0] / shape[0], scaled[1] / shape[1]), scaled, size or shape)
 
 
-def resize(image: np.ndarray, layout: Layout, interpolation: str, fill: float) -> np.ndarray:
+def resize(image: np.ndarray, resizing: Resizing, interpolation: str, fill: float) -> np.ndarray:
     """As float32, with `fill` for what lies outside the image."""
-    image = _scale(image.astype(np.float32, copy=False), layout.scale, interpolation)
-    if image.shape == layout.size:
+    image = _scale(image.astype(np.float32, copy=False), resizing.scale, interpolation)
+    if image.shape == resizing.size:
         return image
-    (top, left), (height, width) = layout.margin, layout.size
+    (top, left), (height, width) = resizing.margin, resizing.size
     kept = image[max(-top, 0) :, max(-left, 0) :][:height, :width]
-    out = np.full(layout.size, fill, np.float32)
+    out = np.full(resizing.size, fill, np.float32)
     out[max(top, 0) :, max(left, 0) :][: kept.shape[0], : kept.shape[1]] = kept
     return out
+
+
+def resize_labels(labels: np.ndarray, resizing: Resizing, shift: Pair = (0, 0)) -> np.ndarray:
+    """Each pixel takes the label under its centre, and 0 outside the image, which first moves by `shift` pixels."""
+    axes = zip(resizing.origin, resizing.size, resizing.scale, shift, labels.shape, strict=True)
+    rows, columns = (
+        np.floor(first + np.arange(count) / scale - moved + 0.5).astype(int).clip(-1, side)
+        for first, count, scale, moved, side in axes
+    )
+    return np.pad(labels, (0, 1))[rows][:, columns]  # -1 and the side both find the padding
 
 
 def _scale(image: np.ndarray, scale: Pair, interpolation: str) -> np.ndarray:

@@ -16,10 +16,9 @@ from transforms.core.job_settings import DatasetSettings
 from transforms.core.run import COMMIT_LOCK, Run
 from transforms.core.split_names import in_order
 from transforms.output.append.carry_over import CarriedOver
-from transforms.output.append.earlier import Earlier
-from transforms.output.append.provenance import check_same_pixels, describe_pixels
 from transforms.output.copies import Copies
 from transforms.output.parts import Part, Written, finish_part
+from transforms.output.provenance import Provenance
 from transforms.output.readme import write_readme
 from transforms.output.report import write_report
 from transforms.output.sweep import list_output, sweep, sweep_late
@@ -30,29 +29,24 @@ Accounts = Callable[[Run, Iterator[Row]], Iterable[Row]]
 class FinishDataset(beam.PTransform):
     """Groups receipts by part, rejects sources that failed or lack a unit, and commits. Emits the dataset's folder.
 
-    For records that come from the dataset `origin`, `accounts(run, rows)` rewrites the rows of sources.csv.
+    For records that come from another dataset, `accounts(run, rows)` rewrites the rows of sources.csv.
     """
 
-    def __init__(
-        self, settings: DatasetSettings, origin: Manifest | None = None, accounts: Accounts | None = None
-    ) -> None:
+    def __init__(self, settings: DatasetSettings, provenance: Provenance, accounts: Accounts | None = None) -> None:
         super().__init__()
-        self._settings, self._origin, self._accounts = settings, origin, accounts
+        self._settings, self._provenance, self._accounts = settings, provenance, accounts
 
     def expand(self, written: beam.PCollection[tuple[int, Written]]) -> beam.PCollection[str]:
         run = Run.of(written.pipeline, self._settings)
-        pixels = self._origin.pixels if self._origin else describe_pixels(run, written)
-        if (earlier := Earlier(run)).manifest:
-            check_same_pixels(earlier.manifest.pixels, pixels, earlier.folder)
         parts = written | beam.GroupByKey() | "FinishPart" >> run.step(finish_part)
-        return parts | "Commit" >> run.gather(_commit, pixels, self._accounts)
+        return parts | "Commit" >> run.gather(_commit, self._provenance, self._accounts)
 
 
-def _commit(run: Run, parts: list[Part], pixels: Mapping[str, Any], accounts: Accounts | None) -> Iterator[str]:
+def _commit(run: Run, parts: list[Part], provenance: Provenance, accounts: Accounts | None) -> Iterator[str]:
     if run.settings.plan_only:
         return
     try:
-        is_swept = _try_commit(run, sorted(parts, key=lambda part: part.number), pixels, accounts)
+        is_swept = _try_commit(run, sorted(parts, key=lambda part: part.number), provenance, accounts)
     except Exception:  # also what another job's sweep causes, by deleting this one's files
         if run.builds_on(Manifest.read(run.folder)):
             raise
@@ -67,14 +61,14 @@ def _commit(run: Run, parts: list[Part], pixels: Mapping[str, Any], accounts: Ac
     yield run.folder
 
 
-def _try_commit(run: Run, parts: Sequence[Part], pixels: Mapping[str, Any], accounts: Accounts | None) -> bool:
+def _try_commit(run: Run, parts: Sequence[Part], provenance: Provenance, accounts: Accounts | None) -> bool:
     """False where the folder no longer holds the dataset that this run builds on."""
     path = run.path(MANIFEST_NAME)
     seen = storage.read_bytes(path) if storage.stat(path) else None
     standing = None if seen is None else Manifest.parse(seen, path)
     if not run.builds_on(standing):
         return False
-    manifest = _assemble(run, parts, pixels, accounts)
+    manifest = _assemble(run, parts, provenance, accounts)
     if standing and not run.appending:
         _check_replaces(run, standing, manifest)
     # Listed before the commit, so that none of these files can belong to a job that builds on it.
@@ -87,7 +81,7 @@ def _try_commit(run: Run, parts: Sequence[Part], pixels: Mapping[str, Any], acco
     return True
 
 
-def _assemble(run: Run, parts: Sequence[Part], pixels: Mapping[str, Any], accounts: Accounts | None) -> Manifest:
+def _assemble(run: Run, parts: Sequence[Part], provenance: Provenance, accounts: Accounts | None) -> Manifest:
     """Writes all that the manifest will list, and returns it."""
     carried = CarriedOver(run, parts)
     base = carried.manifest()
@@ -98,7 +92,7 @@ def _assemble(run: Run, parts: Sequence[Part], pixels: Mapping[str, Any], accoun
     manifest = Manifest(
         kind=run.settings.kind,
         format=run.settings.format,
-        settings=run.settings.values(),
+        settings=provenance.settings,
         features=merge_features(base.features if base else {}, *(part.features for part in parts)),
         splits={name: tuple(splits[name]) for name in in_order(splits)},
         sources={},
@@ -108,7 +102,8 @@ def _assemble(run: Run, parts: Sequence[Part], pixels: Mapping[str, Any], accoun
         generation=run.generation,
         facts=_facts(run, base.facts if base else {}),
         launch=run.launch,
-        pixels=pixels,
+        steps=tuple(provenance.steps),
+        pixels=provenance.pixels,
         link=f"_patients-{run.name(run.launch)}.json" if link else "",
     )
     rows: Iterable[Row] = carried.rows()

@@ -1,6 +1,7 @@
 """Writes each batch as shards with a receipt, then has the dataset finished."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import apache_beam as beam
@@ -8,23 +9,26 @@ import apache_beam as beam
 from imaging_io.errors import JobError, SourceError, UsageError
 from imaging_io.guard import within_memory
 from transforms.core.batch import Batch
+from transforms.core.chain import Chain, step_kinds
 from transforms.core.job_settings import DatasetSettings
-from transforms.core.run import Run
+from transforms.core.run import Branch, Run
+from transforms.output.append.checks import check_appendable
 from transforms.output.commit import FinishDataset
 from transforms.output.parts import Written
+from transforms.output.provenance import Provenance, describe_pixels
 from transforms.output.shards import write_unit
 
 
 class WriteShards(beam.PTransform):
     """Encodes and writes each batch in --format. Emits (part, what was written), for FinishDataset."""
 
-    def __init__(self, settings: DatasetSettings) -> None:
+    def __init__(self, settings: DatasetSettings, steps: Sequence[str] = ()) -> None:
         super().__init__()
-        self._settings = settings
+        self._settings, self._steps = settings, tuple(steps)
 
     def expand(self, batches: beam.PCollection[Batch]) -> beam.PCollection[tuple[int, Written]]:
         run = Run.of(batches.pipeline, self._settings)
-        return batches | "Write" >> run.step(_write_batch, yields=tuple[int, Any])
+        return batches | "Write" >> run.step(_write_batch, self._steps, yields=tuple[int, Any])
 
 
 class WriteDataset(beam.PTransform):
@@ -39,7 +43,16 @@ class WriteDataset(beam.PTransform):
         self._settings = settings
 
     def expand(self, batches: beam.PCollection[Batch]) -> beam.PCollection:
-        return batches | WriteShards(self._settings) | FinishDataset(self._settings)
+        if (chain := Chain.before(batches)) is None:
+            raise UsageError(
+                f"{type(self).__name__} takes the batches of ReadDicom or TileAndFilter. Put one before it."
+            )
+        settings, steps = chain.settings_applied(self._settings), chain.names()
+        run = Run.of(batches.pipeline, self._settings)
+        provenance = Provenance(settings, steps, describe_pixels(run, chain))
+        check_appendable(run, chain.run, provenance)
+        chain.run.add_branch(Branch(run, step_kinds(steps)))
+        return batches | WriteShards(self._settings, step_kinds(steps)) | FinishDataset(self._settings, provenance)
 
 
 class WriteTFRecord(WriteDataset):
@@ -60,7 +73,8 @@ class WriteWebDataset(WriteDataset):
     format = "webdataset"
 
 
-def _write_batch(run: Run, batch: Batch) -> Iterator[tuple[int, Written]]:
+def _write_batch(run: Run, batch: Batch, steps: tuple[str, ...]) -> Iterator[tuple[int, Written]]:
+    batch = replace(batch, unit=batch.unit and Branch(run, steps).unit_name(batch.unit))
     if batch.unit and not batch.replayed:
         try:
             with within_memory():

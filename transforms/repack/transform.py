@@ -18,6 +18,7 @@ from transforms.core.run import Run
 from transforms.core.sample import Sample
 from transforms.output.commit import FinishDataset
 from transforms.output.contents import as_indexed
+from transforms.output.provenance import Provenance
 from transforms.output.write import WriteShards
 from transforms.repack.pixels import Recoding
 from transforms.repack.plan import ShardPlan, plan_units
@@ -50,7 +51,9 @@ class Repack(beam.PTransform):
             | DispatchUnits(settings)
             | DecodeUnits(settings, _fetch_samples)
             | WriteShards(settings)
-            | FinishDataset(settings, manifest, _carry_over)
+            | FinishDataset(
+                settings, Provenance(settings.values(), [*manifest.steps, "Repack"], manifest.pixels), _carry_over
+            )
         )
 
 

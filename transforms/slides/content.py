@@ -1,6 +1,6 @@
 """Knows a slide by its content: notes it while planning, and checks it after decoding and in an append."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from imaging_io.content import Content, check_unchanged
@@ -9,8 +9,7 @@ from imaging_io.guard import working_on
 from imaging_io.slides import companion_files, open_slide
 from imaging_io.storage import FileInfo
 from imaging_io.storage.probes import Probe, taking_probes
-from transforms.core.batch import Batch, Outcome, Stamp
-from transforms.core.sample import Sample
+from transforms.core.batch import Outcome, Stamp
 from transforms.output.append.earlier import Earlier
 from transforms.slides.plan import SlidePlan
 
@@ -34,17 +33,10 @@ def for_later_unit(stamp: Stamp) -> Stamp:
     return stamp._replace(files=tuple(one._replace(probes=_spread(one.probes, _UNIT_PROBES)) for one in stamp.files))
 
 
-def checked(planned: Batch, decoded: Batch, files: Sequence[FileInfo]) -> Batch:
-    """Fails the slide if, once a unit's samples have been read, it is no longer what was planned."""
-
-    def samples() -> Generator[Sample, None, Sequence[Outcome]]:
-        yield from decoded.samples
-        with blame_source("unreadable", "Check the file's permissions."):
-            for file, content in zip(files, planned.outcomes[0].stamp.files, strict=False):
-                check_unchanged(file.path, content)
-        return decoded.outcomes
-
-    return planned.streamed(samples)
+def check_slide_unchanged(files: Sequence[FileInfo], stamp: Stamp) -> None:
+    with blame_source("unreadable", "Check the file's permissions."):
+        for file, content in zip(files, stamp.files, strict=False):
+            check_unchanged(file.path, content)
 
 
 class StoredSlides:

@@ -1,7 +1,7 @@
 """Reads a planned batch of samples, and applies the checks that need full resolution."""
 
 from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice, pairwise
 from typing import TypeVar
@@ -10,7 +10,7 @@ import numpy as np
 
 from imaging_io.guard import working_on
 from imaging_io.slides import open_slide
-from transforms.core.batch import Batch, Outcome
+from transforms.core.batch import Batch
 from transforms.core.sample import Sample
 from transforms.kernels.black_fill import without_black_fill
 from transforms.kernels.classic_filter import classic_tissue
@@ -23,16 +23,12 @@ _RUN_BYTES = 8 * 2**20
 
 
 def decode_samples(settings: SlideSettings, batch: Batch, plan: SlidePlan) -> Batch:
-    return batch.streamed(lambda: _samples(replace(plan, batch=batch), settings))
-
-
-def _samples(plan: SlidePlan, settings: SlideSettings) -> Generator[Sample, None, Sequence[Outcome]]:
-    dropped, source = Counter[str](), plan.batch.outcomes[0].source
+    plan, dropped, samples = replace(plan, batch=batch), Counter[str](), []
     ids, positions, labels = plan.record_ids(), plan.positions(), plan.record_labels()
-    for at, image, measured in _in_runs(_surviving(plan, settings, dropped), settings.sample_size):
+    for at, image, measured in _surviving(plan, settings, dropped):
         x, y = positions[at]
-        yield Sample(image, {**labels[at], **measured, "id": ids[at], "x": x, "y": y}, source)
-    return plan.counted(dropped).batch.outcomes
+        samples.append(Sample(image, {**labels[at], **measured, "id": ids[at], "x": x, "y": y}, plan.files[0].path))
+    return replace(plan.counted(dropped).batch, samples=tuple(samples))
 
 
 def screen(plan: SlidePlan, settings: SlideSettings) -> SlidePlan:

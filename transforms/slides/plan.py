@@ -27,7 +27,7 @@ _NOTHING_LEFT = {
 class SlidePlan:
     """Implements transforms.cohort.thin.Plan. A slide that stopped before it was measured has no scale and no cells."""
 
-    batch: Batch  # its first outcome is the slide's, and its context the stain fit
+    batch: Batch  # its first outcome is the slide's, and it holds the stain fit
     files: tuple[FileInfo, ...] = ()  # the slide's
     inputs: tuple[FileInfo, ...] = ()  # other files that shaped the plan, such as companions and annotations
     scale: Scale | None = None

@@ -86,7 +86,7 @@ def _look_for_tiles(slide: Slide, scale: Scale, overview: Overview, tissue: Tiss
 
 def _with_stain(plan: SlidePlan, patches: list[np.ndarray], glass: Colour, settings: SlideSettings) -> SlidePlan:
     stain, is_other = measure_stain(patches, glass, settings)
-    plan = replace(plan, batch=replace(plan.batch, context=stain)).with_facts(**stain.facts)
+    plan = replace(plan, batch=replace(plan.batch, normalizer=stain)).with_facts(**stain.facts)
     if settings.not_he != "keep":
         return plan
     if NOT_HE in plan.features:

@@ -22,8 +22,8 @@ def slide_preview(
     assert plan.scale
     shown = patches[:: max(1, len(patches) // SHOWN_PATCHES)][:SHOWN_PATCHES]
     strips = {"As scanned": [picture(patch) for patch in shown]} if shown else {}
-    if plan.batch.context and plan.batch.context.recipe.stain != "none":
-        strips["Normalised"] = [picture(plan.batch.context.apply(patch)) for patch in shown]
+    if plan.batch.normalizer and plan.batch.normalizer.recipe.stain != "none":
+        strips["Normalised"] = [picture(plan.batch.normalizer.apply(patch)) for patch in shown]
     facts = {
         "split": plan.split,
         "size": "{:,} x {:,} px".format(*slide.size),

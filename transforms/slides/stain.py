@@ -4,12 +4,13 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-import apache_beam as beam
 import numpy as np
 
 from imaging_io import storage
 from imaging_io.errors import SourceError, UsageError, blame_source
 from transforms.core.batch import Batch
+from transforms.core.chain import Chain, PixelStep
+from transforms.core.settings import declarations
 from transforms.kernels.glass import WHITE, Colour
 from transforms.kernels.normalizer import Appearance, Normalizer, Recipe, check_he, fit_normalizer, fit_target
 from transforms.kernels.stain_fit import TARGETS
@@ -72,16 +73,28 @@ def _fit_target_file(info: storage.FileInfo, recipe: Recipe) -> Appearance:
     return fit_target(np.asarray(on_glass.convert("RGB")), recipe)
 
 
-def _normalize(batch: Batch) -> Batch:
-    return batch.map_images(lambda image: batch.context.apply(image))  # a batch with no samples has no fit
-
-
-class StainNormalize(beam.PTransform):
+class StainNormalize(PixelStep[StainSettings]):
     """Brings each sample to the target's colours, by the fit that was measured for its slide while planning."""
 
-    def __init__(self, settings: StainSettings) -> None:
-        super().__init__()
-        check_stain_target(settings)
+    needs = ("RGB",)
+    gives = "normalised RGB"
+    applies = tuple(name for name in declarations(StainSettings) if name != "not_he")  # which the reader applies
 
-    def expand(self, batches: beam.PCollection[Batch]) -> beam.PCollection[Batch]:
-        return batches | beam.Map(_normalize)
+    @classmethod
+    def asked_for(cls, settings: StainSettings) -> list[str]:
+        if settings.stain == "none":
+            return ["grayscale"] * settings.grayscale
+        return super().asked_for(settings) + ["stain"] * ("stain" in settings.given)
+
+    def check(self, chain: Chain) -> None:
+        super().check(chain)
+        for name in self.applies:
+            chain.check_same(
+                name, ("StainNormalize", self.settings), ("TileAndFilter, which fits it,", chain.run.settings)
+            )
+
+    @staticmethod
+    def change(batch: Batch, _: StainSettings) -> Batch:
+        assert batch.normalizer
+        samples = (sample.with_image(batch.normalizer.apply(sample.image)) for sample in batch.samples)
+        return dataclasses.replace(batch, samples=tuple(samples))

@@ -9,15 +9,18 @@ import apache_beam as beam
 from imaging_io import storage
 from transforms.cohort.thin import Thin
 from transforms.core.batch import Batch, Unit
+from transforms.core.chain import Reading
 from transforms.core.dispatch import DecodeUnits, DispatchUnits
 from transforms.core.run import Run
-from transforms.slides.content import checked, for_later_unit, stamped
+from transforms.slides.content import check_slide_unchanged, for_later_unit, stamped
 from transforms.slides.decode import decode_samples
 from transforms.slides.plan import SlidePlan
 from transforms.slides.planner import plan_slide
 from transforms.slides.read import SlideSource
 from transforms.slides.settings import SlideSettings
-from transforms.slides.stain import check_stain_target
+from transforms.slides.stain import StainNormalize, check_stain_target
+
+_READING = Reading("TileAndFilter", "RGB", (StainNormalize,))
 
 
 class TileAndFilter(beam.PTransform):
@@ -36,11 +39,14 @@ class TileAndFilter(beam.PTransform):
             | Thin(settings)
             | "Cut" >> run.step(_cut_units, storage.stat(settings.stain_target))
             | DispatchUnits(settings)
-            | DecodeUnits(settings, functools.partial(_decode, settings))
+            | DecodeUnits(settings, functools.partial(_decode, settings), _READING)
         )
 
 
 def _plan(run: Run, source: SlideSource) -> Iterator[SlidePlan]:
+    if not any(StainNormalize.__name__ in branch.steps for branch in run.branches()):
+        run = replace(run, settings=replace(run.settings, stain="none"))
+
     def make_plan() -> SlidePlan:
         return next(plan_slide(run, source))
 
@@ -48,13 +54,16 @@ def _plan(run: Run, source: SlideSource) -> Iterator[SlidePlan]:
 
 
 def _decode(settings: SlideSettings, batch: Batch, plan: SlidePlan) -> Batch:
-    return checked(batch, decode_samples(settings, batch, plan), plan.files)
+    try:
+        return decode_samples(settings, batch, plan)
+    finally:  # after the reading, to cover all of it; and a changed slide must not pass for a broken one
+        check_slide_unchanged(plan.files, batch.outcomes[0].stamp)
 
 
 def _cut_units(run: Run, plan: SlidePlan, target_image: storage.FileInfo | None) -> Iterator[Unit]:
     pieces = plan.pieces()
     if not pieces:
-        yield Unit(replace(plan.batch, context=None))
+        yield Unit(replace(plan.batch, normalizer=None))
     whole = plan.with_outcome(units=len(pieces))
     sample_bytes = run.settings.sample_size**2 * (1 if run.settings.grayscale else 3)
     for number, positions in enumerate(pieces):

@@ -4,8 +4,9 @@ import pytest
 from pydicom import uid
 
 from imaging_io.dicom.copies import find_copies
-from imaging_io.dicom.frames import Calibration, Plane
+from imaging_io.dicom.frames import SliceGrid
 from imaging_io.dicom.series import geometry, geometry_warnings, stacks
+from imaging_io.volumes.calibration import Calibration
 from tests.dicom_files import frames_of, noise, write_dicom
 
 
@@ -30,7 +31,7 @@ def numbers(frames):
 
 def test_order_is_by_position_along_the_normal(frame):
     assert numbers([frame(1, 5), frame(2, -5), frame(3, 0)]) == [[2, 3, 1]]
-    sagittal = Plane((0, 1, 0, 0, 0, -1), (1, 1))  # its normal points to -x
+    sagittal = SliceGrid((0, 1, 0, 0, 0, -1), (1, 1))  # its normal points to -x
     assert numbers([frame(n, 0, position=(n, 0, n), plane=sagittal) for n in range(3)]) == [[2, 1, 0]]
 
 
@@ -49,7 +50,7 @@ def test_phases_at_the_same_positions_are_separate_stacks(frame):
 
 
 def test_another_orientation_is_another_stack_but_rounding_is_not(frame):
-    rounded, coronal = Plane((1, 0, 0, 0, 0.99999, 0.00001), (1.00001, 1)), Plane((1, 0, 0, 0, 0, -1), (1, 1))
+    rounded, coronal = SliceGrid((1, 0, 0, 0, 0.99999, 0.00001), (1.00001, 1)), SliceGrid((1, 0, 0, 0, 0, -1), (1, 1))
     assert numbers([frame(0, 0), frame(1, 1, plane=rounded), frame(2, 2, plane=coronal)]) == [[0, 1], [2]]
 
 
@@ -65,7 +66,7 @@ def test_warnings(frame):
         "Uneven gaps of 2 to 4 mm: 1 slice(s) seem to be missing"
     ]
     assert geometry_warnings([frame(n, n + 0.02 * max(n - 50, 0)) for n in range(100)])  # the drift adds up
-    tilted = Plane((1, 0, 0, 0, 0.8660254, -0.5), (1, 2))
+    tilted = SliceGrid((1, 0, 0, 0, 0.8660254, -0.5), (1, 2))
     assert geometry_warnings([frame(z, z, plane=tilted) for z in range(3)]) == [
         "Pixels are not square (1 x 2 mm)",
         "Gantry tilt of 30.0 degrees",

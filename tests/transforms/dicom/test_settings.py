@@ -2,7 +2,8 @@ import pytest
 
 from imaging_io.errors import UsageError
 from pipelines import dicom
-from transforms.dicom.settings import WINDOWS, DicomSettings
+from transforms.dicom.settings import DicomSettings
+from transforms.volumes.settings import WINDOWS
 
 
 def settings(**given):

@@ -6,7 +6,7 @@ from scipy import ndimage
 
 from transforms.kernels.hounsfield import rescale, stays_whole
 from transforms.kernels.resample import plan_grid, resample
-from transforms.kernels.resize import plan_layout, resize
+from transforms.kernels.resize import plan_resizing, resize
 from transforms.kernels.window import cast, header_window, window
 
 
@@ -64,17 +64,17 @@ def test_cast_rounds_and_never_wraps():
 
 
 def test_size_keeps_true_proportions_and_pads():
-    layout = plan_layout((20, 40), (2, 0.5), (16, 16), None)  # 40 mm by 20 mm
+    layout = plan_resizing((20, 40), (2, 0.5), (16, 16), None)  # 40 mm by 20 mm
     assert resize(np.zeros((20, 40)), layout, "area", -1024).tolist() == [[-1024] * 4 + [0] * 8 + [-1024] * 4] * 16
     assert layout.spacing((2, 0.5)) == (2.5, 2.5)
-    assert not resize(np.zeros((20, 40)), plan_layout((20, 40), (2, 0.5), (16, 16), None, True), "area", -1024).any()
+    assert not resize(np.zeros((20, 40)), plan_resizing((20, 40), (2, 0.5), (16, 16), None, True), "area", -1024).any()
 
 
 @pytest.mark.parametrize("interpolation", ["area", "linear", "cubic"])
 @pytest.mark.parametrize("spacing", [(1.3, 1.3), (0.45, 0.6), (0.5, 2.1)])
 @pytest.mark.parametrize("size", [None, (15, 200)])
 def test_pixels_lie_where_the_layout_says(interpolation, spacing, size):
-    layout = plan_layout((50, 61), (0.8, 0.7), size, spacing)
+    layout = plan_resizing((50, 61), (0.8, 0.7), size, spacing)
     assert layout.spacing((0.8, 0.7)) == pytest.approx(spacing)
     for axis, ramp in enumerate(np.indices((50, 61))):
         out = resize(ramp, layout, interpolation, np.nan)
@@ -85,7 +85,7 @@ def test_pixels_lie_where_the_layout_says(interpolation, spacing, size):
 
 def test_area_does_not_alias():
     stripes = np.tile([0, 100], (40, 30))
-    assert np.abs(resize(stripes, plan_layout((40, 60), (1, 1), None, (0.5, 5)), "area", 0) - 50).max() <= 10
+    assert np.abs(resize(stripes, plan_resizing((40, 60), (1, 1), None, (0.5, 5)), "area", 0) - 50).max() <= 10
 
 
 def test_resampling_agrees_with_scipy_on_a_sheared_uneven_stack():

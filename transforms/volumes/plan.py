@@ -1,17 +1,19 @@
-"""How a stack becomes a volume on a regular grid, in the orientation that the settings ask for."""
+"""Where the settings put the pixels of a slice, and how a stack becomes a volume on a regular grid."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from imaging_io.dicom.frames import Frame
-from imaging_io.dicom.orientation import nearest_axes
-from imaging_io.dicom.series import Geometry, geometry
 from imaging_io.errors import SourceError
-from transforms.dicom.settings import DicomSettings
-from transforms.kernels.resample import Grid, plan_grid, resample
+from imaging_io.volumes.geometry import Geometry
+from imaging_io.volumes.orientation import nearest_axes
+from imaging_io.volumes.scan import Scan
+from transforms.kernels.resample import VoxelGrid, plan_grid, resample, resample_labels
+from transforms.kernels.resize import Resizing, plan_resizing
+from transforms.volumes.settings import VolumeSettings
 
 
 class Reslicing(NamedTuple):
@@ -19,17 +21,17 @@ class Reslicing(NamedTuple):
 
     order: tuple[int, ...]  # of its axes
     flips: tuple[int, ...]  # the axes that are then reversed
-    grid: Grid  # applies --size and --spacing to the turned volume
+    grid: VoxelGrid  # applies --size and --spacing to the turned volume
 
 
 class VolumePlan(NamedTuple):
     slices: Geometry
-    grid: Grid  # along the slices' own axes
+    grid: VoxelGrid  # along the slices' own axes
     reslicing: Reslicing | None
     affine: np.ndarray
 
     @property
-    def grids(self) -> list[Grid]:
+    def grids(self) -> list[VoxelGrid]:
         return [self.grid, self.reslicing.grid] if self.reslicing else [self.grid]
 
     @property
@@ -54,8 +56,14 @@ class VolumePlan(NamedTuple):
         }
 
     def apply(self, slices: np.ndarray, interpolation: str, fill: float, dtype: str) -> np.ndarray:
-        def on(grid: Grid, volume: np.ndarray) -> np.ndarray:
-            return volume if grid.keeps_voxels else resample(volume, grid, interpolation, fill, dtype)
+        return self._through_grids(slices, lambda volume, grid: resample(volume, grid, interpolation, fill, dtype))
+
+    def apply_to_labels(self, slices: np.ndarray) -> np.ndarray:
+        return self._through_grids(slices, resample_labels)
+
+    def _through_grids(self, slices: np.ndarray, move: Callable[[np.ndarray, VoxelGrid], np.ndarray]) -> np.ndarray:
+        def on(grid: VoxelGrid, volume: np.ndarray) -> np.ndarray:
+            return volume if grid.keeps_voxels else move(volume, grid)
 
         volume = on(self.grid, slices)
         if self.reslicing:
@@ -102,11 +110,18 @@ def _known(values: Sequence[Any]) -> Sequence[Any]:
     return [value for value in values if value != "" and not (isinstance(value, float) and math.isnan(value))] or values
 
 
-def plan_volume(stack: Sequence[Frame], shape: tuple[int, int], settings: DicomSettings | None) -> VolumePlan:
-    """For slices of this shape. Without settings, the volume keeps the slices' own axes and spacing."""
-    if len(stack) < 2:
+@functools.lru_cache(maxsize=16)
+def slice_resizing(shape: tuple[int, int], native: tuple[float, float] | None, settings: VolumeSettings) -> Resizing:
+    spacing = settings.axis_spacing()
+    in_plane = (spacing[0], spacing[1]) if spacing else None
+    return plan_resizing(shape, native or (1, 1), settings.shape(), in_plane, settings.aspect == "stretch")
+
+
+def plan_volume(scan: Scan, settings: VolumeSettings | None) -> VolumePlan:
+    """Without settings, the volume keeps the slices' own axes and spacing."""
+    if scan.grid[0] < 2:
         raise SourceError("not_a_volume", "No other slice lies above or below it. Use --unit=slice.", "skipped")
-    found, native = geometry(stack), stack[0].plane.spacing
+    found, native, shape = scan.geometry, scan.spacing, (scan.grid[1], scan.grid[2])
     if found is None or native is None:
         raise SourceError(
             "no_geometry", "A volume needs a valid position, orientation and pixel spacing. Use --unit=slice."
@@ -122,7 +137,7 @@ def plan_volume(stack: Sequence[Frame], shape: tuple[int, int], settings: DicomS
 
 
 def _reslicing(
-    regular: Grid, affine: np.ndarray, order: tuple[int, ...], settings: DicomSettings | None
+    regular: VoxelGrid, affine: np.ndarray, order: tuple[int, ...], settings: VolumeSettings | None
 ) -> tuple[Reslicing, np.ndarray]:
     steps, origin = affine[:3, list(order)], affine[:3, 3]
     depth, height, width = sides = [regular.shape[axis] for axis in order]
@@ -140,8 +155,8 @@ def _grid(
     shape: tuple[int, int],
     native: tuple[float, float],
     is_even: bool,
-    settings: DicomSettings | None,
-) -> Grid:
+    settings: VolumeSettings | None,
+) -> VoxelGrid:
     return plan_grid(
         offsets,
         shape,
@@ -153,7 +168,7 @@ def _grid(
     )
 
 
-def check_gaps(slices: Geometry, settings: DicomSettings) -> None:
+def check_gaps(slices: Geometry, settings: VolumeSettings) -> None:
     """Raises SourceError where a volume would need more invented planes in a row than --max_missing allows."""
     if long := slices.long_gaps(settings.max_missing):
         gaps = slices.gaps[long]

@@ -1,0 +1,75 @@
+"""HounsfieldRescale: from stored values to what they stand for."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from imaging_io.volumes.calibration import Calibration
+from transforms.core.batch import Batch
+from transforms.core.chain import PixelStep
+from transforms.core.sample import Sample
+from transforms.kernels.hounsfield import rescale, stays_whole
+from transforms.kernels.window import cast
+from transforms.volumes.planes import map_planes, map_samples, scan_of
+from transforms.volumes.settings import VolumeSettings
+
+
+class HounsfieldRescale(PixelStep[VolumeSettings]):
+    """Converts stored values by each frame's own rescale. On CT, padding and all below --floor become the floor."""
+
+    needs = ("stored values",)
+    gives = "Hounsfield units"
+    applies = ("floor",)
+
+    @staticmethod
+    def change(batch: Batch, settings: VolumeSettings) -> Batch:
+        if settings.unit == "volume":
+            images = [_rescale_volume(sample, settings) for sample in batch.samples]
+        else:
+            images = map_planes(batch.samples, lambda plane, found, _: rescale_plane(plane, found, settings))
+        samples = []
+        for sample, image in zip(batch.samples, images, strict=True):
+            scan = scan_of(sample)
+            scan = scan.with_values(air=_floor(scan.calibration, settings), shown=False)
+            samples.append(Sample(image, sample.features, sample.source, scan, sample.arrays))
+        batch = replace(batch, samples=tuple(samples))
+        # One type for all files, whether or not their own slopes are whole numbers.
+        return map_samples(batch, _as_int16) if _is_rounded(settings) and settings.fixed_center() == 0 else batch
+
+
+def rescale_plane(
+    stored: np.ndarray, calibration: Calibration, settings: VolumeSettings, out: np.ndarray | None = None
+) -> np.ndarray:
+    if out is None:
+        out = np.empty(stored.shape, np.int16 if _stays_whole(stored, calibration, settings) else np.float32)
+    _, slope, intercept, lut, padding, *_ = calibration
+    entries = (lut[0], np.frombuffer(lut[1], np.uint16)) if lut else None
+    floor, whole = _floor(calibration, settings), _is_rounded(settings)
+    return rescale(stored, slope, intercept, floor=floor, padding=padding, lut=entries, whole=whole, out=out)
+
+
+def _is_rounded(settings: VolumeSettings) -> bool:
+    """Whether the values will only be rounded. Then float32 must not come first: it can tip one close to a half."""
+    return settings.dtype == "int16" and not settings.spacing and not settings.shape()
+
+
+def _as_int16(sample: Sample) -> Sample:
+    return sample if sample.image.dtype == np.int16 else sample.with_image(cast(sample.image, "int16"))
+
+
+def _floor(calibration: Calibration, settings: VolumeSettings) -> float | None:
+    return settings.floor if calibration.is_ct else None
+
+
+def _stays_whole(stored: np.ndarray, calibration: Calibration, settings: VolumeSettings) -> bool:
+    _, slope, intercept, lut, *_ = calibration
+    return not lut and stays_whole(stored, slope, intercept, _floor(calibration, settings))
+
+
+def _rescale_volume(sample: Sample, settings: VolumeSettings) -> np.ndarray:
+    planes = list(zip(sample.image[..., 0], scan_of(sample).calibrations_of(len(sample.image)), strict=True))
+    is_whole = all(_stays_whole(*plane, settings) for plane in planes)
+    volume = np.empty(sample.image.shape[:-1], np.int16 if is_whole else np.float32)
+    for plane, out in zip(planes, volume, strict=True):
+        rescale_plane(*plane, settings, out)
+    return volume[..., None]

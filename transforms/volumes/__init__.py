@@ -1,0 +1,1 @@
+"""Resize and Window, for the slices and volumes of any reader."""

@@ -1,0 +1,107 @@
+"""Resize: one grid moves a sample's image, its other arrays and its affine."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from imaging_io.errors import UsageError
+from imaging_io.volumes.calibration import Calibration
+from imaging_io.volumes.scan import Scan
+from transforms.core.batch import Batch
+from transforms.core.chain import PixelStep
+from transforms.core.sample import Array, Sample
+from transforms.kernels.resize import Resizing, resize, resize_labels
+from transforms.volumes.plan import plan_volume, slice_resizing
+from transforms.volumes.planes import map_planes, scan_of
+from transforms.volumes.settings import VolumeSettings
+
+
+class Resize(PixelStep[VolumeSettings]):
+    """Applies --size and --spacing, puts a volume on a regular grid, and turns one that is not axial."""
+
+    needs = ("Hounsfield units", "windowed values")
+    applies = ("size", "aspect", "spacing", "interpolation")
+
+    @classmethod
+    def asked_for(cls, settings: VolumeSettings) -> list[str]:
+        return super().asked_for(settings) + ["unit"] * (settings.unit == "volume")
+
+    @staticmethod
+    def change(batch: Batch, settings: VolumeSettings) -> Batch:
+        if settings.unit == "volume":
+            lists = [name for name, feature in batch.features.items() if feature.label and feature.shape]
+            return replace(batch, samples=tuple(_resample_volume(sample, lists, settings) for sample in batch.samples))
+        return _resize_slices(batch, settings) if settings.spacing or settings.shape() else batch
+
+
+def _resize_slices(batch: Batch, settings: VolumeSettings) -> Batch:
+    def change(plane: np.ndarray, _: Calibration, scan: Scan) -> np.ndarray:
+        resizing = slice_resizing(plane.shape, scan.spacing, settings)
+        resized = resize(plane, resizing, settings.interpolation, _fill(plane, scan))
+        return np.maximum(resized, scan.air) if settings.interpolation == "cubic" and scan.air is not None else resized
+
+    samples = []
+    for sample, image in zip(batch.samples, map_planes(batch.samples, change), strict=True):
+        scan, affine = scan_of(sample), sample.without_stale_affine().features.get("affine")
+        resizing = slice_resizing(sample.image.shape[:2], scan.spacing, settings)
+        spacing, affine = (
+            scan.spacing and resizing.spacing(scan.spacing),
+            None if affine is None else resizing.move(affine),
+        )
+        features = {**sample.features, "spacing": spacing and list(spacing), "affine": affine}
+        arrays = sample.arrays and _moved(sample, functools.partial(_resize_plane, resizing, settings))
+        samples.append(Sample(image, features, sample.source, scan.on_grid(resizing.size, affine), arrays))
+    return replace(batch, samples=tuple(samples))
+
+
+def _resize_plane(resizing: Resizing, settings: VolumeSettings, plane: np.ndarray, is_labels: bool) -> np.ndarray:
+    if is_labels:
+        return resize_labels(plane, resizing)
+    return resize(plane, resizing, settings.interpolation, float(plane.min()))
+
+
+def _resample_volume(sample: Sample, lists: Sequence[str], settings: VolumeSettings) -> Sample:
+    scan, image = scan_of(sample), sample.image
+    if image.shape[::3] != (len(scan.calibrations), 1):
+        raise UsageError(
+            "Resize needs a volume with all its slices and one channel. Put it before steps that change those."
+        )
+    plan = plan_volume(scan._replace(grid=image.shape[:3]), settings)
+    placement = plan.features() | ({} if image.shape[:3] == scan.grid else {"affine": None})
+    sample = sample.with_features(**placement)._replace(scan=scan.on_grid(plan.shape, placement["affine"]))
+    if plan.keeps_voxels:
+        return sample
+    # Rounding now what would be rounded later anyway halves the memory.
+    dtype = "int16" if image.dtype == settings.dtype == "int16" and settings.fixed_center() == 0 else "float32"
+    volume = plan.apply(image[..., 0], settings.interpolation, _fill(image, scan), dtype)
+    if settings.interpolation == "cubic" and scan.air is not None:
+        np.maximum(volume, volume.dtype.type(scan.air), out=volume)
+
+    def move(values: np.ndarray, is_labels: bool) -> np.ndarray:
+        if is_labels:
+            return plan.apply_to_labels(values)
+        return plan.apply(values, settings.interpolation, float(values.min()), "float32").astype(np.float32, copy=False)
+
+    labels = {name: plan.plane_labels(values) for name in lists if (values := sample.features.get(name))}
+    return sample._replace(image=volume[..., None], arrays=_moved(sample, move)).with_features(**labels)
+
+
+def _moved(sample: Sample, move: Callable[[np.ndarray, bool], np.ndarray]) -> Mapping[str, Array]:
+    """The sample's other arrays, with `move(channel, is_labels)` applied to those that lie on its grid."""
+    arrays = dict(sample.arrays)
+    for name, array in sample.arrays.items():
+        if array.role != "vector":
+            if array.values.shape[:-1] != sample.image.shape[:-1]:
+                raise UsageError(f"A step changed the image's size, but not that of {name!r}. Change both alike.")
+            channels = [move(channel, array.role == "labels") for channel in np.moveaxis(array.values, -1, 0)]
+            arrays[name] = array._replace(values=np.stack(channels, axis=-1))
+    return arrays
+
+
+def _fill(values: np.ndarray, scan: Scan) -> float:
+    """What lies outside the image: air, or else whatever is shown darkest."""
+    if scan.air is not None:
+        return scan.air
+    return float(values.max() if scan.calibration.inverted and not scan.shown else values.min())
