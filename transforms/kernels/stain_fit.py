@@ -18,8 +18,9 @@ LEAST_PIXELS = 100  # of tissue, to judge a stain by
 STAINED = 0.1  # the density of the palest tissue
 MAX_GAIN = 2.0  # by which differences in optical density, and so noise, may grow
 _MAX_LONE_GAIN = 1.5  # where one stain is missing, the other's strength says more of the tissue than of the lab
-_MEDIAN_WEIGHT = 0.35
-_NOISY = 1.5
+_MEDIAN_WEIGHT = 0.35  # how far both gains move towards matching the tissue's median density
+_NOISY = 1.5  # above this green density, a few grey levels of noise look like a lot of eosin
+_NEAR_BLACK = 2.3  # above this green density, under a tenth of the light gets through
 
 
 class StainFit(NamedTuple):
@@ -29,7 +30,12 @@ class StainFit(NamedTuple):
     strengths: np.ndarray  # the 99th percentile of each stain's amount
     medians: np.ndarray  # each stain's amount in the tissue's median colour
     seen: np.ndarray  # for each stain, 1 if it was plainly there, down to 0 if its vector is the target's
-    nuclei: np.ndarray = np.empty(0)  # their density in each channel; a stored fit may lack it
+    nuclei: np.ndarray = np.empty(0)  # their density in each channel
+
+    @property
+    def is_legacy(self) -> bool:
+        """Whether a release that did not measure nuclei stored this fit. It keeps that release's rules and pixels."""
+        return not len(self.nuclei)
 
     @property
     def landmarks(self) -> np.ndarray:
@@ -39,14 +45,16 @@ class StainFit(NamedTuple):
     @property
     def has_nuclei(self) -> float:
         """1 if the darkest tissue is mostly haematoxylin, down to 0 if it is stroma or blood."""
-        if not len(self.nuclei):
+        if self.is_legacy:
             return 0.0
         return float(np.interp(self.nuclei[0] / self.nuclei[1], [0.4, 0.55], [0, 1]))
 
 
 def _named_target(vectors: list[list[float]], strengths: np.ndarray) -> StainFit:
-    medians = strengths * [0.2, 0.4]  # the shares that real tissue has, as is that of eosin in nuclei
-    return StainFit(np.array(vectors), strengths, medians, np.ones(2), np.array(vectors) @ [1, 0.27])
+    """A published target gives only vectors and strengths. The rest is in the proportions that real tissue has."""
+    medians = strengths * [0.2, 0.4]
+    nuclei = np.array(vectors) @ [1, 0.27]  # haematoxylin with a little eosin
+    return StainFit(np.array(vectors), strengths, medians, np.ones(2), nuclei)
 
 
 TARGETS = {
@@ -73,26 +81,30 @@ def tissue_density(found: np.ndarray) -> np.ndarray | None:
     return found.compress(tissue, axis=1) if np.count_nonzero(tissue) >= LEAST_PIXELS else None
 
 
-def fit_stains(tissue: np.ndarray, fallback: np.ndarray, alpha: float, floor: float, sparse: bool) -> StainFit:
-    """By Macenko's method, or Vahadane's if `sparse`. A stain that is not there takes its vector from `fallback`."""
-    dense = tissue.min(axis=0) >= floor
-    if np.count_nonzero(dense) < 0.2 * len(dense):  # faded tissue, or eosin so pure that it passes all red
-        dense = tissue[1] >= np.median(tissue[1])
-    chosen = tissue.compress(dense, axis=1)
-    vectors = macenko_vectors(chosen, alpha)
-    if sparse:
-        vectors = vahadane_vectors(tissue[:, :: 1 + tissue.shape[1] // 2000], vectors)
-    vectors, seen = _plausible(vectors, fallback)
+def fit_stains(tissue: np.ndarray, target: StainFit, alpha: float, floor: float, sparse: bool) -> StainFit:
+    """By Macenko's method, or Vahadane's if `sparse`. A stain that is not there takes its vector from `target`."""
+    median = [percentile(channel.copy(), 50) for channel in tissue]
+    # The hue of a near-black pixel is mostly noise and clipping, yet its great density would outweigh the rest.
+    legible = tissue if target.is_legacy else tissue.compress(tissue[1] <= max(_NEAR_BLACK, median[1]), axis=1)
+    vectors, seen = _plausible(_stain_vectors(legible, alpha, floor, sparse), target.vectors)
     unmix = np.linalg.pinv(vectors)
-    medians = unmix @ [percentile(channel.copy(), 50) for channel in tissue]
+    medians = unmix @ median
     haematoxylin, eosin = unmix.astype(np.float32) @ tissue
-    # In the darkest nuclei a few grey levels of noise look like a lot of eosin.
     clear = tissue[1] <= max(_NOISY, percentile(tissue[1].copy(), 80))
-    strengths = np.array([percentile(haematoxylin, 99), percentile(eosin.compress(clear), 99)])
-    strengths = strengths.clip(0.01)
+    strengths = np.array([percentile(haematoxylin, 99), percentile(eosin.compress(clear), 99)]).clip(0.01)
+    if target.is_legacy:
+        return StainFit(vectors, strengths, medians, seen)
     # No stain has a negative amount. The fit of one that seems to is false, and its gain would bleach the tissue.
     seen *= np.interp(medians / strengths, [-0.5, -0.1], [0, 1])
     return StainFit(vectors, strengths, medians, seen, nuclear_density(tissue))
+
+
+def _stain_vectors(tissue: np.ndarray, alpha: float, floor: float, sparse: bool) -> np.ndarray:
+    dense = tissue.min(axis=0) >= floor
+    if np.count_nonzero(dense) < 0.2 * len(dense):  # faded tissue, or eosin so pure that it passes all red
+        dense = tissue[1] >= np.median(tissue[1])
+    vectors = macenko_vectors(tissue.compress(dense, axis=1), alpha)
+    return vahadane_vectors(tissue[:, :: 1 + tissue.shape[1] // 2000], vectors) if sparse else vectors
 
 
 def _plausible(vectors: np.ndarray, fallback: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
