@@ -19,6 +19,7 @@ STAINED = 0.1  # the density of the palest tissue
 MAX_GAIN = 2.0  # by which differences in optical density, and so noise, may grow
 _MAX_LONE_GAIN = 1.5  # where one stain is missing, the other's strength says more of the tissue than of the lab
 _MEDIAN_WEIGHT = 0.35  # how far both gains move towards matching the tissue's median density
+_TRUST = 0.9  # the power to which gains are raised: a slide is dark or pale partly for the tissue that it holds
 _NOISY = 1.5  # above this green density, a few grey levels of noise look like a lot of eosin
 _NEAR_BLACK = 2.3  # above this green density, under a tenth of the light gets through
 
@@ -108,7 +109,11 @@ def _stain_vectors(tissue: np.ndarray, alpha: float, floor: float, sparse: bool)
 
 
 def _plausible(vectors: np.ndarray, fallback: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """In tissue with one stain, the 'other' is noise about the first. Fades such a vector into the fallback."""
+    """The vectors to use, and how plainly each stain was seen, from 0 to 1.
+
+    In tissue with one stain, the second vector is only noise about the first. So a vector fades into the fallback
+    where its ratio of red to green is wrong for its stain, or where the two are only a few degrees apart.
+    """
 
     def blend(shares: np.ndarray) -> np.ndarray:
         mixed = vectors * shares + fallback * (1 - shares)
@@ -128,23 +133,29 @@ def density_map(source: StainFit, target: StainFit) -> np.ndarray:
     # A percentile speaks for the darkest nuclei alone, so the bulk of the tissue has a say in both gains.
     wanted = target.medians.sum()
     gains *= (wanted / max(gains @ source.medians, 0.01)) ** _MEDIAN_WEIGHT
+    # Unless both stains were seen, they share one gain.
     both = source.seen.min()
     gains = both * gains + (1 - both) * min(wanted / max(source.medians.sum(), 0.01), _MAX_LONE_GAIN)
+    trust = 1 if target.is_legacy else _TRUST
+    gains **= trust
     # What is neither stain, such as blood or pigment, passes through along the third axis.
     matrix = _basis(target.vectors) * [*gains, min(1, *gains)] @ np.linalg.inv(_basis(source.vectors))
+    anchor = source.vectors @ source.medians  # the colour whose hue the limit on gain must not move
     if share := source.has_nuclei * target.has_nuclei:
         matrix += share * hue_correction(matrix, source.landmarks, target.landmarks)
-    return _bounded(matrix, source.vectors @ source.medians)
+        anchor = share * source.nuclei / np.linalg.norm(source.nuclei) + (1 - share) * anchor / np.linalg.norm(anchor)
+    return _bounded(matrix, anchor, MAX_GAIN**trust)
 
 
-def _bounded(matrix: np.ndarray, colour: np.ndarray) -> np.ndarray:
-    """Limits the gain along the tissue's usual colour and across it apart, so that the usual hue stays on target."""
+def _bounded(matrix: np.ndarray, colour: np.ndarray, most: float) -> np.ndarray:
+    """Limits the gain to `most`, separately along `colour` and across it, so that `colour` keeps its mapped hue."""
     along = matrix @ np.outer(colour, colour) / (colour @ colour)
     left, stretch, right = np.linalg.svd(matrix - along)
-    return along * min(1, MAX_GAIN / np.linalg.norm(along)) + left * np.minimum(stretch, MAX_GAIN) @ right
+    return along * min(1, most / np.linalg.norm(along)) + left * np.minimum(stretch, most) @ right
 
 
 def _basis(vectors: np.ndarray) -> np.ndarray:
+    """3 x 3: the two stain vectors, and a unit vector at right angles to both."""
     (a, x), (b, y), (c, z) = rows = vectors.tolist()
     normal = b * z - c * y, c * x - a * z, a * y - b * x  # np.cross takes 20 times as long, for every sample
     return np.array([[*row, side / math.hypot(*normal)] for row, side in zip(rows, normal, strict=True)])
