@@ -177,7 +177,7 @@ def _measure(found: np.ndarray, glass: Colour, recipe: Recipe, target: StainFit)
     tissue = stain_fit.tissue_density(found)
     if tissue is None:
         return None
-    stains = stain_fit.fit_stains(tissue, target, recipe.macenko_alpha, recipe.floor, recipe.stain == "vahadane")
+    stains = stain_fit.fit_stains(tissue, target, recipe.macenko_alpha, recipe.floor, recipe.stain)
     return Appearance(glass, _rounded(stains), _rounded(colour_statistics(tissue)))
 
 

@@ -82,12 +82,14 @@ def tissue_density(found: np.ndarray) -> np.ndarray | None:
     return found.compress(tissue, axis=1) if np.count_nonzero(tissue) >= LEAST_PIXELS else None
 
 
-def fit_stains(tissue: np.ndarray, target: StainFit, alpha: float, floor: float, sparse: bool) -> StainFit:
-    """By Macenko's method, or Vahadane's if `sparse`. A stain that is not there takes its vector from `target`."""
+def fit_stains(tissue: np.ndarray, target: StainFit, alpha: float, floor: float, method: str) -> StainFit:
+    """By Vahadane's method if `method` names it, or else Macenko's. A stain that is absent takes `target`'s vector."""
     median = [percentile(channel.copy(), 50) for channel in tissue]
     # The hue of a near-black pixel is mostly noise and clipping, yet its great density would outweigh the rest.
-    legible = tissue if target.is_legacy else tissue.compress(tissue[1] <= max(_NEAR_BLACK, median[1]), axis=1)
-    vectors, seen = _plausible(_stain_vectors(legible, alpha, floor, sparse), target.vectors)
+    # Reinhard's method asks only whether there is haematoxylin, and of that the darkest pixels are the best sign.
+    use_all = method == "reinhard" or target.is_legacy
+    legible = tissue if use_all else tissue.compress(tissue[1] <= max(_NEAR_BLACK, median[1]), axis=1)
+    vectors, seen = _plausible(_stain_vectors(legible, alpha, floor, method == "vahadane"), target.vectors)
     unmix = np.linalg.pinv(vectors)
     medians = unmix @ median
     haematoxylin, eosin = unmix.astype(np.float32) @ tissue
