@@ -1,4 +1,4 @@
-"""Gives nuclei, and the tissue around them, the target's hues. Densities are natural logs, of shape (3, pixels).
+"""Gives nuclei the target's hue. Densities are natural logarithms, in arrays of shape (3, pixels).
 
 Macenko's method takes the extreme hues for the pure stains. But scanners do not keep to Beer and Lambert's law, so a
 stain's hue drifts with its density, and on a blue-toned slide the bluest thing is pale cytoplasm. The nuclei then
@@ -10,6 +10,9 @@ import numpy as np
 from transforms.kernels.glass import GREY_WEIGHTS
 from transforms.kernels.stain_vectors import percentile
 
+# The share of the way by which the tissue's median hue moves to the target's. All the way would turn the pink of a
+# slide that is mostly stroma to mauve.
+_BULK_PULL = 0.6
 _LEAST_ANGLE = 0.05  # radians: a median colour this near to the nuclei's just moves with them, or noise would grow
 
 
@@ -22,13 +25,12 @@ def nuclear_density(tissue: np.ndarray) -> np.ndarray:
 
 
 def hue_correction(matrix: np.ndarray, source: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """The least addition to a 3 x 3 colour map that gives two colours the target's hues, and leaves them as dark.
+    """The least addition to a 3 x 3 colour map that gives nuclei the target's hue, and leaves them as dark.
 
     `source` and `target` have two columns: the density of nuclei, and that of the tissue's median colour.
-    Most tissue is near a mixture of the two, so its hue follows.
     """
     source = source / np.linalg.norm(source, axis=0)
     mapped = matrix @ source
     wanted = target * (GREY_WEIGHTS @ mapped) / (GREY_WEIGHTS @ target)
     ridge = np.diag([0, _LEAST_ANGLE**2])
-    return (wanted - mapped) @ np.linalg.solve(source.T @ source + ridge, source.T)
+    return (wanted - mapped) * [1, _BULK_PULL] @ np.linalg.solve(source.T @ source + ridge, source.T)

@@ -176,10 +176,30 @@ def test_nuclei_have_one_hue_whatever_the_scanner(stain):
     assert np.ptp([nuclear_hue(normalized(scan, Recipe(stain=stain))) for scan in scans]) < 2.5
 
 
-def test_real_nuclei_have_one_hue(sample_data):
+@pytest.mark.parametrize("stain", ["macenko", "vahadane"])
+def test_real_nuclei_have_one_hue(sample_data, stain):
     images = [np.asarray(Image.open(path)) for path in (sample_data / "he_images/brca_m2c").glob("*.png")]
     assert len(images) == 7
-    assert np.std([nuclear_hue(normalized(image, glass=None)) for image in images]) < 1.5
+    results = [normalized(image, Recipe(stain=stain), glass=None) for image in images]
+    assert np.std([nuclear_hue(result) for result in results]) < 1
+
+
+@pytest.mark.parametrize("stain", ["macenko", "vahadane"])
+def test_near_black_nuclei_do_not_change_the_colour_of_stroma(stain):
+    clean = two_stains(strength=1.5)
+    clipped = clean.copy()
+    clipped[..., 1][clean[..., 1] < 45] = 0  # as JPEG and a scanner's black point do
+    stroma = eosin_only(1.0)
+    results = [fit_normalizer([scan], GLASS, Recipe(stain=stain)).source.stains.vectors for scan in (clean, clipped)]
+    np.testing.assert_allclose(*results, atol=0.03)
+    red, green, blue = fit_normalizer([clipped], GLASS, Recipe(stain=stain)).apply(stroma).mean(axis=(0, 1))
+    assert red > blue > green + 15
+
+
+@pytest.mark.parametrize("stain", ["macenko", "vahadane"])
+def test_a_slide_that_is_all_near_black_is_still_fitted(stain):
+    image = two_stains()[32:] // np.array([3, 12, 4], np.uint8)
+    assert normalized(image, Recipe(stain=stain)).mean() > 1.5 * image.mean()
 
 
 STORED = """
@@ -194,6 +214,12 @@ STORED = """
 def test_a_fit_that_was_stored_without_nuclei_gives_the_pixels_that_it_gave():
     colours = np.array([[(60, 40, 140), (170, 140, 220), (220, 130, 200)]], np.uint8)
     assert Normalizer.from_json(STORED).apply(colours).tolist() == [[[74, 32, 86], [181, 132, 190], [230, 131, 171]]]
+
+
+def test_such_a_fit_refits_each_sample_as_it_did():
+    stored = Normalizer.from_json(STORED.replace('"slide"', '"sample"'))
+    result = stored.apply(two_stains(strength=2))
+    assert result[32:].mean(axis=(0, 1)) == pytest.approx([185.94, 122.05, 153.51], abs=0.05)  # from the release that stored it
 
 
 def test_real_pale_tissue_with_colour_fringes_is_h_and_e(sample_data):
