@@ -219,7 +219,8 @@ def test_a_fit_that_was_stored_without_nuclei_gives_the_pixels_that_it_gave():
 def test_such_a_fit_refits_each_sample_as_it_did():
     stored = Normalizer.from_json(STORED.replace('"slide"', '"sample"'))
     result = stored.apply(two_stains(strength=2))
-    assert result[32:].mean(axis=(0, 1)) == pytest.approx([185.94, 122.05, 153.51], abs=0.05)  # from the release that stored it
+    released = [185.94, 122.05, 153.51]  # what the release that stored it gives
+    assert result[32:].mean(axis=(0, 1)) == pytest.approx(released, abs=0.05)
 
 
 def test_real_pale_tissue_with_colour_fringes_is_h_and_e(sample_data):
