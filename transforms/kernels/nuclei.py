@@ -10,15 +10,18 @@ import numpy as np
 from transforms.kernels.glass import GREY_WEIGHTS
 from transforms.kernels.stain_vectors import percentile
 
-_BULK_PULL = 0.6  # the share of the way by which the tissue's median hue moves to the target's
-_LEAST_ANGLE = 0.05  # radians: colours that are nearer than this to that of the nuclei move with them
+# The share of the way by which the tissue's median hue moves to the target's. All the way would turn the pink of a
+# slide that is mostly stroma to mauve.
+_BULK_PULL = 0.6
+_LEAST_ANGLE = 0.05  # radians: a median colour this near to the nuclei's just moves with them, or noise would grow
 
 
 def nuclear_density(tissue: np.ndarray) -> np.ndarray:
-    """The mean of the darkest twentieth, less any blood in it, which passes red light."""
+    """The density of the mean colour of the darkest twentieth, less any blood in it, which passes red light."""
     darkness = tissue[0] + tissue[1]
     darkest = tissue.compress(darkness >= percentile(darkness.copy(), 95), axis=1)
-    return darkest.compress(darkest[0] >= percentile(darkest[0].copy(), 90) / 4, axis=1).mean(axis=1)
+    nuclei = darkest.compress(darkest[0] >= percentile(darkest[0].copy(), 90) / 4, axis=1)
+    return -np.log(np.exp(-nuclei).mean(axis=1))  # a mean of densities would follow the blackest, noisiest pixels
 
 
 def hue_correction(matrix: np.ndarray, source: np.ndarray, target: np.ndarray) -> np.ndarray:
