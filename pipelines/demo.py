@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pipelines import dicom, wsi
-from pipelines.cli.streams import tolerating_closed_output
+from pipelines.runners.streams import tolerating_closed_output
 
 _MARKER = ".microtome-demo"
 _HOW_TO_LOAD = """

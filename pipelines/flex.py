@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.cli.flags import help_text
-from pipelines.cli.streams import tolerating_closed_output
+from pipelines.runners.streams import tolerating_closed_output
 from transforms.core.settings import Declaration, declarations
 
 JOBS = {

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import apache_beam as beam
     from apache_beam.options.pipeline_options import PipelineOptions
 
-    from transforms.pca.parts import Source
+    from transforms.pca.chunks import Source
 
 
 def build(pipeline: "beam.Pipeline", settings: PCASettings) -> "Source":

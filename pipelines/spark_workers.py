@@ -16,7 +16,7 @@ from typing import Any
 import grpc
 from apache_beam.portability.api import beam_fn_api_pb2, beam_fn_api_pb2_grpc
 
-from pipelines.cli.streams import tolerating_closed_output
+from pipelines.runners.streams import tolerating_closed_output
 
 DEFAULT_PORT = 50000
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from imaging_io.dataset.manifest import Manifest
 from imaging_io.errors import JobError
 from pipelines.cli import launch
-from pipelines.cli.streams import tolerating_closed_output
+from pipelines.runners.streams import tolerating_closed_output
 from transforms.core.job_settings import DatasetSettings
 
 if TYPE_CHECKING:

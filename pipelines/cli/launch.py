@@ -13,7 +13,7 @@ from imaging_io import storage
 from imaging_io.errors import UsageError, is_environment_fault, is_out_of_memory
 from imaging_io.guard import SHORT_OF_MEMORY
 from pipelines.cli.flags import parse_flags
-from pipelines.cli.streams import flush_output, tolerating_closed_output
+from pipelines.runners.streams import flush_output, tolerating_closed_output
 from transforms.core.job_settings import JobSettings
 
 if TYPE_CHECKING:

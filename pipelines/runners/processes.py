@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from apache_beam.internal import pickler
 
-from pipelines.cli.streams import flush_output, tolerating_closed_output
+from pipelines.runners.streams import flush_output, tolerating_closed_output
 
 Target = Callable[[Connection], None]
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from imaging_io.errors import UsageError
 from imaging_io.names import find_column
-from transforms.cohort.seating import CohortSettings, is_class
+from transforms.cohort.placing import CohortSettings, is_class
 from transforms.cohort.settings import KeepRule
 from transforms.cohort.splits import draw
 from transforms.core.job_settings import DatasetSettings

@@ -14,9 +14,9 @@ from imaging_io.dicom.keywords import tag_feature
 from imaging_io.errors import UsageError
 from imaging_io.names import loose
 from imaging_io.tables.labels import Join, Key, LabelTable
+from transforms.cohort.append import placements
 from transforms.cohort.labels import Labels
-from transforms.cohort.placements import placements
-from transforms.cohort.seating import Seat, Subject, seat_subjects
+from transforms.cohort.placing import Seat, Subject, seat_subjects
 from transforms.core.packed import Packed
 from transforms.core.run import Run, digest
 from transforms.dicom.features import FEATURES

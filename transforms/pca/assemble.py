@@ -16,9 +16,9 @@ from imaging_io.names import loose
 from transforms.core.step import Gather, Step
 from transforms.kernels.descriptors import pixel_names
 from transforms.pca import output
+from transforms.pca.chunks import Part, Source
 from transforms.pca.dataset_source import DatasetSource
 from transforms.pca.model import Model
-from transforms.pca.parts import Part, Source
 from transforms.pca.settings import DEFAULT_COMPONENTS, MAX_COLUMNS, PCASettings
 from transforms.pca.table_sources import CARRIED_TYPES, ParquetSource, TextSource
 

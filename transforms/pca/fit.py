@@ -12,8 +12,8 @@ from imaging_io.errors import UsageError
 from transforms.core.step import Step
 from transforms.kernels.pca import SCREE_LENGTH, Moments, Standardized, principal_axes, standardize
 from transforms.pca import output
+from transforms.pca.chunks import Part
 from transforms.pca.model import Model
-from transforms.pca.parts import Part
 from transforms.pca.settings import DEFAULT_COMPONENTS, PCASettings
 
 _SHUFFLED_BYTES = 2**20

@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from transforms.pca.chunks import is_numeric
 from transforms.pca.model import Model
-from transforms.pca.parts import is_numeric
 
 _COLOURS = colormaps["tab10"](range(10))
 _MARKERS = "os^Dv<>PX"  # 9 against 10 colours: 90 classes before a pair repeats

@@ -15,8 +15,8 @@ from imaging_io.errors import UsageError
 from imaging_io.names import find_column
 from transforms.core.step import Step
 from transforms.pca import output
+from transforms.pca.chunks import Batch, Part
 from transforms.pca.model import MODEL_NAME, Model
-from transforms.pca.parts import Batch, Part
 from transforms.pca.settings import PCASettings
 from transforms.pca.table_sources import as_type
 

@@ -13,7 +13,7 @@ from imaging_io.tables import cells
 from imaging_io.tables.columns import names_an_id
 from imaging_io.tables.layout import TableLayout, inspect_table
 from imaging_io.tables.rows import TextBlock, cut_table, read_blocks
-from transforms.pca.parts import Columns, Part, bad_cell, is_list, is_numeric, open_parquet, stage
+from transforms.pca.chunks import Columns, Part, bad_cell, is_list, is_numeric, open_parquet, stage
 from transforms.pca.settings import PCASettings
 
 _PIECE_BYTES = 16 * 2**20

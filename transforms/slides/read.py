@@ -13,8 +13,8 @@ from imaging_io.errors import SourceError, UsageError
 from imaging_io.listing import as_file, obstacle_error
 from imaging_io.slides import SlideFiles, find_slides
 from imaging_io.storage import FileInfo
+from transforms.cohort.append import placements
 from transforms.cohort.labels import Labels, ReadLabels
-from transforms.cohort.placements import placements
 from transforms.core.batch import Batch, Outcome, Stamp
 from transforms.core.packed import PicklesPacked
 from transforms.core.run import Run, digest

@@ -13,7 +13,7 @@ from imaging_io.dataset.link import Link
 from imaging_io.dataset.manifest import Feature
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.tables.labels import ROW_NUMBER, Join, LabelTable
-from transforms.cohort.seating import CohortSettings, Subject, seat_subjects
+from transforms.cohort.placing import CohortSettings, Subject, seat_subjects
 from transforms.cohort.splits import Placement
 from transforms.core.split_names import FOLD, UNLABELLED
 from transforms.slides.region_settings import REGION

@@ -3,7 +3,7 @@ import pytest
 from imaging_io.dataset.manifest import Feature
 from imaging_io.errors import UsageError
 from tests.label_tables import CohortFlags, labels_of, settle, splits_of
-from transforms.cohort.seating import Subject, seat_subjects
+from transforms.cohort.placing import Subject, seat_subjects
 from transforms.cohort.splits import Placement, with_aliases
 from transforms.slides.settle import SlideName, settle_slides
 

@@ -15,8 +15,8 @@ from imaging_io.dataset.shards import arrow_schema
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.names import find_column
 from imaging_io.tables.labels import Join, LabelTable
+from transforms.cohort.placing import Seating, Subject, seat_subjects
 from transforms.cohort.record_join import Chunks, TableRows, join_records
-from transforms.cohort.seating import Seating, Subject, seat_subjects
 from transforms.cohort.splits import Placement, group_key
 from transforms.core.split_names import FOLD, UNLABELLED
 from transforms.repack.settings import ROW, RepackSettings

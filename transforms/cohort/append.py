@@ -8,8 +8,8 @@ import numpy as np
 
 from imaging_io.errors import UsageError
 from imaging_io.tables.labels import Join
+from transforms.cohort.placing import CohortSettings, keys_in_table
 from transforms.cohort.record_join import extend_join, keyed_chunks
-from transforms.cohort.seating import CohortSettings, keys_in_table
 from transforms.cohort.splits import Alias, Placement, with_aliases
 from transforms.core.split_names import FOLD
 from transforms.output.append.earlier import Earlier
