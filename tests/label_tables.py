@@ -1,12 +1,14 @@
 """Settles slides that are only names, against a table given as text."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 from imaging_io.tables.labels import LabelTable
 from transforms.cohort.labels import label_spec
 from transforms.cohort.settings import LabelSettings, SplitSettings
+from transforms.cohort.slide_names import SlideName
 from transforms.core.settings import setting
-from transforms.slides.settle import SlideName, settle_slides
+from transforms.slides.settle import settle_slides
 
 RESERVED = ("id", "image", "height", "width", "group", "slide_id", "mpp", "x", "y")
 
@@ -24,7 +26,12 @@ def settle(folder, text, names, earlier=None, **flags):
     settings = CohortFlags(**flags)
     table = LabelTable.read(label_spec(settings)) if text is not None else None
     slides = [SlideName(name, f"/slides/{name}.svs") for name in names]
-    return settle_slides(slides, table, settings, RESERVED, lambda _: earlier or {})
+    cohort, labels, mpps = settle_slides(slides, table, settings, RESERVED, lambda _: earlier or {})
+    settled = [
+        SimpleNamespace(slide_id=name, labels=values, mpp=mpp, error=place.unlabelled_error, **place._asdict())
+        for name, place, values, mpp in zip(names, cohort.placements, labels, mpps, strict=True)
+    ]
+    return SimpleNamespace(slides=settled, **cohort._asdict())
 
 
 def labels_of(cohort):

@@ -1,37 +1,38 @@
-"""A label table under one key: what is stored, and which row is whose."""
+"""Joins a label table to slides, DICOM files or the records of a dataset: what is stored, and which row is whose.
 
-from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+A source has ids of several kinds, such as a slide's name and its patient. The finest kind that matches is used:
+
+    ids = {"slide": names, "patient": patients}
+    join = join_ids(table, [ids])
+    labels = join.labels(join.rows(ids[join.key.kind]))
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from imaging_io.dataset.manifest import Feature
+from imaging_io.dataset.manifest import INDEX_COLUMNS, Feature
 from imaging_io.errors import UsageError
 from imaging_io.names import caseless, find_column, loose
 from imaging_io.tables import cells
-from imaging_io.tables import columns as label_columns
-from imaging_io.tables.columns import Column
+from imaging_io.tables.columns import Column, names_an_id, names_personal_detail, names_site, names_uid, typed
+from imaging_io.tables.labels import Key, LabelTable
 from imaging_io.tables.private_values import looks_like
 
-if TYPE_CHECKING:
-    from imaging_io.tables.labels import LabelTable
-
 MAX_UNLISTED_COLUMNS = 20
-
-
-class Key(NamedTuple):
-    column: str  # of the table
-    kind: str  # of the sources' id that it holds
 
 
 class Join:
     """A source's row is an index into the table, or -1 where it has none."""
 
-    def __init__(self, table: "LabelTable", key: Key, reserved: Collection[str]) -> None:
+    def __init__(self, table: LabelTable, key: Key, reserved: Collection[str] = ()) -> None:
+        """`reserved` has the names of the records' other features, which no label may take."""
         self.table, self.key = table, key
         self._index = table.index(key.column)
         self.withheld: dict[str, str] = {}  # columns left out for their values, each with what they look like
-        self.stored = self._choose_columns({*map(loose, reserved)})  # feature name to column name
+        self.stored = self._choose_columns({*map(loose, (*reserved, *INDEX_COLUMNS))})  # feature name to column name
         self._typed: dict[str, Column] = {}
         self.features: dict[str, Feature] = {name: self._column(c).feature() for name, c in self.stored.items()}
         self._check_repeats()
@@ -60,7 +61,7 @@ class Join:
         """How many of the table's rows are left over, given every source's row (in any order, repeats and -1 too)."""
         seen = np.zeros(len(self.table) + 1, bool)
         seen[rows] = True
-        seen[-1] = False  # where the sources and the rows with no id point
+        seen[-1] = False  # -1 marks both a source with no row and a row with no id
         return len(self.table) - int(seen[self.table.first_rows(self.key.column)].sum())
 
     def notes(self, rows: np.ndarray) -> list[str]:
@@ -95,7 +96,7 @@ class Join:
         if name not in self._typed:
             table, text = self.table, self.table.text[name]
             is_id = name in (*table.spec.text_columns, self.key.column, *table.patient_columns())
-            self._typed[name] = text if is_id else label_columns.typed(text, name, table.layout, table.rows)
+            self._typed[name] = text if is_id else typed(text, name, table.layout, table.rows)
         return self._typed[name]
 
     def _choose_columns(self, reserved: set[str]) -> dict[str, str]:
@@ -121,7 +122,7 @@ class Join:
     def _is_read_otherwise(self, column: str) -> bool:
         if loose(column) in ("split", "mpp") or column == self.key.column:
             return True
-        return label_columns.names_an_id(column) and self.table.same_ids(column, self.key.column)
+        return names_an_id(column) and self.table.same_ids(column, self.key.column)
 
     def _unlisted_labels(self) -> list[str]:
         table, spec = self.table, self.table.spec
@@ -136,11 +137,11 @@ class Join:
 
     def _is_private_by_name(self, column: str) -> bool:
         table = self.table
-        names_group = column == table.spec.group_by and not label_columns.names_site(column)
-        return column in table.patient_columns() or label_columns.names_personal_detail(column) or names_group
+        names_group = column == table.spec.group_by and not names_site(column)
+        return column in table.patient_columns() or names_personal_detail(column) or names_group
 
     def _may_be_label(self, column: str) -> bool:
-        bookkeeping = column in self.table.layout.unnamed or label_columns.names_uid(column)
+        bookkeeping = column in self.table.layout.unnamed or names_uid(column)
         return not (self._is_private_by_name(column) or bookkeeping or self._is_read_otherwise(column))
 
     def _check_repeats(self) -> None:
@@ -162,3 +163,13 @@ class Join:
                     f"same {self.key.column} but differ in {name}. Mend or delete one, join on a finer column with "
                     "--label_key, or leave that column out of --label_columns."
                 )
+
+
+def join_ids(
+    table: LabelTable, batches: Iterable[Mapping[str, Sequence[str | None]]], reserved: Collection[str] = ()
+) -> Join:
+    """The join on the finest key that matches. Each batch lists some sources' ids by kind, from fine to coarse."""
+    counts, kinds = Counter[Key](), list[str]()
+    for ids in batches:
+        counts, kinds = counts + table.count_matches(ids), list(ids)
+    return Join(table, table.choose_key(counts, kinds), reserved)

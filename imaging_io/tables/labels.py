@@ -1,32 +1,19 @@
-"""A label table, and its join to slides, DICOM files or the records of a dataset.
-
-A source has ids of several kinds, such as a slide's name and its patient. Joining takes three steps, and none needs
-to see every source at once:
-
-    counts = table.count_matches({"slide": names, "patient": patients})  # Counters add up, across workers too
-    join = table.join(table.choose_key(counts, ["slide", "patient"]), reserved)
-    labels = join.labels(join.rows(ids_of[join.key.kind]))
-"""
+"""A label table in memory, and which of its columns holds the ids of the sources."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 
-from imaging_io.dataset.manifest import INDEX_COLUMNS
 from imaging_io.errors import UsageError
 from imaging_io.names import find_column, loose, require_column
 from imaging_io.tables import cells
-from imaging_io.tables import columns as label_columns
-from imaging_io.tables.columns import Column
-from imaging_io.tables.join import Join, Key
+from imaging_io.tables.columns import Column, names_an_id, names_patient, names_uid
 from imaging_io.tables.layout import TableLayout, inspect_table
 from imaging_io.tables.rows import read_blocks
-
-__all__ = ["ROW_NUMBER", "Join", "Key", "LabelSpec", "LabelTable", "resolve_names"]
 
 ROW_NUMBER = "row_number"
 # A first row with one of these is a header, whatever else it holds.
@@ -45,9 +32,16 @@ class LabelSpec:
     na_values: tuple[str, ...] = ()
     group_by: str | None = None
     stratify: str | None = None
-    # Without `columns`, these settle what a column's values would otherwise decide. The table need not have them.
-    wanted: tuple[str, ...] = ()  # those that thinning goes by, and the labels of a dataset that is appended to
-    withheld: tuple[str, ...] = ()  # those that such a dataset left out: its Join.withheld
+    # Without `columns`, a column is left out if its values look private. These two overrule that, either way.
+    wanted: tuple[str, ...] = ()  # always stored: what thinning goes by, and on append the dataset's labels
+    withheld: tuple[str, ...] = ()  # never stored: on append, the columns that the dataset left out
+
+
+class Key(NamedTuple):
+    """What a table is joined on."""
+
+    column: str
+    kind: str  # of id that the column holds, such as "slide" or "PatientID"
 
 
 class _Index(NamedTuple):
@@ -63,7 +57,7 @@ class _Index(NamedTuple):
         return np.where(self.hashes[at] == hashes, self.rows[at], np.int32(-1))
 
 
-@dataclass
+@dataclass(eq=False)
 class LabelTable:
     spec: LabelSpec
     layout: TableLayout
@@ -71,13 +65,12 @@ class LabelTable:
     text: dict[str, Column]
     hashed: dict[str, np.ndarray]  # UID columns, whose text is not worth its memory
     _indexes: dict[str, _Index] = field(default_factory=dict, repr=False)
-    _joins: dict[tuple[Key, frozenset[str]], Join] = field(default_factory=dict, repr=False)
 
     @classmethod
     def read(cls, spec: LabelSpec) -> Self:
         spec, layout = resolve_names(spec)
         asked = {column for _, column in spec.columns} | {spec.group_by, spec.stratify}
-        uids = [name for name in layout.columns if label_columns.names_uid(name) and name not in asked]
+        uids = [name for name in layout.columns if names_uid(name) and name not in asked]
         # Buffers that grow in place: many small arrays, once joined, would leave as much again in holes.
         hashes, rows = {name: bytearray() for name in uids}, bytearray()
         parts: dict[str, list[Column]] = {name: [] for name in layout.columns if name not in uids}
@@ -111,7 +104,7 @@ class LabelTable:
 
     def patient_columns(self) -> list[str]:
         """Columns that identify the patient, the surest first."""
-        found = [name for name in self.text if label_columns.names_patient(name)]
+        found = [name for name in self.text if names_patient(name)]
         found = [name for name in found if loose(name) != "case" or not self._says_yes_or_no(name)]
         return sorted(found, key=lambda name: "patient" not in loose(name))
 
@@ -122,7 +115,7 @@ class LabelTable:
         return min(filter(None, counts), default=len(self))
 
     def count_matches(self, ids: Mapping[str, Sequence[str | None]]) -> Counter[Key]:
-        """How many of these sources each possible key would find. `ids` has, for each kind, an id a source."""
+        """How many of these sources each possible key would find. `ids` lists the sources' ids by kind."""
         hashes = {kind: cells.id_hashes(values) for kind, values in ids.items()}
         counts: Counter[Key] = Counter()
         for column in [self.spec.key] if self.spec.key else filter(self._may_be_key, self.columns):
@@ -144,21 +137,14 @@ class LabelTable:
             )
         finest = min((key.kind for key in best.values()), key=kinds.index)
         first, *rivals = (key for key in best.values() if key.kind == finest)
-        if label_columns.names_an_id(first.column):  # then a site called S1 is no rival for the slide S1
-            rivals = [key for key in rivals if label_columns.names_an_id(key.column)]
+        if names_an_id(first.column):  # then a site called S1 is no rival for the slide S1
+            rivals = [key for key in rivals if names_an_id(key.column)]
         if rivals := [key for key in rivals if not self.same_ids(key.column, first.column)]:
             raise UsageError(
                 f"Columns {first.column} and {rivals[0].column} of {self.spec.path} both match sources by {finest}. "
                 "Name the right one with --label_key."
             )
         return first
-
-    def join(self, key: Key, reserved: Collection[str] = ()) -> Join:
-        """Checked and built once. `reserved` has the names of the records' other features."""
-        memo = key, frozenset(reserved)
-        if memo not in self._joins:
-            self._joins[memo] = Join(self, key, {*reserved, *INDEX_COLUMNS})
-        return self._joins[memo]
 
     def index(self, column: str) -> _Index:
         if column not in self._indexes:
@@ -190,13 +176,13 @@ class LabelTable:
 
     def _may_be_key(self, column: str) -> bool:
         """A grade of 1 or a running number must not be taken for the slide 1.svs."""
-        if column in self.hashed or label_columns.names_an_id(column):
+        if column in self.hashed or names_an_id(column):
             return True
         text = self.text[column]
         if np.isnan(cells.to_numbers(text.values.drop_null())).any():
             return True
         counts_rows = column in self.layout.unnamed or loose(column) in ("index", "row", "#", "unnamed:0")
-        has_better = any(map(label_columns.names_an_id, self.columns))
+        has_better = any(map(names_an_id, self.columns))
         return len(text.values) == len(self) and not counts_rows and not has_better
 
     def _says_yes_or_no(self, column: str) -> bool:
@@ -226,7 +212,7 @@ def resolve_names(spec: LabelSpec) -> tuple[LabelSpec, TableLayout]:
         padding = layout.columns[len(names) :]
         layout = replace(layout, columns=names + padding, unnamed=frozenset(padding))
         if all(feature == column for feature, column in spec.columns) and loose(spec.key or "") != loose(ROW_NUMBER):
-            spec = replace(spec, columns=())  # they were names, and no request to store the key or the patient
+            spec = replace(spec, columns=())  # the flag only named the columns, so ids still stay out
 
     def spelled(name: str, flag: str) -> str:
         return require_column(name, layout.columns, flag, path)
@@ -239,7 +225,7 @@ def resolve_names(spec: LabelSpec) -> tuple[LabelSpec, TableLayout]:
         key=key,
         columns=tuple((feature, spelled(column, "--label_columns")) for feature, column in spec.columns),
         text_columns=tuple(spelled(column, "--text_columns") for column in spec.text_columns),
-        group_by=group_by and find_column(group_by, layout.columns),  # else it is the reader's to understand
+        group_by=group_by and find_column(group_by, layout.columns),  # None for slide, study or series
         stratify=stratify and find_column(stratify, layout.columns),
     )
     return resolved, layout

@@ -1,8 +1,6 @@
-"""A new label table's join to records, which have only the ids that the dataset stored."""
+"""Joins a label table to a dataset's records, by the ids that the dataset stored."""
 
-import functools
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -11,9 +9,10 @@ from imaging_io.dataset.index import CHUNK_ROWS, index_chunks, recoded
 from imaging_io.dataset.link import Link
 from imaging_io.dataset.manifest import Manifest
 from imaging_io.names import find_column
-from imaging_io.tables.labels import ROW_NUMBER, Join, Key, LabelTable
+from imaging_io.tables.join import Join, join_ids
+from imaging_io.tables.labels import LabelTable
+from transforms.cohort.slide_names import SlideName, join_slides
 from transforms.cohort.splits import group_key
-from transforms.slides.settle import PATIENT_KINDS, SlideName, join_slides, numbered_alike, slide_ids
 
 Chunks = Callable[[], Iterator[pa.Table]]  # index rows, from the start at each call
 TableRows = Callable[[pa.Table], np.ndarray]  # each record's row in the table, or -1
@@ -30,39 +29,20 @@ def join_records(
     table: LabelTable, chunks: Chunks, link: Link, reserved: Collection[str], patient_regex: str | None
 ) -> tuple[Join, TableRows]:
     """The join on the finest key that matches. `reserved` has the names of the features that stay."""
-    patients = _patients_by_group(table, link)
+    patients = patients_by_group(table, link)
     if "slide_id" in reserved:
-        slides = _slides(chunks, patients)
+        slides = stored_slides(chunks, patients)
         join, found = join_slides(slides, table, patient_regex, reserved)
-        return join, _by_slide(slides, found)
+        return join, rows_by_slide(slides, found)
     # A keyword that --tags stored serves only where --label_key names it: accession 7 is not patient 7.
     tag = find_column(table.spec.key or "", reserved)
     kinds = [*(kind for kind, column in _UID_COLUMNS.items() if column in reserved), tag or "PatientID"]
-    counts = Counter[Key]()
-    for rows in chunks():
-        counts += table.count_matches({kind: _dicom_ids(rows, kind, patients) for kind in kinds})
-    join = table.join(table.choose_key(counts, kinds), reserved)
-    return join, lambda rows: join.rows(_dicom_ids(rows, join.key.kind, patients))
+    ids = ({kind: dicom_ids(rows, kind, patients) for kind in kinds} for rows in chunks())
+    join = join_ids(table, ids, reserved)
+    return join, lambda rows: join.rows(dicom_ids(rows, join.key.kind, patients))
 
 
-def extend_join(
-    join: Join, listed: Sequence[SlideName], chunks: Chunks, manifest: Manifest, link: Link, patient_regex: str | None
-) -> TableRows:
-    """The rows that records have under a join which was chosen for other sources. They need have none."""
-    patients = _patients_by_group(join.table, link)
-    if "slide_id" not in manifest.features:
-        return lambda rows: join.rows(_dicom_ids(rows, join.key.kind, patients))
-    slides, found = _slides(chunks, patients), []
-    if join.key.kind == ROW_NUMBER:
-        slides = numbered_alike(slides, listed)
-    # Any part of a name may stand for a slide, but slide 7 is not patient 7.
-    for kind, ids in slide_ids(slides, join.table, patient_regex).items():
-        if (kind in PATIENT_KINDS) == (join.key.kind in PATIENT_KINDS):
-            found.append(join.rows(ids))
-    return _by_slide(slides, functools.reduce(lambda finer, coarser: np.where(finer < 0, coarser, finer), found))
-
-
-def _slides(chunks: Chunks, patients: dict[str, str]) -> list[SlideName]:
+def stored_slides(chunks: Chunks, patients: dict[str, str]) -> list[SlideName]:
     slides = {
         row["slide_id"]: SlideName(row["slide_id"], row["source"], patients.get(row["group"]))
         for rows in chunks()
@@ -71,19 +51,20 @@ def _slides(chunks: Chunks, patients: dict[str, str]) -> list[SlideName]:
     return list(slides.values())
 
 
-def _by_slide(slides: list[SlideName], found: np.ndarray) -> TableRows:
+def rows_by_slide(slides: list[SlideName], found: np.ndarray) -> TableRows:
+    """Gives each record the row that was found for its slide."""
     row_of = {slide.slide_id: row for slide, row in zip(slides, found, strict=True)}
     return lambda rows: np.array([row_of.get(slide, -1) for slide in rows["slide_id"].to_pylist()])
 
 
-def _dicom_ids(rows: pa.Table, kind: str, patients: dict[str, str]) -> list[str | None]:
+def dicom_ids(rows: pa.Table, kind: str, patients: dict[str, str]) -> list[str | None]:
     """Each record's value of a DICOM keyword; None where the dataset did not store it."""
     if (column := _UID_COLUMNS.get(kind, kind)) in rows.column_names:
         return rows[column].cast(pa.string()).to_pylist()
     return [patients.get(group) if kind == "PatientID" else None for group in rows["group"].to_pylist()]
 
 
-def _patients_by_group(table: LabelTable, link: Link) -> dict[str, str]:
-    """A dataset keeps no patient id, but a table's patient ids hash to the keys in its link."""
+def patients_by_group(table: LabelTable, link: Link) -> dict[str, str]:
+    """The table's patient ids by their keys. A dataset stores no patient id, so this is how a record gets one."""
     cells = (cell for name in table.patient_columns()[:1] for cell in table.text[name].values.drop_null().to_pylist())
     return {link.aliases.get(key := group_key("patient", cell), key): cell for cell in cells}

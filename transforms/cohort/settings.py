@@ -3,12 +3,14 @@
 import math
 import re
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from imaging_io.errors import UsageError
 from imaging_io.names import caseless, loose
 from transforms.core.settings import Settings, setting
 from transforms.core.split_names import TRAIN, UNLABELLED
+
+REGION, REGION_OVERLAP = "region", "region_overlap"  # the features that --roi=label takes from annotations
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,6 +120,43 @@ class SplitSettings(Settings):
             raise UsageError("--keep_fraction and --balance thin the split named train, but --splits has none.")
         if self.ignore_patients and not self.group_by:
             raise UsageError("--ignore_patients needs --group_by, to say what stays together instead.")
+
+
+class CohortSettings(Protocol):
+    """LabelSettings and SplitSettings together, with a seed."""
+
+    @property
+    def seed(self) -> int: ...
+    @property
+    def labels_csv(self) -> str | None: ...
+    @property
+    def patient_regex(self) -> str | None: ...
+    @property
+    def unlabelled(self) -> str: ...
+    @property
+    def splits(self) -> tuple[str, ...]: ...
+    @property
+    def group_by(self) -> str | None: ...
+    @property
+    def ignore_patients(self) -> bool: ...
+    @property
+    def stratify(self) -> str | None: ...
+    @property
+    def folds(self) -> int | None: ...
+    @property
+    def balance(self) -> str | None: ...
+    def shares(self) -> dict[str, float]: ...
+    def keep_rules(self) -> list[KeepRule]: ...
+
+
+def is_class(value: Any, spelling: str) -> bool:
+    """Whether a label's value is the class that a flag spells."""
+    if value is None or isinstance(value, str):
+        return value is not None and caseless(value) == caseless(spelling)
+    try:
+        return bool(value == float(spelling))
+    except ValueError:
+        return False
 
 
 def split_name(text: str, origin: str) -> str:

@@ -7,30 +7,28 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, TypeVar
 
-from imaging_io.dataset.link import Link
-from imaging_io.errors import UsageError
+from imaging_io.errors import SourceError, UsageError
 from transforms.core.split_names import TRAIN, UNLABELLED
 
-_Bin = TypeVar("_Bin", str, int)
+Side = tuple[str, int | None]  # a split, and a fold within it
+_Bin = TypeVar("_Bin", str, int)  # a split or a fold
 
 
 class Placement(NamedTuple):
+    """Where the records of a slide or a series go."""
+
+    group: str  # the patient's main key. `Link.naming` turns it into the `group` that records store
     split: str
     fold: int | None = None
+    block: str = ""  # one key for all the patients that --group_by, or a shared scan, holds together
+    # Why records with no row in the label table are left out. Where this is None, they go to the split `unlabelled`.
+    unlabelled_error: SourceError | None = None
 
-
-class Alias(Placement):
-    """A group's placement under another of its keys, which must not count as one more group."""
-
-    group: str
-
-    @classmethod
-    def of(cls, group: str, places: Mapping[str, Placement]) -> Self:
-        alias = cls(*places[group])
-        alias.group = group
-        return alias
+    @property
+    def side(self) -> Side:
+        return self.split, self.fold
 
 
 @dataclass(frozen=True)
@@ -43,13 +41,6 @@ class Member:
     classes: frozenset[Hashable] = frozenset()  # its values in the --stratify column
     split: str | None = None  # where the table puts it
     labelled: bool = True
-
-
-class Assignment(NamedTuple):
-    groups: list[str]  # each member's `group` feature: one key for each patient
-    placements: dict[str, Placement]  # by group; a group with no labelled member is in the split `unlabelled`
-    aliases: dict[str, str]  # from every other key to a group, so that an append knows them again
-    blocks: dict[str, str]  # for each group, one key for all the groups that move with it
 
 
 def group_key(kind: str, identifier: str) -> str:
@@ -66,27 +57,23 @@ def draw(seed: int, purpose: str, identifier: str) -> int:
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())
 
 
-def with_aliases(earlier: Mapping[str, Placement], link: Link) -> dict[str, Placement]:
-    """A dataset's placements by group, and by the other keys that its link remembers."""
-    # An alias names one group, which may have no records while another of the same site has.
-    ties = [(tie, group) for group, ties in link.ties.items() for tie in ties]
-    aliases = [*link.aliases.items(), *ties]
-    return {key: Alias.of(group, earlier) for key, group in aliases if group in earlier} | dict(earlier)
-
-
 def assign(
     members: Sequence[Member],
     shares: Mapping[str, float],
     folds: int | None = None,
     seed: int = 0,
     earlier: Mapping[str, Placement] | None = None,
-) -> Assignment:
-    """Places every member. Those with a key in `earlier` stay where they were, and the rest even out the shares."""
+) -> tuple[list[Placement], dict[str, str]]:
+    """Each member's placement; and the main key for each of a patient's other keys, which a later append needs.
+
+    On append, `earlier` has the dataset's patients under all their keys. They stay, and newcomers even out the shares.
+    A patient with no labelled member is in the split `unlabelled`.
+    """
     earlier = earlier or {}
     patients = _connect([member.keys for member in members], earlier)
-    groups = [place.group if isinstance(place := earlier.get(key), Alias) else key for key in patients]
+    groups = [earlier[key].group if key in earlier else key for key in patients]
     labelled = {group for group, member in zip(groups, members, strict=True) if member.labelled}
-    # A block is what moves as one: patients, and those tied to them.
+    # Splits are dealt in blocks: a block is one patient, or all the patients who share a tie such as a site.
     links = [
         (group, *(member.ties if group in labelled else ())) for group, member in zip(groups, members, strict=True)
     ]
@@ -97,20 +84,20 @@ def assign(
             blocks[block_of[group]].append(member)
     placed = _place_blocks(blocks, shares, folds, seed, earlier)
 
-    placements = {group: placed[block_of[group]] for group in labelled}
+    sides = {group: placed[block_of[group]] for group in labelled}
     aliases: dict[str, str] = {}
     for group, member in sorted(zip(groups, members, strict=True), key=lambda pair: pair[0]):
         if group not in labelled:
-            before = [earlier[key] for key in member.keys if key in earlier]
-            placements.setdefault(group, earlier.get(group) or (before[0] if before else Placement(UNLABELLED)))
+            before = [earlier[key].side for key in (group, *member.keys) if key in earlier]
+            sides.setdefault(group, before[0] if before else (UNLABELLED, None))
         for key in (*member.keys, *(member.ties if group in labelled else ())):
             if key != group:
                 aliases.setdefault(key, group)
-    return Assignment(groups, placements, dict(sorted(aliases.items())), block_of)
+    return [Placement(group, *sides[group], block_of[group]) for group in groups], dict(sorted(aliases.items()))
 
 
 def _connect(key_lists: Sequence[Sequence[str]], known: Collection[str]) -> list[str]:
-    """For each list, one key that stands for all the lists that shared keys link it to. A known key is preferred."""
+    """Lists that share a key, directly or through others, get one and the same key: a `known` one if possible."""
     parent: dict[str, str] = {}
 
     def root(key: str) -> str:
@@ -135,12 +122,13 @@ def _place_blocks(
     folds: int | None,
     seed: int,
     earlier: Mapping[str, Placement],
-) -> dict[str, Placement]:
-    fixed = {key: place for key, members in blocks.items() if (place := _fixed_place(members, earlier))}
+) -> dict[str, Side]:
+    fixed = {key: side for key, members in blocks.items() if (side := _fixed_side(members, earlier))}
     strata = _strata(blocks)
     listed = {key for members in blocks.values() for member in members for key in (*member.keys, *member.ties)}
-    unlisted = [place for key, place in earlier.items() if key not in listed and not isinstance(place, Alias)]
-    splits = {key: place.split for key, place in fixed.items()}
+    # Patients of the dataset whom this run does not list. Each counts once, under the main key.
+    unlisted = [place for key, place in earlier.items() if key not in listed and key == place.group]
+    splits = {key: split for key, (split, _) in fixed.items()}
     if len(splits) < len(blocks):
         splits = _deal(strata, shares, splits, Counter(place.split for place in unlisted), seed, "split")
         if empty := sorted(shares.keys() - {*splits.values(), *(place.split for place in unlisted)}):
@@ -150,23 +138,23 @@ def _place_blocks(
                 "If all scans carry one placeholder for a patient id, add --ignore_patients."
             )
     if not folds:
-        return {key: Placement(split) for key, split in splits.items()}
-    placed: dict[str, Placement] = {}
+        return {key: (split, None) for key, split in splits.items()}
+    placed: dict[str, Side] = {}
     for split in set(splits.values()):
         inside = {key: stratum for key, stratum in strata.items() if splits[key] == split}
-        kept = {key: fold for key in inside if key in fixed and (fold := fixed[key].fold) is not None}
+        kept = {key: fold for key, (_, fold) in fixed.items() if key in inside and fold is not None}
         others = Counter(place.fold for place in unlisted if place.split == split and place.fold is not None)
         dealt = _deal(inside, dict.fromkeys(range(folds), 1 / folds), kept, others, seed, "fold")
         if split == TRAIN and len({*dealt.values(), *others}) < folds:
             raise UsageError(f"--folds={folds} needs as many groups, but train has {len(inside)}. Ask for fewer.")
-        placed |= {key: Placement(split, fold) for key, fold in dealt.items()}
+        placed |= {key: (split, fold) for key, fold in dealt.items()}
     return placed
 
 
-def _fixed_place(members: list[Member], earlier: Mapping[str, Placement]) -> Placement | None:
-    """Where the standing dataset or the table has already put a block."""
+def _fixed_side(members: list[Member], earlier: Mapping[str, Placement]) -> Side | None:
+    """Where a block must go: on append where it already is, or else where the table's split column says."""
     members = sorted(members, key=lambda member: member.name)
-    before = {earlier[key]: m.name for m in members for key in (*m.keys, *m.ties) if key in earlier}
+    before = {earlier[key].side: m.name for m in members for key in (*m.keys, *m.ties) if key in earlier}
     asked = {member.split: member.name for member in members if member.split}
     if len(asked) > 1:
         (one, first), (other, second), *_ = asked.items()
@@ -175,14 +163,15 @@ def _fixed_place(members: list[Member], earlier: Mapping[str, Placement]) -> Pla
             "or group. Mend the column, or pass --splits to draw new splits."
         )
     if not before:
-        return Placement(min(asked)) if asked else None
-    (place, name), *rest = before.items()
-    if rest or place.split == UNLABELLED or asked.keys() - {place.split}:
+        return (min(asked), None) if asked else None
+    (side, name), *rest = before.items()
+    split, _ = side
+    if rest or split == UNLABELLED or asked.keys() - {split}:
         raise UsageError(
-            f"The patient or group of {name} is in the dataset's split {place.split}, and appending would put it in "
+            f"The patient or group of {name} is in the dataset's split {split}, and appending would put it in "
             "another split or fold too. Make the dataset anew with --mode=overwrite, or re-split it with repack."
         )
-    return place
+    return side
 
 
 def _strata(blocks: Mapping[str, list[Member]]) -> dict[str, str]:
@@ -227,7 +216,7 @@ def _deal(
 
 
 def _fill(count: int, shares: Mapping[_Bin, float], have: Counter[_Bin], totals: Counter[_Bin]) -> Iterable[_Bin]:
-    """The bins for `count` more blocks of a stratum, of which the bins `have` some, among `totals` of all strata."""
+    """Bins for `count` more blocks of one stratum. `have` counts its blocks in each bin so far, and `totals` all."""
     names = sorted(shares)
     short = {name: round(shares[name] * (have.total() + count) - have[name], 9) for name in names}
     short_in_all = {name: shares[name] * (totals.total() + count) - totals[name] for name in names}

@@ -9,8 +9,7 @@ import numpy as np
 
 from imaging_io.errors import UsageError
 from imaging_io.names import find_column
-from transforms.cohort.placing import CohortSettings, is_class
-from transforms.cohort.settings import KeepRule
+from transforms.cohort.settings import CohortSettings, KeepRule, is_class
 from transforms.cohort.splits import draw
 from transforms.core.job_settings import DatasetSettings
 from transforms.core.run import Run
@@ -18,8 +17,8 @@ from transforms.core.split_names import TRAIN
 from transforms.output.append.earlier import Earlier
 
 
-class Plan(Protocol):
-    """One slide or series after planning, before it is cut into units."""
+class Thinnable(Protocol):
+    """The plan of one slide or series: the records that it will give, before it is cut into units."""
 
     @property
     def key(self) -> str:
@@ -32,13 +31,13 @@ class Plan(Protocol):
         """The ids of the records to be; none, for a source that has failed."""
 
     def record_labels(self) -> Sequence[Mapping[str, Any]]:
-        """Each of those records' labels. They may all be one same object."""
+        """Each of those records' labels. Records may share one mapping."""
 
     def keep(self, mask: np.ndarray) -> Self:
-        """The plan of just these records, which accounts for the rest. Called only where some are dropped."""
+        """The plan of just these records, with the others counted as thinned. Called only where some are dropped."""
 
 
-_Plan = TypeVar("_Plan", bound=Plan)
+_T = TypeVar("_T", bound=Thinnable)
 
 
 class Thin(beam.PTransform):
@@ -127,7 +126,7 @@ def keep_quota(plan: Any, column: str, seed: int, quotas: Any) -> Any:
     return _keep(plan, kept)
 
 
-def record_classes(plan: Plan, column: str) -> list[Any]:
+def record_classes(plan: Thinnable, column: str) -> list[Any]:
     """Each record's class. A volume with a label for each slice counts as the highest of them."""
     labels = plan.record_labels()
     name = find_column(column, labels[0]) if labels else None
@@ -138,5 +137,5 @@ def _class_of(value: Any) -> Any:
     return max((item for item in value if item is not None), default=None) if isinstance(value, list | tuple) else value
 
 
-def _keep(plan: _Plan, mask: np.ndarray) -> _Plan:
+def _keep(plan: _T, mask: np.ndarray) -> _T:
     return plan if mask.all() else plan.keep(mask)

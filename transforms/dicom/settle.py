@@ -1,5 +1,6 @@
 """Settles every series' labels, group and split from headers alone."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,10 +14,13 @@ from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.keywords import tag_feature
 from imaging_io.errors import UsageError
 from imaging_io.names import loose
-from imaging_io.tables.labels import Join, Key, LabelTable
-from transforms.cohort.append import placements
+from imaging_io.tables.join import Join
+from imaging_io.tables.labels import Key, LabelTable
+from transforms.cohort.append import stored_placements
 from transforms.cohort.labels import Labels
-from transforms.cohort.placing import Seat, Subject, seat_subjects
+from transforms.cohort.members import Subject
+from transforms.cohort.placing import place_subjects
+from transforms.cohort.splits import Placement
 from transforms.core.packed import Packed
 from transforms.core.run import Run, digest
 from transforms.dicom.features import FEATURES
@@ -40,8 +44,10 @@ class _Summary(NamedTuple):
     subject: Subject
 
 
-class Place(NamedTuple):
-    seat: Seat
+class SeriesEntry(NamedTuple):
+    """What planning one series must know of the whole listing."""
+
+    placement: Placement  # with the `group` that its records store
     part: int
     rank: int  # in order of path
     name: str  # begins the ids of its records
@@ -50,20 +56,26 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cohort:
-    places: Mapping[str, Place]  # by the key of each series that is within --limit
+class SeriesCatalogue:
+    entries: Mapping[str, SeriesEntry]  # by the key of each series that is within --limit
     key: Key | None
     features: Mapping[str, Feature]  # of a record, its image aside
 
 
+@functools.lru_cache(maxsize=1)
+def _join(table: LabelTable, key: Key, *reserved: str) -> Join:
+    """Built once in each process and not for each series, since that checks the whole table."""
+    return Join(table, key, reserved)
+
+
 class SeriesLabels:
-    """The label table as DICOM files meet it."""
+    """Finds DICOM files' rows and labels in the table, and adds the `label` of --preset=rsna."""
 
     def __init__(self, settings: DicomSettings, table: LabelTable, key: Key) -> None:
         named = {loose(feature) for feature, _ in settings.stored_columns()}
         self._rsna_column = table.column(_RSNA_COLUMN) if settings.preset and _RSNA_FEATURE not in named else None
         reserved = [*COMMON_FEATURES, *FEATURES[settings.unit], *settings.tags]
-        self.join: Join = table.join(key, [*reserved, _RSNA_FEATURE] if self._rsna_column else reserved)
+        self.join = _join(table, key, *reserved, *([_RSNA_FEATURE] if self._rsna_column else []))
         self._at = keywords(settings, table).index(key.kind)
 
     def rows(self, frames: Iterable[Frame]) -> np.ndarray:
@@ -101,7 +113,7 @@ def choose_key(_: Run, counts: Sequence[Counter[Key]], labels: Labels) -> Iterat
         yield None
         return
     total = sum(counts, Counter[Key]())
-    # A column that matches by the id that its name promises is not tried as another: patient 7 is not accession 7.
+    # A column that matches the id it is named after is not tried as any other id: patient 7 is not accession 7.
     promised = {
         key.column: key.kind
         for key in total
@@ -113,7 +125,7 @@ def choose_key(_: Run, counts: Sequence[Counter[Key]], labels: Labels) -> Iterat
 
 
 def summarise(run: Run, packed: Packed[Series], labels: Labels, key: Key | None) -> Iterator[_Summary | None]:
-    """None stands for DICOM files of which none was taken."""
+    """What `settle` needs of a series. None where it has DICOM files but all were left out, unlike no DICOM at all."""
     series, table = packed.unpack(), labels.table()
     if not (files := series.files()):
         yield from [None] if any(outcome.reason != "not_dicom" for outcome in series.left_out) else []
@@ -136,7 +148,7 @@ def summarise(run: Run, packed: Packed[Series], labels: Labels, key: Key | None)
     )
 
 
-def settle(run: Run, found: Sequence[_Summary | None], labels: Labels, key: Key | None) -> Iterator[Cohort]:
+def settle(run: Run, found: Sequence[_Summary | None], labels: Labels, key: Key | None) -> Iterator[SeriesCatalogue]:
     settings: DicomSettings = run.settings
     table, earlier = labels.table(), Earlier(run)
     summaries = sorted({s.key: s for s in found if s}.values(), key=lambda s: s.subject.name)
@@ -147,12 +159,13 @@ def settle(run: Run, found: Sequence[_Summary | None], labels: Labels, key: Key 
     if not summaries:
         run.note("cohort", {"notes": ["No image was taken. sources.csv says why, and which flag would take them."]})
         run.note_link(earlier.link)
-        yield Cohort({}, None, {})
+        yield SeriesCatalogue({}, None, {})
         return
     joined = SeriesLabels(settings, table, key) if table and key else None
     subjects = [summary.subject for summary in summaries]
     join = joined.join if joined else None
-    seats, features, facts, link = seat_subjects(subjects, join, settings, placements(earlier, join, settings))
+    stored = stored_placements(earlier, join, settings)
+    placements, features, facts, link = place_subjects(subjects, join, settings, stored)
     features |= joined.preset_features() if joined else {}
     if key and settings.unit == "volume" and _is_per_slice(key, subjects):
         features = {name: replace(f, shape=(None,)) if f.label else f for name, f in features.items()}
@@ -162,10 +175,10 @@ def settle(run: Run, found: Sequence[_Summary | None], labels: Labels, key: Key 
     facts["notes"] += [f"--limit took {settings.limit:,} series."] if beyond else []
     run.note("cohort", facts)
     link = earlier.link.updated(link).naming(
-        (one.uids[1], seat.group) for one, seat in zip(summaries, seats, strict=True)
+        (one.uids[1], place.group) for one, place in zip(summaries, placements, strict=True)
     )
     run.note_link(link)
-    seats = [seat._replace(group=link.groups[seat.group], block="") for seat in seats]
+    placements = [place._replace(group=link.groups[place.group], block="") for place in placements]
 
     unlisted: dict[Any, int | Fraction] = defaultdict(int, earlier.count_records("study_uid", "series_uid"))
     names = _series_names(summaries, unlisted)
@@ -173,15 +186,15 @@ def settle(run: Run, found: Sequence[_Summary | None], labels: Labels, key: Key 
         unlisted[summary.uids] -= summary.held
     in_study = Counter(study for study, _ in unlisted if study)
     parts = (np.cumsum([0] + [summary.frames for summary in summaries]) // _FRAMES_PER_PART).tolist()
-    places = {
-        summary.key: Place(
-            seat, parts[rank], rank, names[rank], unlisted[summary.uids] > 0, in_study[summary.uids[0]] or 1
+    entries = {
+        summary.key: SeriesEntry(
+            place, parts[rank], rank, names[rank], unlisted[summary.uids] > 0, in_study[summary.uids[0]] or 1
         )
-        for rank, (summary, seat) in enumerate(zip(summaries, seats, strict=True))
+        for rank, (summary, place) in enumerate(zip(summaries, placements, strict=True))
         if summary.key not in beyond
     }
     tags = {keyword: feature for keyword in settings.tags if (feature := tag_feature(keyword))}
-    yield Cohort(places, key, FEATURES[settings.unit] | tags | features)
+    yield SeriesCatalogue(entries, key, FEATURES[settings.unit] | tags | features)
 
 
 def _series_names(summaries: Sequence[_Summary], held: Iterable[_Uids]) -> list[str]:

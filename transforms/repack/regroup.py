@@ -1,4 +1,4 @@
-"""New labels, groups and splits for a dataset's records, by the rules that settle scans."""
+"""New labels, groups and splits for a dataset's records, by the same rules as for scans."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -14,14 +14,16 @@ from imaging_io.dataset.manifest import Feature, Manifest
 from imaging_io.dataset.shards import arrow_schema
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.names import find_column
-from imaging_io.tables.labels import Join, LabelTable
-from transforms.cohort.placing import Seating, Subject, seat_subjects
+from imaging_io.tables.join import Join
+from imaging_io.tables.labels import LabelTable
+from transforms.cohort.members import Subject
+from transforms.cohort.placing import Cohort, place_subjects
 from transforms.cohort.record_join import Chunks, TableRows, join_records
-from transforms.cohort.splits import Placement, group_key
+from transforms.cohort.settings import REGION, REGION_OVERLAP
+from transforms.cohort.slide_names import SlideName, patients_from_names
+from transforms.cohort.splits import Placement, Side, group_key
 from transforms.core.split_names import FOLD, UNLABELLED
 from transforms.repack.settings import ROW, RepackSettings
-from transforms.slides.region_settings import REGION, REGION_OVERLAP
-from transforms.slides.settle import SlideName, patients_from_names
 
 _ID_COLUMNS = {"slide": "slide_id", "series": "series_uid", "study": "study_uid"}
 
@@ -37,14 +39,14 @@ class _Identity(NamedTuple):
 
 @dataclass
 class _Seen:
-    """What those records have between them."""
+    """What was found in the records of one slide or series."""
 
     source: str = ""
     table_rows: set[int] = field(default_factory=set)
     classes: set[Any] = field(default_factory=set)
 
 
-class Reseating:
+class Regrouping:
     """Reads the index to group and place every slide or series. `apply` then rewrites its rows."""
 
     def __init__(
@@ -79,29 +81,29 @@ class Reseating:
             reserved = [*kept, "image", *([ROW] if settings.row_numbers else [])]
             self._join, self._table_rows = join_records(table, chunks, link, reserved, settings.patient_regex)
         subjects = self._subjects(self._survey(chunks))
-        seats, self._new_features, self.facts, new = self._seat(subjects)
+        placements, self._new_features, self.facts, new = self._place(subjects)
         scans = (one.ids.get("slide") or one.ids.get("series") or "" for one in subjects.values())
         self.link = Link(link.groups, {**link.aliases, **new.aliases}, new.ties).naming(
-            zip(scans, (seat.group for seat in seats), strict=True)
+            zip(scans, (place.group for place in placements), strict=True)
         )
-        self._seats = dict(zip(subjects, seats, strict=True))
+        self._placements = dict(zip(subjects, placements, strict=True))
         self.features = kept | self._new_features
         self.unlabelled: dict[str, SourceError] = {}  # by source; filled as rows are rewritten
 
     def apply(self, rows: pa.Table) -> pa.Table:
         """The rows with their new labels, group, split and fold, less those that have no place."""
-        seats = [self._seats[identity] for identity in self._identities(rows)]
+        places = [self._placements[identity] for identity in self._identities(rows)]
         join, found = self._join, self._table_rows(rows)
         no_row = found < 0 if join else rows["split"].to_numpy() == UNLABELLED
         columns = {name: join.values(column, found) for name, column in join.stored.items()} if join else {}
-        columns["group"] = [seat.group for seat in seats]
-        columns["split"] = [UNLABELLED if lacks else seat.split for seat, lacks in zip(seats, no_row, strict=True)]
+        columns["group"] = [place.group for place in places]
+        columns["split"] = [UNLABELLED if lacks else place.split for place, lacks in zip(places, no_row, strict=True)]
         if self._settings.folds or self._old_folds:
-            columns[FOLD] = [None if lacks else seat.fold for seat, lacks in zip(seats, no_row, strict=True)]
+            columns[FOLD] = [None if lacks else place.fold for place, lacks in zip(places, no_row, strict=True)]
         new = pa.table(columns, arrow_schema(dict.fromkeys(columns, Feature("bytes")) | self._new_features))
         placed = np.ones(len(rows), bool)
         for at, source in zip(np.flatnonzero(no_row), rows["source"].filter(no_row).to_pylist(), strict=True):
-            if error := seats[at].unlabelled_error:
+            if error := places[at].unlabelled_error:
                 self.unlabelled[source], placed[at] = error, False
         return pa.table({name: part[name] for part in (rows, new) for name in part.column_names}).filter(placed)
 
@@ -148,29 +150,30 @@ class Reseating:
             )
         return subjects
 
-    def _seat(self, subjects: Mapping[_Identity, Subject]) -> Seating:
+    def _place(self, subjects: Mapping[_Identity, Subject]) -> Cohort:
         settings = self._settings
         # Thinning comes later and goes by the index, so it needs no table.
         rules = replace(settings, folds=settings.folds or self._old_folds or None, keep_fraction=(), balance=None)
-        if not self._join:  # nothing has labelled the records of that split, so they stay in it
+        if not self._join:  # with no new table, the records of the split `unlabelled` stay in it
             rules = replace(rules, unlabelled="keep")
-        seating = seat_subjects(list(subjects.values()), self._join, rules, {})
+        cohort = place_subjects(list(subjects.values()), self._join, rules, {})
         if self._resplits:
-            return seating
-        # No new splits were asked for, so each group, as it is now known, is held where its records are.
-        grouped = [replace(one, group=seat.group) for one, seat in zip(subjects.values(), seating.seats, strict=True)]
-        held = seat_subjects(grouped, self._join, rules, self._old_places(subjects, seating))
-        return held._replace(facts=seating.facts, link=seating.link)
+            return cohort
+        # No new splits were asked for. Keep the new groups, and place each again where its records already are.
+        grouped = [replace(one, group=new.group) for one, new in zip(subjects.values(), cohort.placements, strict=True)]
+        held = place_subjects(grouped, self._join, rules, self._old_placements(subjects, cohort))
+        return held._replace(facts=cohort.facts, link=cohort.link)
 
-    def _old_places(self, subjects: Mapping[_Identity, Subject], seating: Seating) -> dict[str, Placement]:
-        places: dict[str, tuple[Placement, str]] = {}
-        for (identity, subject), seat in zip(subjects.items(), seating.seats, strict=True):
-            if UNLABELLED not in (identity.split, seat.split):
-                place = Placement(identity.split, None if self._settings.folds else identity.fold)
-                first, other = places.setdefault(seat.block, (place, subject.name))
-                if first != place:
+    def _old_placements(self, subjects: Mapping[_Identity, Subject], cohort: Cohort) -> dict[str, Placement]:
+        sides: dict[str, Side] = {}
+        names: dict[str, str] = {}
+        for (identity, subject), new in zip(subjects.items(), cohort.placements, strict=True):
+            if UNLABELLED not in (identity.split, new.split):
+                side = identity.split, None if self._settings.folds else identity.fold
+                other = names.setdefault(new.block, subject.name)
+                if sides.setdefault(new.block, side) != side:
                     raise split_apart(other, subject.name, self._settings.folder)
-        return {seat.group: places[seat.block][0] for seat in seating.seats if seat.block in places}
+        return {new.group: Placement(new.group, *sides[new.block]) for new in cohort.placements if new.block in sides}
 
 
 def split_apart(one: str, other: str, folder: str) -> UsageError:
@@ -181,5 +184,5 @@ def split_apart(one: str, other: str, folder: str) -> UsageError:
 
 
 def _stands_for_itself(group: str, ids: Mapping[str, str]) -> bool:
-    """Whether a group is the stand-in of a slide or series whose patient was not known."""
+    """Whether a group's key was made from the slide or series itself, because its patient was not known."""
     return any(group == group_key(kind, ids[kind]) for kind in ("slide", "series") if kind in ids)

@@ -13,8 +13,10 @@ from imaging_io.errors import SourceError, UsageError
 from imaging_io.listing import as_file, obstacle_error
 from imaging_io.slides import SlideFiles, find_slides
 from imaging_io.storage import FileInfo
-from transforms.cohort.append import placements
+from transforms.cohort.append import stored_placements
 from transforms.cohort.labels import Labels, ReadLabels
+from transforms.cohort.slide_names import SlideName
+from transforms.cohort.splits import Placement
 from transforms.core.batch import Batch, Outcome, Stamp
 from transforms.core.packed import PicklesPacked
 from transforms.core.run import Run, digest
@@ -23,7 +25,7 @@ from transforms.output.records import COMMON_FEATURES
 from transforms.slides.content import StoredSlides
 from transforms.slides.regions import survey_regions
 from transforms.slides.settings import SlideSettings
-from transforms.slides.settle import SettledSlide, SlideName, settle_slides
+from transforms.slides.settle import settle_slides
 
 SLIDES_PER_PART = 16
 _OTHER_FILES_PER_PART = 10_000
@@ -71,14 +73,16 @@ def _settle(run: Run, files: Sequence[FileInfo | str], labels: Labels) -> Iterat
     own_features = _SLIDE_FEATURES | (_PRESET_FEATURES if settings.preset else {}) | survey_regions(settings)
     names = [SlideName(slide.slide_id, slide.files[0].path, slide.patient) for slide in slides]
     reserved = [*COMMON_FEATURES, *own_features]
-    places = functools.partial(placements, earlier, settings=settings, listed=names)
-    cohort = settle_slides(names, labels.table(), settings, reserved, places)
+    stored_patients = functools.partial(stored_placements, earlier, settings=settings, listed=names)
+    cohort, slide_labels, mpps = settle_slides(names, labels.table(), settings, reserved, stored_patients)
     features = own_features | cohort.features
     earlier.check_features(features)
-    link = earlier.link.updated(cohort.link).naming((slide.slide_id, slide.group) for slide in cohort.slides)
+    link = earlier.link.updated(cohort.link).naming(
+        (slide.slide_id, place.group) for slide, place in zip(slides, cohort.placements, strict=True)
+    )
     sources = [
-        _source(slide, settled, link.groups[settled.group], features)
-        for slide, settled in zip(slides, cohort.slides, strict=True)
+        _source(slide, place._replace(group=link.groups[place.group]), values, mpp, features)
+        for slide, place, values, mpp in zip(slides, cohort.placements, slide_labels, mpps, strict=True)
     ]
     pending, news, stored = [], [], StoredSlides(earlier)
     for slide, source in zip(slides, sources, strict=True):
@@ -110,16 +114,19 @@ def _check_listing(slides: Sequence[SlideFiles], others: Sequence[tuple[FileInfo
             )
 
 
-def _source(slide: SlideFiles, settled: SettledSlide, group: str, features: Mapping[str, Feature]) -> SlideSource:
+def _source(
+    slide: SlideFiles, place: Placement, labels: Mapping[str, Any], mpp: float | None, features: Mapping[str, Feature]
+) -> SlideSource:
+    path = slide.files[0].path
     slide_id = slide.slide_id.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
-    facts = {"slide_id": slide_id, "split": settled.split}
-    outcome = Outcome(settled.path, stamp=Stamp(slide_id, labels=digest(settled.labels, settled.mpp)), facts=facts)
-    companion = SourceError("companion", f"It is part of the slide {settled.path}.", "skipped")
+    facts = {"slide_id": slide_id, "split": place.split}
+    outcome = Outcome(path, stamp=Stamp(slide_id, labels=digest(labels, mpp)), facts=facts)
+    companion = SourceError("companion", f"It is part of the slide {path}.", "skipped")
     outcomes = (outcome, *(Outcome(file.path).stopped(companion) for file in slide.files[1:]))
-    batch = Batch(outcomes, split=settled.split, group=group, features=features)
-    if settled.error:
-        return SlideSource(batch.stopped(settled.error))
-    common = {"slide_id": slide_id, **settled.labels}
+    batch = Batch(outcomes, split=place.split, group=place.group, features=features)
+    if place.unlabelled_error:
+        return SlideSource(batch.stopped(place.unlabelled_error))
+    common = {"slide_id": slide_id, **labels}
     if "slide_num" in features and (number := re.search(r"(?<!\d)[0-9]{1,18}$", slide_id)):
         common.setdefault("slide_num", int(number[0]))
-    return SlideSource(batch, tuple(slide.files), common, settled.mpp)
+    return SlideSource(batch, tuple(slide.files), common, mpp)

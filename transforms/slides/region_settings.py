@@ -7,8 +7,6 @@ from imaging_io.errors import UsageError
 from imaging_io.names import caseless
 from transforms.core.settings import Settings, setting
 
-REGION, REGION_OVERLAP = "region", "region_overlap"  # the features of --roi=label
-
 
 @dataclass(frozen=True, kw_only=True)
 class RegionSettings(Settings):

@@ -12,9 +12,9 @@ from imaging_io.errors import SourceError, UsageError
 from imaging_io.names import caseless, loose
 from imaging_io.storage import FileInfo
 from imaging_io.tables.columns import MAX_CLASSES
-from transforms.cohort.settings import SplitSettings
+from transforms.cohort.settings import REGION, REGION_OVERLAP, SplitSettings
 from transforms.core.settings import suggestion
-from transforms.slides.region_settings import REGION, REGION_OVERLAP, RegionSettings
+from transforms.slides.region_settings import RegionSettings
 
 NO_REGION = "none"
 # How far a mask's aspect may be from its slide's, beyond rounding.
@@ -26,7 +26,7 @@ _FILES_SEARCHED = 300
 class RegionChoice(NamedTuple):
     keep: np.ndarray
     features: dict[str, list[Any]]  # a value for every box, kept or not
-    files: list[FileInfo]  # what the choice rests on, for the units' names
+    files: list[FileInfo]  # the annotation files read; a unit is made again if they change
 
 
 def survey_regions(settings: RegionSettings) -> dict[str, Feature]:

@@ -5,6 +5,7 @@ import pytest
 
 from imaging_io.dataset.manifest import Feature
 from imaging_io.errors import UsageError
+from imaging_io.tables.join import Join
 from imaging_io.tables.labels import Key, LabelSpec, LabelTable
 from tests.label_tables import labels_of, settle
 
@@ -133,7 +134,7 @@ def files(numbers):
 def test_counts_from_several_workers_choose_the_finest_key(rsna):
     table = pickle.loads(pickle.dumps(LabelTable.read(LabelSpec(rsna))))
     counts = table.count_matches(files([0, 1])) + table.count_matches(files([14, 99]))
-    join = table.join(table.choose_key(counts, KINDS))
+    join = Join(table, table.choose_key(counts, KINDS))
     rows = join.rows([*files([0, 14, 99])["SOPInstanceUID"], None])
     assert join.key == Key("SOPInstanceUID", "SOPInstanceUID")
     assert list(join.features) == ["pe_present_on_image", "negative_exam_for_pe"]
@@ -144,7 +145,7 @@ def test_counts_from_several_workers_choose_the_finest_key(rsna):
 def test_a_coarser_key_serves_only_for_labels_that_are_constant_within_it(rsna):
     key = Key("StudyInstanceUID", "StudyInstanceUID")
     with pytest.raises(UsageError, match="differ in pe_present_on_image"):
-        LabelTable.read(LabelSpec(rsna)).join(key)
-    join = LabelTable.read(LabelSpec(rsna, columns=(("negative", "negative_exam_for_pe"),))).join(key)
+        Join(LabelTable.read(LabelSpec(rsna)), key)
+    join = Join(LabelTable.read(LabelSpec(rsna, columns=(("negative", "negative_exam_for_pe"),))), key)
     rows = join.rows(files([13])["StudyInstanceUID"])
     assert (join.labels(rows), join.unmatched(rows)) == ([{"negative": 1}], 30)

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from imaging_io.dataset.link import Link
 from imaging_io.errors import UsageError
-from transforms.cohort.splits import Member, Placement, assign, group_key, with_aliases
+from transforms.cohort.append import by_every_key
+from transforms.cohort.splits import Member, Placement, assign, group_key
 
 SHARES = {"train": 0.7, "validation": 0.1, "test": 0.2}
 examples = settings(max_examples=60)
@@ -18,8 +19,7 @@ def member(patient, *classes, ties=(), **more):
 
 
 def places(members, *args, **options):
-    groups, placements, *_ = assign(members, *args, **options)
-    return [placements[group] for group in groups]
+    return assign(members, *args, **options)[0]
 
 
 @st.composite
@@ -45,11 +45,11 @@ def test_no_key_straddles_splits_or_folds_and_order_does_not_matter(members, see
     by_key = defaultdict(set)
     for one, place in zip(members, found, strict=True):
         for key in one.keys + one.ties:
-            by_key[key].add(place)
+            by_key[key].add(place.side)
     assert {len(seen) for seen in by_key.values()} == {1}
     assert {place.split for place in found} == set(SHARES)
-    forward, backward = assign(members, SHARES, 3, seed), assign(members[::-1], SHARES, 3, seed)
-    assert forward == backward._replace(groups=backward.groups[::-1])
+    backward, aliases = assign(members[::-1], SHARES, 3, seed)
+    assert assign(members, SHARES, 3, seed) == (backward[::-1], aliases)
 
 
 @examples
@@ -60,7 +60,7 @@ def test_each_split_and_fold_has_its_share_of_each_class_to_within_one(sizes, se
     for grade in set(grades):
         own = [place for place, other in zip(found, grades, strict=True) if other == grade]
         for split, share in SHARES.items():
-            folds = [sum(place == (split, fold) for place in own) for fold in range(4)]
+            folds = [sum(place.side == (split, fold) for place in own) for fold in range(4)]
             assert abs(sum(folds) - share * len(own)) < 1
             assert max(folds) - min(folds) <= 1 or sum(place.split == split for place in found) <= 4
     for split, share in SHARES.items():
@@ -71,8 +71,9 @@ def test_each_split_and_fold_has_its_share_of_each_class_to_within_one(sizes, se
 @given(st.integers(10, 60), st.integers(1, 60), st.booleans(), st.integers(0, 9))
 def test_an_append_moves_nobody_and_keeps_the_shares(old, new, listed_again, seed):
     members = [member(number) for number in range(old + new)]
-    before = assign(members[:old], SHARES, 2, seed).placements
-    after = assign(members[0 if listed_again else old - 1 :], SHARES, 2, seed, before).placements
+    before = {place.group: place for place in places(members[:old], SHARES, 2, seed)}
+    listed = members[0 if listed_again else old - 1 :]
+    after = {place.group: place for place in places(listed, SHARES, 2, seed, before)}
     assert all(after[group] == before[group] for group in before.keys() & after.keys())
     counts = Counter(place.split for place in (before | after).values())
     assert all(abs(counts[split] - share * (old + new)) < 1.01 for split, share in SHARES.items())
@@ -80,16 +81,17 @@ def test_an_append_moves_nobody_and_keeps_the_shares(old, new, listed_again, see
 
 def test_an_append_knows_a_site_again_from_the_facts():
     sites = [(group_key("site", str(number)),) for number in range(10)]
-    first = assign([member(number, ties=site) for number, site in enumerate(sites)], SHARES)
-    earlier = with_aliases(first.placements, Link(aliases=first.aliases))
+    first, aliases = assign([member(number, ties=site) for number, site in enumerate(sites)], SHARES)
+    earlier = by_every_key(first, Link(aliases=aliases))
     later = [member(50 + number, ties=site) for number, site in enumerate(sites)]
-    assert places(later, SHARES, earlier=earlier) == [first.placements[group] for group in first.groups]
+    assert [place.side for place in places(later, SHARES, earlier=earlier)] == [place.side for place in first]
 
 
-@pytest.mark.parametrize("before", [Placement("test"), Placement("unlabelled")])
+@pytest.mark.parametrize("before", ["test", "unlabelled"])
 def test_an_append_may_not_put_a_patient_in_a_second_split(before):
+    key = group_key("patient", "1")
     with pytest.raises(UsageError, match="another split"):
-        assign([member(1, split="train")], {"train": 1}, earlier={group_key("patient", "1"): before})
+        assign([member(1, split="train")], {"train": 1}, earlier={key: Placement(key, before)})
 
 
 def test_a_mixed_group_counts_as_its_rarest_class():

@@ -3,9 +3,11 @@ import pytest
 from imaging_io.dataset.manifest import Feature
 from imaging_io.errors import UsageError
 from tests.label_tables import CohortFlags, labels_of, settle, splits_of
-from transforms.cohort.placing import Subject, seat_subjects
-from transforms.cohort.splits import Placement, with_aliases
-from transforms.slides.settle import SlideName, settle_slides
+from transforms.cohort.append import by_every_key
+from transforms.cohort.members import Subject
+from transforms.cohort.placing import place_subjects
+from transforms.cohort.slide_names import SlideName
+from transforms.slides.settle import settle_slides
 
 HALVES = "train=0.5,test=0.5"
 TUPAC = {"label_key": "row_number", "label_columns": "tumor_score,molecular_score"}
@@ -17,7 +19,7 @@ def table(header, row):
 
 
 def assert_together(cohort, size):
-    places = [(slide.split, slide.labels.get("fold")) for slide in cohort.slides]
+    places = [place.side for place in cohort.placements]
     assert all(len(set(places[start : start + size])) == 1 for start in range(0, len(places), size))
     assert {split for split, _ in places} == {"train", "test"}
 
@@ -101,21 +103,22 @@ def test_a_patient_stays_in_one_split_and_fold(tmp_path, header, row, flags, siz
     for seed in range(3):
         cohort = settle(tmp_path, table(header, row), PAIRS, splits=HALVES, folds=2, seed=seed, **flags)
         assert_together(cohort, size)
+        assert [slide.labels["fold"] for slide in cohort.slides] == [place.fold for place in cohort.placements]
     assert set(cohort.features) <= {"fold", "site"} and cohort.features["fold"] == Feature("int64", classes=(0, 1))
 
 
 def test_a_dicom_slide_is_grouped_by_its_header():
     slides = [SlideName(name, name, f"P{number // 2}") for number, name in enumerate(PAIRS)]
-    cohort = settle_slides(slides, None, CohortFlags(splits=HALVES), (), lambda _: {})
+    cohort, *_ = settle_slides(slides, None, CohortFlags(splits=HALVES), (), lambda _: {})
     assert_together(cohort, 2)
     assert cohort.facts["grouped_by"] == "PatientID"
 
 
 def test_a_series_with_no_patient_is_known_by_its_uid_wherever_it_lies():
     here, there = (Subject(path, ids={"study": None, "series": "1.2"}) for path in ("/a/1.dcm", "/b/1.dcm"))
-    assert len({seat_subjects([one], None, CohortFlags(), {}).seats[0].group for one in (here, there)}) == 1
+    assert len({place_subjects([one], None, CohortFlags(), {}).placements[0].group for one in (here, there)}) == 1
     with pytest.raises(UsageError, match="--group_by=series"):
-        seat_subjects([here], None, CohortFlags(splits=HALVES), {})
+        place_subjects([here], None, CohortFlags(splits=HALVES), {})
 
 
 def test_stratify_may_go_by_a_column_that_is_not_stored(tmp_path):
@@ -194,8 +197,8 @@ def test_an_append_knows_a_site_by_any_of_its_patients_that_has_records(tmp_path
     text = "slide,patient,site\n" + "".join(f"{n},p{n},s{n % 2}\n" for n in range(6))
     flags = {"splits": "train=0.5,test=0.5", "group_by": "site"}
     first = settle(tmp_path, text, "0123", **flags)
-    for survivor in first.slides:
-        earlier = with_aliases({survivor.group: Placement(survivor.split)}, first.link)
+    for survivor, placement in zip(first.slides, first.placements, strict=True):
+        earlier = by_every_key([placement], first.link)
         newcomer = str(4 + int(survivor.slide_id) % 2)
         assert (
             settle(tmp_path, text, [newcomer, str(9 - int(newcomer))], earlier, **flags).slides[0].split
@@ -204,7 +207,7 @@ def test_an_append_knows_a_site_by_any_of_its_patients_that_has_records(tmp_path
 
 
 def places_of(cohort):
-    return with_aliases({slide.group: Placement(slide.split) for slide in cohort.slides}, cohort.link)
+    return by_every_key(cohort.placements, cohort.link)
 
 
 def test_an_append_knows_slides_whose_patient_ids_were_corrected(tmp_path):
