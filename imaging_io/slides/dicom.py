@@ -11,7 +11,7 @@ from pydicom import Dataset, uid
 
 from imaging_io.dicom.fragments import split_fragments
 from imaging_io.errors import SourceError
-from imaging_io.slides.dicom_frames import Instance, first_item, focal_planes, matrix_size, read_instance
+from imaging_io.slides.dicom_frames import WsiInstance, first_item, focal_planes, matrix_size, read_instance
 from imaging_io.slides.planes import Level, Size, true_downsample, whole_downsample
 from imaging_io.slides.source import RangeSource, TileTable, positive_number, positive_pair
 from imaging_io.slides.survey import holds_ycbcr, sharpest_plane, significant_bits
@@ -55,7 +55,7 @@ class DicomSource(RangeSource):
         super().__init__(levels, tables, bits)
 
 
-def _by_level(instances: list[Instance]) -> list[list[Instance]]:
+def _by_level(instances: list[WsiInstance]) -> list[list[WsiInstance]]:
     """Finest first. Padding can give two levels one size, so the spacing counts too, in steps of about a tenth."""
     finest = min((mpp[0] for instance in instances if (mpp := _mpp(instance.header))), default=1.0)
     levels = defaultdict(list)
@@ -101,7 +101,7 @@ def _snapped(ratio: float) -> float:
     return float(round(ratio)) if math.isclose(ratio, round(ratio), rel_tol=_SPACING_ERROR / 10) else ratio
 
 
-def _images(instances: list[Instance]) -> list[list[Instance]]:
+def _images(instances: list[WsiInstance]) -> list[list[WsiInstance]]:
     """Instances of one level are focal planes, or the parts of a concatenation. Lowest plane first."""
     if len({_placement(instance.header) for instance in instances}) > 1:
         detail = "The series holds several channels or regions of one size. Export the slide as one RGB image."
@@ -112,7 +112,7 @@ def _images(instances: list[Instance]) -> list[list[Instance]]:
     return list(images.values())
 
 
-def _stack_order(instance: Instance) -> tuple[float, int, str]:
+def _stack_order(instance: WsiInstance) -> tuple[float, int, str]:
     height = first_item(instance.header, "TotalPixelMatrixOriginSequence").get("ZOffsetInSlideCoordinateSystem")
     return float(height or 0), int(instance.header.get("InstanceNumber") or 0), instance.path
 
@@ -123,7 +123,7 @@ def _placement(header: Dataset) -> tuple[object, ...]:
     return *offsets, first_item(header, "OpticalPathSequence").get("OpticalPathIdentifier")
 
 
-def _planes(parts: list[Instance], level: Level) -> list[TileTable]:
+def _planes(parts: list[WsiInstance], level: Level) -> list[TileTable]:
     header = parts[0].header
     colours = header.PhotometricInterpretation
     planes = focal_planes(parts, level, _decoder(header, ycbcr=colours in _YCBCR))

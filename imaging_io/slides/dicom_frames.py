@@ -23,7 +23,7 @@ _FRAME_STARTS = (b"\xff\xd8\xff", b"\xff\x4f\xff")
 _LOST = (2**60, 1)  # a range past the end of any file, so the tile counts as damaged and not as absent
 
 
-class Instance(NamedTuple):
+class WsiInstance(NamedTuple):
     path: str
     header: Dataset
     frames: np.ndarray  # (frames, 2) of offset and length
@@ -38,7 +38,7 @@ def first_item(header: Dataset, sequence: str) -> Dataset:
     return (header.get(sequence) or [Dataset()])[0]
 
 
-def read_instance(file: FileInfo) -> Instance:
+def read_instance(file: FileInfo) -> WsiInstance:
     with storage.open_read(file.path) as stream:
         header = pydicom.dcmread(stream, stop_before_pixels=True)
         check_is_level(header)
@@ -54,7 +54,7 @@ def read_instance(file: FileInfo) -> Instance:
             edges = stream.tell() + np.arange(count + 1) * samples * (header.BitsAllocated // 8)
     frames = np.column_stack([edges[:-1], np.diff(edges)])[:count]
     frames[frames[:, 1] <= 0] = _LOST
-    return Instance(file.path, header, np.vstack([frames, np.full((count - len(frames), 2), _LOST)]))
+    return WsiInstance(file.path, header, np.vstack([frames, np.full((count - len(frames), 2), _LOST)]))
 
 
 def _items(stream: BinaryIO, offset: int) -> Iterator[tuple[int, int, bytes]]:
@@ -85,7 +85,7 @@ def _frame_edges(stream: BinaryIO, header: Dataset, count: int) -> np.ndarray:
     return np.array([*starts, items[-1][1]])
 
 
-def focal_planes(parts: list[Instance], level: Level, decoder: Decoder) -> list[TileTable]:
+def focal_planes(parts: list[WsiInstance], level: Level, decoder: Decoder) -> list[TileTable]:
     """The tiles of each focal plane, of one instance or of a concatenation (PS3.3 C.7.6.16).
 
     The level may be smaller than the stored matrix, which then ends in padding.
@@ -110,7 +110,7 @@ def focal_planes(parts: list[Instance], level: Level, decoder: Decoder) -> list[
     return tables
 
 
-def _full_places(parts: list[Instance], stored: Level) -> tuple[np.ndarray, np.ndarray]:
+def _full_places(parts: list[WsiInstance], stored: Level) -> tuple[np.ndarray, np.ndarray]:
     """Each frame's tile number or -1, and its plane. They run by tile, plane and optical path (PS3.3 C.7.6.17.3)."""
     tiles = math.prod(stored.grid)
     if sum(len(part.frames) for part in parts) < tiles:
@@ -120,7 +120,7 @@ def _full_places(parts: list[Instance], stored: Level) -> tuple[np.ndarray, np.n
     return np.where(planes < _stated_planes(parts[0].header), places, -1), planes
 
 
-def _sparse_places(parts: list[Instance], stored: Level) -> tuple[np.ndarray, np.ndarray]:
+def _sparse_places(parts: list[WsiInstance], stored: Level) -> tuple[np.ndarray, np.ndarray]:
     """Each frame's tile number, or -1 outside the image or the first optical path; and its plane."""
     groups = [group for part in parts for group in part.header.PerFrameFunctionalGroupsSequence[: len(part.frames)]]
     if len(groups) < sum(len(part.frames) for part in parts):

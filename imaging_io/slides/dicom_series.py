@@ -18,7 +18,7 @@ from imaging_io.storage import FileInfo
 _LAST_TAG_NEEDED = 0x00480007  # TotalPixelMatrixRows
 
 
-class _Instance(NamedTuple):
+class _FileIdentity(NamedTuple):
     series: str
     uid: str
     patient: str | None
@@ -40,7 +40,7 @@ def group_series(
     """Each series' UID, files (largest level first) and patient; and the files that belong to none."""
     with ThreadPoolExecutor(16 if storage.is_remote(files[0].path) else 1) as pool:
         found = list(pool.map(_identify, files))
-    series: dict[str, dict[str, tuple[_Instance, FileInfo]]] = defaultdict(dict)
+    series: dict[str, dict[str, tuple[_FileIdentity, FileInfo]]] = defaultdict(dict)
     others = []
     # Of two copies the larger is kept, since the other may be cut.
     for file, instance in sorted(zip(files, found, strict=True), key=lambda pair: -pair[0].size):
@@ -58,7 +58,7 @@ def group_series(
     return slides, others
 
 
-def _identify(file: FileInfo) -> _Instance | SourceError:
+def _identify(file: FileInfo) -> _FileIdentity | SourceError:
     try:
         with working_on(file.path), blame_source("unreadable", COPY_AGAIN), storage.open_read(file.path) as stream:
             if stream.read(132)[128:] != b"DICM":
@@ -70,6 +70,6 @@ def _identify(file: FileInfo) -> _Instance | SourceError:
             check_is_level(header)
             patient = str(header.get("PatientID") or "").strip() or None
             width = int(header.TotalPixelMatrixColumns)
-            return _Instance(str(header.SeriesInstanceUID), f"{header.SOPInstanceUID} {width}", patient, width)
+            return _FileIdentity(str(header.SeriesInstanceUID), f"{header.SOPInstanceUID} {width}", patient, width)
     except SourceError as error:
         return error

@@ -9,11 +9,11 @@ import numpy as np
 from tifffile import TiffFile
 
 from imaging_io.errors import SourceError
-from imaging_io.slides.mosaic import MosaicSource, Part
+from imaging_io.slides.mosaic import Inset, MosaicSource
 from imaging_io.slides.planes import Size
 from imaging_io.slides.source import positive_number
 from imaging_io.slides.tiff import TiffSource
-from imaging_io.slides.tiff_layout import Layout
+from imaging_io.slides.tiff_layout import TiffLayout
 
 _MACRO_COARSENESS = 3.5  # times that of a scan within it, at least
 _SAME_SCALE = 0.02
@@ -79,7 +79,7 @@ def _mosaic(path: str, tiff: TiffFile, scans: list[_Image], whole: Size, nm_per_
         factor = alike[0].downsample[0]
         if all(math.isclose(level.downsample[0], factor, rel_tol=_SAME_SCALE) for level in alike):
             placed = zip(sources, np.rint(corners / factor).astype(int).tolist(), strict=True)
-            levels.append((factor, [Part.at(source, number, corner) for source, corner in placed]))
+            levels.append((factor, [Inset.at(source, number, corner) for source, corner in placed]))
     mosaic = MosaicSource((math.ceil(whole[0] / nm_per_pixel), math.ceil(whole[1] / nm_per_pixel)), levels)
     start = corners.min(axis=0).clip(0)
     end = (corners + [source.levels[0].size for source in sources]).max(axis=0).clip(max=mosaic.levels[0].size)
@@ -89,12 +89,12 @@ def _mosaic(path: str, tiff: TiffFile, scans: list[_Image], whole: Size, nm_per_
     return mosaic
 
 
-def _layout(tiff: TiffFile, scan: _Image) -> Layout:
+def _layout(tiff: TiffFile, scan: _Image) -> TiffLayout:
     planes = [
         [[tiff.pages.get(page) for page in pages] for _, pages in sorted(levels.items(), reverse=True)]
         for _, levels in sorted(scan.pages.items())
     ]
-    return Layout(planes)
+    return TiffLayout(planes)
 
 
 def _read_image(element: ElementTree.Element) -> _Image:

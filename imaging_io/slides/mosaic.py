@@ -17,7 +17,7 @@ _TILE = 512
 _UNSCANNED = (255, 255, 255, 0)
 
 
-class Part(NamedTuple):
+class Inset(NamedTuple):
     """A stored image, and where its tiles go."""
 
     source: RangeSource
@@ -25,12 +25,12 @@ class Part(NamedTuple):
     boxes: np.ndarray  # each tile's (x, y, width, height) in the mosaic; a width of 0 leaves it out
 
     @classmethod
-    def at(cls, source: RangeSource, level: int, corner: Size) -> "Part":
+    def at(cls, source: RangeSource, level: int, corner: Size) -> "Inset":
         """The image in one piece."""
         return cls(source, level, source.levels[level].tile_boxes() + np.array([*corner, 0, 0]))
 
 
-class _Piece(NamedTuple):
+class _Paste(NamedTuple):
     box: list[int]  # counted from the corner of the mosaic's tile
     pixels: Callable[[int, bool], np.ndarray]  # by reduction and roughness
 
@@ -40,14 +40,14 @@ class MosaicSource(TileSource):
 
     reader = "tiff"
 
-    def __init__(self, size: Size, levels: Sequence[tuple[float, Sequence[Part]]]) -> None:
-        """Each level is its downsample and its parts."""
+    def __init__(self, size: Size, levels: Sequence[tuple[float, Sequence[Inset]]]) -> None:
+        """Each level is its downsample and its insets."""
         self.levels = [
             Level((int(size[0] / factor), int(size[1] / factor)), (_TILE, _TILE), (factor, factor))
             for factor, _ in levels
         ]
-        self._parts = [parts for _, parts in levels]
-        self._under = [_stored_under(level, parts) for level, parts in zip(self.levels, self._parts, strict=True)]
+        self._parts = [insets for _, insets in levels]
+        self._under = [_stored_under(level, insets) for level, insets in zip(self.levels, self._parts, strict=True)]
         self._stored = [
             np.isin(np.arange(np.prod(level.grid)), list(under)).reshape(level.grid[::-1])
             for level, under in zip(self.levels, self._under, strict=True)
@@ -57,34 +57,34 @@ class MosaicSource(TileSource):
     def stored(self, level: int) -> np.ndarray:
         return self._stored[level]
 
-    def fetch(self, level: int, tiles: list[int]) -> Iterator[list[_Piece] | None]:
+    def fetch(self, level: int, tiles: list[int]) -> Iterator[list[_Paste] | None]:
         """A stored tile is read and decoded once, and kept until the last tile that needs it."""
-        parts, under = self._parts[level], [self._under[level].get(tile, []) for tile in tiles]
+        insets, under = self._parts[level], [self._under[level].get(tile, []) for tile in tiles]
         uses = Counter(itertools.chain.from_iterable(under))
         fetched = [
-            iter(part.source.fetch(part.level, [stored for owner, stored in uses if owner == number]))
-            for number, part in enumerate(parts)
+            iter(inset.source.fetch(inset.level, [stored for owner, stored in uses if owner == number]))
+            for number, inset in enumerate(insets)
         ]
         decoders = {}
         for tile, needed in zip(tiles, under, strict=True):
             row, column = divmod(tile, self.levels[level].grid[0])
-            pieces = []
+            pastes = []
             for number, stored in needed:
-                part, key = parts[number], (number, stored)
+                inset, key = insets[number], (number, stored)
                 if key not in decoders:
                     decoders[key] = functools.cache(
-                        functools.partial(part.source.decode, part.level, next(fetched[number]))
+                        functools.partial(inset.source.decode, inset.level, next(fetched[number]))
                     )
                 uses[key] -= 1
-                box = part.boxes[stored] - (column * _TILE, row * _TILE, 0, 0)
-                pieces.append(_Piece(box.tolist(), decoders[key] if uses[key] else decoders.pop(key)))
-            yield pieces or None
+                box = inset.boxes[stored] - (column * _TILE, row * _TILE, 0, 0)
+                pastes.append(_Paste(box.tolist(), decoders[key] if uses[key] else decoders.pop(key)))
+            yield pastes or None
 
     def decode(self, level: int, fetched: Any, reduction: int, rough: bool) -> np.ndarray:
-        # The codec shrinks as far as the pieces stay on whole pixels. For a rough picture, they need only meet.
+        # The codec shrinks as far as the pastes stay on whole pixels. For a rough picture, they need only meet.
         lengths = [value for piece in fetched for value in piece.box]
         if rough:
-            lengths = [side for part in self._parts[level] for side in part.source.levels[part.level].tile]
+            lengths = [side for inset in self._parts[level] for side in inset.source.levels[inset.level].tile]
         scale = math.gcd(reduction, *lengths)
         side = _TILE // scale
         canvas = np.empty((side, side, 4), np.uint8)
@@ -98,12 +98,12 @@ class MosaicSource(TileSource):
         return shrink(canvas, reduction // scale)
 
 
-def _stored_under(level: Level, parts: Iterable[Part]) -> dict[int, list[tuple[int, int]]]:
-    """For each of the mosaic's tiles, the part's number and its own of each stored tile under it."""
+def _stored_under(level: Level, insets: Iterable[Inset]) -> dict[int, list[tuple[int, int]]]:
+    """For each of the mosaic's tiles, the inset's number and its own of each stored tile under it."""
     (columns, rows), under = level.grid, defaultdict(list)
-    for number, part in enumerate(parts):
-        shown = np.flatnonzero((part.source.stored(part.level).ravel() > 0) & (part.boxes[:, 2] > 0))
-        for stored, (x, y, width, height) in zip(shown.tolist(), part.boxes[shown].tolist(), strict=True):
+    for number, inset in enumerate(insets):
+        shown = np.flatnonzero((inset.source.stored(inset.level).ravel() > 0) & (inset.boxes[:, 2] > 0))
+        for stored, (x, y, width, height) in zip(shown.tolist(), inset.boxes[shown].tolist(), strict=True):
             for row in range(max(y // _TILE, 0), min((y + height - 1) // _TILE + 1, rows)):
                 for column in range(max(x // _TILE, 0), min((x + width - 1) // _TILE + 1, columns)):
                     under[row * columns + column].append((number, stored))

@@ -17,7 +17,9 @@ from imaging_io.slides.source import TileSource
 from imaging_io.slides.tile_codecs import shrink
 
 Window = tuple[slice, slice]
-_Piece = tuple[int, Window, Window]  # a box's number, and what it shares with a tile, as the box and the tile count it
+_Overlap = tuple[
+    int, Window, Window
+]  # a box's number, and what it shares with a tile, as the box and the tile count it
 _WHOLE = (slice(None), slice(None))
 
 
@@ -170,10 +172,10 @@ class Painter:
         return patch.resized(lambda pixels: cv2.resize(pixels, box[2:], interpolation=cv2.INTER_AREA))
 
 
-def _touching(plane: Plane, boxes: list[list[int]]) -> tuple[dict[tuple[int, int], list[_Piece]], list[int]]:
+def _touching(plane: Plane, boxes: list[list[int]]) -> tuple[dict[tuple[int, int], list[_Overlap]], list[int]]:
     """The pieces of each (row, column), in the order in which boxes first need them, and how many tiles each adds."""
     (width, height), (tile_width, tile_height) = plane.size, plane.tile
-    touching, added = defaultdict[tuple[int, int], list[_Piece]](list), []
+    touching, added = defaultdict[tuple[int, int], list[_Overlap]](list), []
     cuts = functools.cache(_cuts)  # boxes share their rows and columns
     for number, (x, y, w, h) in enumerate(boxes):
         before, columns = len(touching), cuts(x, w, tile_width, width)

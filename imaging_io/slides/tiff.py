@@ -12,7 +12,7 @@ from imaging_io.slides.aperio import drop_spoilt_tiles
 from imaging_io.slides.planes import Level, Size, true_downsample
 from imaging_io.slides.source import RangeSource, TileTable
 from imaging_io.slides.survey import sharpest_plane, significant_bits
-from imaging_io.slides.tiff_layout import Layout, Pyramid, page_size
+from imaging_io.slides.tiff_layout import Pyramid, TiffLayout, page_size
 from imaging_io.slides.tile_codecs import Decoder, jpeg2000_decoder, jpeg_decoder, raw_decoder, shrink, ycbcr_to_rgb
 
 _JPEG_2000 = (33003, 33004, 33005, 34712)
@@ -24,7 +24,7 @@ _READABLE_COLOURS = (PHOTOMETRIC.RGB, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISW
 class TiffSource(RangeSource):
     reader = "tiff"
 
-    def __init__(self, path: str, layout: Layout) -> None:
+    def __init__(self, path: str, layout: TiffLayout) -> None:
         pyramid = _in_focus(path, layout.focal_planes)
         base = pyramid[0][0]
         self.mpp, self.objective_power = layout.mpp, layout.objective_power

@@ -24,7 +24,7 @@ _MICRONS_PER = {"nm": 1e-3, "\u00b5m": 1.0, "\u03bcm": 1.0, "um": 1.0, "micron":
 Pyramid = list[list[TiffPage]]  # levels, largest first; a level has three pages if each holds one colour
 
 
-class Layout(NamedTuple):
+class TiffLayout(NamedTuple):
     focal_planes: list[Pyramid]
     mpp: tuple[float, float] | None = None
     objective_power: float | None = None
@@ -48,7 +48,7 @@ def restore_description(page: TiffPage) -> TiffPage:
     return page
 
 
-def read_layout(tiff: TiffFile) -> Layout:
+def read_layout(tiff: TiffFile) -> TiffLayout:
     pages = read_pages(tiff.pages)
     first = pages[0]
     if first.is_ome:
@@ -56,7 +56,7 @@ def read_layout(tiff: TiffFile) -> Layout:
     base = max(pages, key=lambda page: page.imagewidth * page.imagelength)
     if first.description.startswith("Aperio") or (base is first and first.is_tiled and read_fields(first.description)):
         planes = _aperio_planes(first, [page for page in pages[1:] if page.is_tiled])
-        return Layout(planes, *_stated_scale(first), is_aperio=True)
+        return TiffLayout(planes, *_stated_scale(first), is_aperio=True)
     if sum(page.shape == base.shape for page in pages) > 1:
         raise SourceError(
             "unsupported",
@@ -65,7 +65,7 @@ def read_layout(tiff: TiffFile) -> Layout:
     _refuse_other_scans(base, [page for page in pages if not _is_photograph(page) and not page.is_reduced])
     # Labels are flagged as reduced too, but lie in strips.
     levels = _pyramid([base], [page for page in pages if page.is_reduced and page.is_tiled == base.is_tiled])
-    return Layout([levels], *_stated_scale(base))
+    return TiffLayout([levels], *_stated_scale(base))
 
 
 def _aperio_planes(first: TiffPage, tiled: list[TiffPage]) -> list[Pyramid]:
@@ -141,7 +141,7 @@ def _tagged_mpp(page: TiffPage) -> tuple[float, float] | None:
     return None if x == _MICRONS_PER_RESOLUTION_UNIT[2] else (x, y)  # one dot an inch is what writers put for none
 
 
-def _ome_layout(pages: list[TiffPage]) -> Layout:
+def _ome_layout(pages: list[TiffPage]) -> TiffLayout:
     root = ElementTree.fromstring(pages[0].description)
     scans, start = [], 0
     for image in root.iterfind("{*}Image"):
@@ -153,7 +153,7 @@ def _ome_layout(pages: list[TiffPage]) -> Layout:
         scans.append((image, pixels, planes))
     scans = [scan for scan in scans if not _PHOTOGRAPH.match(scan[0].get("Name", ""))] or scans
     if not scans:  # the metadata lies in a companion file
-        return Layout([_pyramid(pages[:1], [])], _tagged_mpp(pages[0]))
+        return TiffLayout([_pyramid(pages[:1], [])], _tagged_mpp(pages[0]))
     image, pixels, planes = max(scans, key=lambda scan: int(scan[1].attrib["SizeX"]) * int(scan[1].attrib["SizeY"]))
     if max(planes[0]) >= len(pages):
         raise ValueError("The OME metadata names pages that the file does not hold")
@@ -168,7 +168,7 @@ def _ome_layout(pages: list[TiffPage]) -> Layout:
     held = ([pages[number] for number in plane] for plane in planes if max(plane) < len(pages))
     pyramids = [_pyramid(plane, []) for plane in held if plane[0].shape == base[0].shape]
     bits = int(positive_number(pixels.get("SignificantBits")) or 0) or None
-    return Layout(pyramids, _ome_mpp(pixels) or _tagged_mpp(base[0]), _ome_power(root, image), bits)
+    return TiffLayout(pyramids, _ome_mpp(pixels) or _tagged_mpp(base[0]), _ome_power(root, image), bits)
 
 
 def _focal_planes(pixels: ElementTree.Element, start: int, pages: list[TiffPage]) -> tuple[list[list[int]], int]:

@@ -9,11 +9,11 @@ from xml.etree import ElementTree
 import numpy as np
 from tifffile import TiffFile, TiffPage
 
-from imaging_io.slides.mosaic import MosaicSource, Part
+from imaging_io.slides.mosaic import Inset, MosaicSource
 from imaging_io.slides.planes import Level
 from imaging_io.slides.source import positive_number, positive_pair
 from imaging_io.slides.tiff import TiffSource
-from imaging_io.slides.tiff_layout import Layout, read_pages, tag_bytes
+from imaging_io.slides.tiff_layout import TiffLayout, read_pages, tag_bytes
 
 _LEVEL = re.compile(r"level=\d+ mag=([\d.]+)")
 
@@ -23,13 +23,13 @@ def open_ventana(path: str, tiff: TiffFile) -> MosaicSource | None:
     pages = [(page, float(found[1])) for page in read_pages(tiff.pages) if (found := _LEVEL.search(page.description))]
     if not pages or not re.search(rb"""Direction\s*=\s*["'](LEFT|DOWN)""", tag_bytes(pages[0][0], "XMP")):
         return None
-    sources = [(TiffSource(path, Layout([[[page]]])), pages[0][1] / power) for page, power in pages]
+    sources = [(TiffSource(path, TiffLayout([[[page]]])), pages[0][1] / power) for page, power in pages]
     frames = sources[0][0].levels[0]
     boxes = _place_frames(frames, _xmp(pages[0][0]))
-    levels = [(1.0, [Part(sources[0][0], 0, boxes)])]
+    levels = [(1.0, [Inset(sources[0][0], 0, boxes)])]
     # Readers disagree on whether the smaller levels are already stitched, so they serve only if nothing overlaps.
     if np.array_equal(boxes[:, :2], frames.tile_boxes()[:, :2]):
-        levels += [(factor, [Part.at(source, 0, (0, 0))]) for source, factor in sources[1:]]
+        levels += [(factor, [Inset.at(source, 0, (0, 0))]) for source, factor in sources[1:]]
     shown = boxes[boxes[:, 2] > 0]
     width, height = (shown[:, :2] + shown[:, 2:]).max(axis=0).tolist()
     mosaic = MosaicSource((width, height), [level for level in levels if level[0] <= min(width, height)])

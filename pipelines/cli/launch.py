@@ -80,9 +80,9 @@ def new_pipeline(settings: JobSettings, options: "PipelineOptions") -> "beam.Pip
         workers = options.view_as(DirectOptions).direct_num_workers  # 1 unless given
         runner = LocalRunner(settings.workers or (None if workers == 1 else workers))
     else:
-        from pipelines.runners import cluster as runners
+        from pipelines.runners import cluster
 
-        runner = runners.prepare(options, settings.paths())
+        runner = cluster.prepare(options, settings.paths())
     pipeline = beam.Pipeline(runner, options)
     storage.configure(storage_options(pipeline.options))
     return pipeline
@@ -103,9 +103,9 @@ def run_pipeline(pipeline: "beam.Pipeline", output: str) -> bool:
     if isinstance(pipeline.runner, LocalRunner):  # raises a worker's error as it is
         pipeline.run()
         return True
-    from pipelines.runners import cluster as runners
+    from pipelines.runners import cluster
 
-    return runners.submit(pipeline, output)
+    return cluster.submit(pipeline, output)
 
 
 def _is_in_ipython() -> bool:

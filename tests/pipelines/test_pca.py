@@ -8,7 +8,6 @@ from PIL import Image
 from sklearn.datasets import load_iris
 
 from imaging_io import open_dataset
-from imaging_io.tables import rows as tables
 from pipelines import pca, wsi
 from pipelines.demo_slides import LABS, draw_tissue, write_svs
 from tests.classic import standardized_pca
@@ -69,7 +68,7 @@ def test_the_uci_copy_of_iris_which_has_no_header(tmp_path):
 
 
 def test_a_csv_in_pieces_keeps_positions_and_the_types_of_other_columns(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "_BLOCK_BYTES", 2000)
+    monkeypatch.setattr("imaging_io.tables.rows._BLOCK_BYTES", 2000)
     cells = [
         [f"{n:03}", *(str(v).replace(".", ",") for v in row), n if n < 299 else "0,5"] for n, row in enumerate(ROWS)
     ]

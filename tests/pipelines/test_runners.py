@@ -14,7 +14,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from imaging_io import storage
 from imaging_io.errors import UsageError
 from pipelines import flex, wsi
-from pipelines.runners import cluster as runners
+from pipelines.runners import cluster
 from tests.cohorts import Series, Slides
 from tests.commands import ROOT
 from tests.dataflow import fake_dataflow
@@ -25,7 +25,7 @@ DATAFLOW = ["--runner=DataflowRunner", "--project=p", "--region=r", "--temp_loca
 
 def prepared(*flags):
     options = PipelineOptions(list(flags))
-    runners.prepare(options, [])
+    cluster.prepare(options, [])
     return options.get_all_options()
 
 
@@ -48,11 +48,11 @@ def test_dataflow_gets_the_job_and_our_code(dataflow, tmp_path):
     ((path, job),) = submitted
     assert path == "/v1b3/projects/my-project/locations/my-region1/jobs"
     (pool,) = job["environment"]["workerPools"]
-    assert pool["diskSizeGb"] == runners.DATAFLOW_DISK_GB
+    assert pool["diskSizeGb"] == cluster.DATAFLOW_DISK_GB
     (staged,) = (file for file in storage.walk(f"{bucket}/staging") if file.path.endswith(".whl"))
     assert any(staged.path.endswith(package["name"]) for package in pool["packages"])
     with zipfile.ZipFile(io.BytesIO(storage.read_bytes(staged.path))) as wheel:
-        assert wheel.read("transforms/write.py") == (ROOT / "transforms/write.py").read_bytes()
+        assert wheel.read("transforms/output/write.py") == (ROOT / "transforms/output/write.py").read_bytes()
         assert any(name.endswith(".html") for name in wheel.namelist())
         (metadata,) = (wheel.read(name).decode() for name in wheel.namelist() if name.endswith("METADATA"))
     assert f"Requires-Dist: imagecodecs=={version('imagecodecs')}\n" in metadata
@@ -97,9 +97,9 @@ def test_dataflow_names_what_it_lacks():
 
 
 def test_dataflow_refuses_local_paths():
-    runners.prepare(PipelineOptions(DATAFLOW), ["gs://b/in", "s3://b/out"])
+    cluster.prepare(PipelineOptions(DATAFLOW), ["gs://b/in", "s3://b/out"])
     with pytest.raises(UsageError, match="cannot reach /data/out"):
-        runners.prepare(PipelineOptions(DATAFLOW), ["gs://b/in", "/data/out"])
+        cluster.prepare(PipelineOptions(DATAFLOW), ["gs://b/in", "/data/out"])
 
 
 def test_a_custom_image_keeps_its_versions_and_a_users_package_is_kept():

@@ -1,4 +1,4 @@
-"""Turns a table or a dataset into parts of feature rows."""
+"""Turns a table or a dataset into chunks of feature rows."""
 
 import posixpath
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ from imaging_io.names import loose
 from transforms.core.step import Gather, Step
 from transforms.kernels.descriptors import pixel_names
 from transforms.pca import output
-from transforms.pca.chunks import Part, Source
+from transforms.pca.chunks import Chunk, Source
 from transforms.pca.dataset_source import DatasetSource
 from transforms.pca.model import Model
 from transforms.pca.settings import DEFAULT_COMPONENTS, MAX_COLUMNS, PCASettings
@@ -24,7 +24,7 @@ from transforms.pca.table_sources import CARRIED_TYPES, ParquetSource, TextSourc
 
 
 class AssembleFeatures(beam.PTransform):
-    """Applied to the pipeline; gives Parts. Text is parsed and images are decoded once, and in parallel."""
+    """Applied to the pipeline; gives Chunks. Text is parsed and images are decoded once, and in parallel."""
 
     def __init__(self, settings: PCASettings) -> None:
         super().__init__()
@@ -32,7 +32,7 @@ class AssembleFeatures(beam.PTransform):
         self.source = open_source(settings)
         self._folder = settings.output
 
-    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection[Part]:
+    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection[Chunk]:
         staged = (
             begin
             | beam.Impulse()
@@ -81,7 +81,7 @@ def _source(settings: PCASettings, asked: Sequence[str]) -> Source:
 def _table_files(settings: PCASettings) -> list[str]:
     if all(map(storage.stat, settings.input)):  # so a .txt file is a table here, and not a list of files
         return list(dict.fromkeys(settings.input))
-    # Spark leaves _SUCCESS and .crc files beside its parts.
+    # Spark leaves _SUCCESS and .crc files beside its Parquet files.
     files = list_files(settings.input, output=settings.output)
     if closed := [file.path for file in files if file.obstacle and obstacle_error(file).status == "failed"]:
         raise UsageError(f"{closed[0]} may not be read. Mend its permissions, or name the tables in --input.")
@@ -95,21 +95,21 @@ def _cut(_: bytes, source: Source) -> Iterator[tuple[int, Any]]:
     yield from enumerate(source.pieces())
 
 
-def _stage(numbered: tuple[int, Any], source: Source, folder: str) -> Iterator[Part]:
+def _stage(numbered: tuple[int, Any], source: Source, folder: str) -> Iterator[Chunk]:
     number, piece = numbered
-    yield replace(source.part(piece, output.staged_path(folder, number)), number=number)
+    yield replace(source.chunk(piece, output.staged_path(folder, number)), number=number)
 
 
-def _number(staged: Sequence[Part]) -> Iterator[Part]:
-    """Gives each part its place among all rows, and all parts one type for each column of text."""
-    parts = sorted((part for part in staged if part.rows), key=lambda part: part.number)
-    if not parts:
+def _number(staged: Sequence[Chunk]) -> Iterator[Chunk]:
+    """Gives each chunk its place among all rows, and all chunks one type for each column of text."""
+    chunks = sorted((chunk for chunk in staged if chunk.rows), key=lambda chunk: chunk.number)
+    if not chunks:
         raise UsageError("--input has no rows. PCA needs at least two.")
-    columns, first, total = parts[0].columns, 0, sum(part.rows for part in parts)
-    types = {name: max((part.fits[name] for part in parts), key=CARRIED_TYPES.index) for name in parts[0].fits}
+    columns, first, total = chunks[0].columns, 0, sum(chunk.rows for chunk in chunks)
+    types = {name: max((chunk.fits[name] for chunk in chunks), key=CARRIED_TYPES.index) for name in chunks[0].fits}
     types = {name: kind for name, kind in types.items() if kind != pa.null()}
     carried = pa.schema(field.with_type(types.get(field.name, field.type)) for field in columns.carried)
     columns = replace(columns, carried=carried)
-    for number, part in enumerate(parts):
-        yield replace(part, columns=columns, fits={}, number=number, first=first, total=total)
-        first += part.rows
+    for number, chunk in enumerate(chunks):
+        yield replace(chunk, columns=columns, fits={}, number=number, first=first, total=total)
+        first += chunk.rows

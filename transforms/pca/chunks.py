@@ -1,6 +1,6 @@
 """Rows of features, as they flow between the PCA transforms: not the numbers, but where to read them.
 
-The fit and the projection each read a part for themselves, so no row ever crosses a shuffle.
+The fit and the projection each read a chunk for themselves, so no row ever crosses a shuffle.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -32,14 +32,14 @@ class Columns:
     numbered: bool = True  # rows have no id, so the scores give their positions
 
 
-class Batch(NamedTuple):
+class FeatureRows(NamedTuple):
     values: np.ndarray  # (columns, rows)
     positions: np.ndarray  # in the whole input, from 0
     carried: pa.RecordBatch
 
 
 @dataclass(frozen=True)
-class Part:
+class Chunk:
     """Some row groups of a Parquet file."""
 
     columns: Columns
@@ -48,14 +48,14 @@ class Part:
     row_groups: Sequence[int] | None = None
     first_in_file: int = 0
     fitted: bool = True
-    # For text that is carried: the narrowest type that this part's cells would take.
+    # For text that is carried: the narrowest type that this chunk's cells would take.
     fits: Mapping[str, pa.DataType] = field(default_factory=dict)
-    # Known once all parts are.
+    # Known once all chunks are.
     number: int = 0
     first: int = 0
     total: int = 0
 
-    def batches(self, carry: bool) -> Iterator[Batch]:
+    def batches(self, carry: bool) -> Iterator[FeatureRows]:
         """Complete rows, a few megabytes at a time, however large a row group is."""
         columns, at = self.columns, 0
         carried = columns.carried.names if carry else []
@@ -64,7 +64,7 @@ class Part:
             names = list(dict.fromkeys([*columns.widths, *carried]))
             for table in file.iter_batches(size, self.row_groups, names, use_threads=False):
                 values, positions = self._values(table), self.first + at + np.arange(len(table))
-                batch = Batch(values, positions, table.select(carried))
+                batch = FeatureRows(values, positions, table.select(carried))
                 # One sum finds that all is well sooner than a look at every cell does.
                 yield batch if np.isfinite(values.sum()) else self._complete_rows(batch, at)
                 at += len(table)
@@ -84,7 +84,7 @@ class Part:
             at += width or 1
         return values
 
-    def _complete_rows(self, batch: Batch, at: int) -> Batch:
+    def _complete_rows(self, batch: FeatureRows, at: int) -> FeatureRows:
         finite = np.isfinite(batch.values)
         complete = finite.all(axis=0)
         if not complete.all() and not self.columns.drop_missing:
@@ -95,7 +95,7 @@ class Part:
             where = f"{self.path}, row {self.first_in_file + at + row} (from 0), column {name}"
             raise bad_cell(where, f"is missing or not {wanted}")
         carried = batch.carried.filter(complete) if batch.carried.num_columns else batch.carried
-        return Batch(batch.values[:, complete], batch.positions[complete], carried)
+        return FeatureRows(batch.values[:, complete], batch.positions[complete], carried)
 
 
 class Source(Protocol):
@@ -107,7 +107,7 @@ class Source(Protocol):
     def pieces(self) -> Iterator[Any]:
         """The input cut up, in order."""
 
-    def part(self, piece: Any, staged_path: str) -> Part:
+    def chunk(self, piece: Any, staged_path: str) -> Chunk:
         """A piece as Parquet; written to `staged_path`, unless it is Parquet already."""
 
 

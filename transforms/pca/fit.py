@@ -12,7 +12,7 @@ from imaging_io.errors import UsageError
 from transforms.core.step import Step
 from transforms.kernels.pca import SCREE_LENGTH, Moments, Standardized, principal_axes, standardize
 from transforms.pca import output
-from transforms.pca.chunks import Part
+from transforms.pca.chunks import Chunk
 from transforms.pca.model import Model
 from transforms.pca.settings import DEFAULT_COMPONENTS, PCASettings
 
@@ -22,17 +22,17 @@ Scaling = tuple[Sequence[str], Standardized]  # with the columns' names
 
 
 class Standardize(beam.PTransform):
-    """From Parts to one Scaling: each column's mean and scale, and the covariance of the standardised columns."""
+    """From Chunks to one Scaling: each column's mean and scale, and the covariance of the standardised columns."""
 
     def __init__(self, settings: PCASettings) -> None:
         super().__init__()
         self._settings = settings
 
-    def expand(self, parts: beam.PCollection[Part]) -> beam.PCollection[Scaling]:
+    def expand(self, chunks: beam.PCollection[Chunk]) -> beam.PCollection[Scaling]:
         folder = self._settings.output
-        names = parts | "Names" >> beam.FlatMap(lambda part: [] if part.number else [part.columns.names])
+        names = chunks | "Names" >> beam.FlatMap(lambda chunk: [] if chunk.number else [chunk.columns.names])
         return (
-            parts
+            chunks
             | "Read" >> Step(folder, _fitted_batches)
             | beam.CombineGlobally(_MomentsFn(folder))
             | "Scale" >> Step(folder, _scale, beam.pvalue.AsSingleton(names), self._settings.standardize)
@@ -92,9 +92,9 @@ class _MomentsFn(beam.CombineFn):
         return self.merge_accumulators([moments])
 
 
-def _fitted_batches(part: Part) -> Iterator[np.ndarray]:
-    if part.fitted:
-        yield from (batch.values for batch in part.batches(carry=False) if batch.values.size)
+def _fitted_batches(chunk: Chunk) -> Iterator[np.ndarray]:
+    if chunk.fitted:
+        yield from (batch.values for batch in chunk.batches(carry=False) if batch.values.size)
 
 
 def _scale(moments: Moments | None, names: Sequence[str], unit_variance: bool) -> Iterator[Scaling]:

@@ -53,8 +53,8 @@ def withdraw_model(output: str) -> None:
     storage.delete([storage.join(output, MODEL_NAME)])
 
 
-def sweep(output: str, parts: int) -> None:
-    """Deletes our files but the plot and the scores of this many parts."""
-    kept = {storage.join(output, PLOT_NAME), *(scores_path(output, number) for number in range(parts))}
+def sweep(output: str, chunks: int) -> None:
+    """Deletes our files but the plot and the scores of this many chunks."""
+    kept = {storage.join(output, PLOT_NAME), *(scores_path(output, number) for number in range(chunks))}
     ours = [file.path for file in storage.walk_within(output) if _OURS.fullmatch(file.path[len(output) + 1 :])]
     storage.delete(path for path in ours if path not in kept)

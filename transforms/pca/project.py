@@ -15,7 +15,7 @@ from imaging_io.errors import UsageError
 from imaging_io.names import find_column
 from transforms.core.step import Step
 from transforms.pca import output
-from transforms.pca.chunks import Batch, Part
+from transforms.pca.chunks import Chunk, FeatureRows
 from transforms.pca.model import MODEL_NAME, Model
 from transforms.pca.settings import PCASettings
 from transforms.pca.table_sources import as_type
@@ -27,13 +27,13 @@ _ROW_GROUP_BYTES = 16 * 2**20
 
 @dataclass(frozen=True)
 class Scores:
-    """A part's scores, computed a batch at a time as they are read."""
+    """A chunk's scores, computed a batch at a time as they are read."""
 
-    part: Part
+    chunk: Chunk
     model: Model
 
     def schema(self) -> pa.Schema:
-        columns = self.part.columns
+        columns = self.chunk.columns
         ours = [pa.field(f"pc{number + 1}", pa.float64()) for number in range(len(self.model.components))]
         ours += [pa.field(POSITION, pa.int64())] * columns.numbered
         taken = {field.name for field in ours}
@@ -46,27 +46,27 @@ class Scores:
 
     def __iter__(self) -> Iterator[pa.RecordBatch]:
         schema = self.schema()
-        return (pa.record_batch(self._arrays(batch), schema) for batch in self.part.batches(carry=True))
+        return (pa.record_batch(self._arrays(batch), schema) for batch in self.chunk.batches(carry=True))
 
-    def _arrays(self, batch: Batch) -> list[pa.Array]:
-        columns = self.part.columns
+    def _arrays(self, batch: FeatureRows) -> list[pa.Array]:
+        columns = self.chunk.columns
         ours = [*self.model.transform(batch.values.T).T, *[batch.positions] * columns.numbered]
         return [*map(pa.array, ours), *(as_type(batch.carried[field.name], field.type) for field in columns.carried)]
 
 
 class ProjectPCA(beam.PTransform):
-    """From Parts to their Scores under a model: that of FitPCA, or with none given, that of --model."""
+    """From Chunks to their Scores under a model: that of FitPCA, or with none given, that of --model."""
 
     def __init__(self, settings: PCASettings, model: beam.PCollection[Model] | None = None) -> None:
         super().__init__()
         self._settings, self._model = settings, model
 
-    def expand(self, parts: beam.PCollection[Part]) -> beam.PCollection[Scores]:
+    def expand(self, chunks: beam.PCollection[Chunk]) -> beam.PCollection[Scores]:
         if self._model is not None:
-            return parts | beam.Map(Scores, beam.pvalue.AsSingleton(self._model))
+            return chunks | beam.Map(Scores, beam.pvalue.AsSingleton(self._model))
         if not self._settings.model:
             raise UsageError("ProjectPCA needs the output of FitPCA, or the setting `model`.")
-        return parts | beam.Map(Scores, Model.read(self._settings.model, self._settings.components))
+        return chunks | beam.Map(Scores, Model.read(self._settings.model, self._settings.components))
 
 
 class WriteScores(beam.PTransform):
@@ -79,11 +79,11 @@ class WriteScores(beam.PTransform):
     def expand(self, scores: beam.PCollection[Scores]) -> beam.PCollection[None]:
         folder, color_by = self._settings.output, self._settings.color_by
         model = scores | "Begin" >> Step(folder, _begin, folder)
-        receipts = scores | "Write" >> Step(folder, _write, beam.pvalue.AsSingleton(model), folder, color_by)
-        return model | "Finish" >> Step(folder, _finish, beam.pvalue.AsList(receipts), folder, color_by)
+        written = scores | "Write" >> Step(folder, _write, beam.pvalue.AsSingleton(model), folder, color_by)
+        return model | "Finish" >> Step(folder, _finish, beam.pvalue.AsList(written), folder, color_by)
 
 
-class _Receipt(NamedTuple):
+class _WrittenScores(NamedTuple):
     number: int
     rows: int
     dropped: int
@@ -91,27 +91,29 @@ class _Receipt(NamedTuple):
 
 
 def _begin(scores: Scores, folder: str) -> Iterator[Model]:
-    if scores.part.number == 0:
+    if scores.chunk.number == 0:
         output.withdraw_model(folder)
         yield scores.model
 
 
-def _write(scores: Scores, _begun: Model, folder: str, color_by: str | None) -> Iterator[_Receipt]:
-    part, schema = scores.part, scores.schema()
-    carried = part.columns.carried.names
+def _write(scores: Scores, _begun: Model, folder: str, color_by: str | None) -> Iterator[_WrittenScores]:
+    chunk, schema = scores.chunk, scores.schema()
+    carried = chunk.columns.carried.names
     shown = schema.names[: min(len(scores.model.components), 2)]
     if colour := color_by and find_column(color_by, carried):
         shown.append(schema.names[len(schema) - len(carried) + carried.index(colour)])
-    rng, rows, plotted = np.random.default_rng(part.first), 0, [schema.empty_table().select(shown)]
+    rng, rows, plotted = np.random.default_rng(chunk.first), 0, [schema.empty_table().select(shown)]
     with (
-        storage.create(output.scores_path(folder, part.number)) as stream,
+        storage.create(output.scores_path(folder, chunk.number)) as stream,
         pq.ParquetWriter(stream, schema, use_dictionary=carried) as writer,
     ):
         for table in _row_groups(scores):
             writer.write_table(table)
             rows += len(table)
-            plotted.append(table.select(shown).take(np.flatnonzero(rng.random(len(table)) < PLOTTED_ROWS / part.total)))
-    yield _Receipt(part.number, rows, part.rows - rows, pa.concat_tables(plotted))
+            plotted.append(
+                table.select(shown).take(np.flatnonzero(rng.random(len(table)) < PLOTTED_ROWS / chunk.total))
+            )
+    yield _WrittenScores(chunk.number, rows, chunk.rows - rows, pa.concat_tables(plotted))
 
 
 def _row_groups(scores: Scores) -> Iterator[pa.Table]:
@@ -125,16 +127,16 @@ def _row_groups(scores: Scores) -> Iterator[pa.Table]:
         yield pa.Table.from_batches(waiting)
 
 
-def _finish(model: Model, receipts: Sequence[_Receipt], folder: str, color_by: str | None) -> Iterator[None]:
+def _finish(model: Model, written: Sequence[_WrittenScores], folder: str, color_by: str | None) -> Iterator[None]:
     from transforms.pca.plot import draw_plot
 
-    receipts = sorted(receipts, key=lambda receipt: receipt.number)
-    rows, dropped = sum(receipt.rows for receipt in receipts), sum(receipt.dropped for receipt in receipts)
+    written = sorted(written, key=lambda receipt: receipt.number)
+    rows, dropped = sum(receipt.rows for receipt in written), sum(receipt.dropped for receipt in written)
     if not rows:
         raise UsageError(f"All {dropped:,} rows lack a number in some column, so there is nothing to project.")
-    plotted = pa.concat_tables(receipt.plotted for receipt in receipts)
+    plotted = pa.concat_tables(receipt.plotted for receipt in written)
     storage.write_bytes(storage.join(folder, output.PLOT_NAME), draw_plot(plotted, model, color_by, rows))
-    output.sweep(folder, len(receipts))
+    output.sweep(folder, len(written))
     stored = model.to_json() | {"projected_rows": rows, "dropped_rows": dropped}
     storage.write_bytes(storage.join(folder, MODEL_NAME), json.dumps(stored, indent=1).encode())
     yield None

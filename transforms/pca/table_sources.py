@@ -13,7 +13,7 @@ from imaging_io.tables import cells
 from imaging_io.tables.columns import names_an_id
 from imaging_io.tables.layout import TableLayout, inspect_table
 from imaging_io.tables.rows import TextBlock, cut_table, read_blocks
-from transforms.pca.chunks import Columns, Part, bad_cell, is_list, is_numeric, open_parquet, stage
+from transforms.pca.chunks import Chunk, Columns, bad_cell, is_list, is_numeric, open_parquet, stage
 from transforms.pca.settings import PCASettings
 
 _PIECE_BYTES = 16 * 2**20
@@ -45,7 +45,7 @@ class ParquetSource:
         names = [f"{name}[{n}]" if width else name for name, width in widths.items() for n in range(width or 1)]
         self.columns = Columns(names, widths, pa.schema(map(schema.field, carried)), settings.missing == "drop")
 
-    def pieces(self) -> Iterator[Part]:
+    def pieces(self) -> Iterator[Chunk]:
         for path in self._paths:
             with open_parquet(path) as file:
                 self._check_like_first(path, file.schema_arrow)
@@ -55,10 +55,10 @@ class ParquetSource:
                 groups.append(number)
                 rows += size
                 if rows * len(self.columns.names) >= _PART_VALUES or number == len(sizes) - 1:
-                    yield Part(self.columns, path, rows, groups, first)
+                    yield Chunk(self.columns, path, rows, groups, first)
                     groups, first, rows = [], first + rows, 0
 
-    def part(self, piece: Part, staged_path: str) -> Part:
+    def chunk(self, piece: Chunk, staged_path: str) -> Chunk:
         return piece
 
     def _width(self, field: pa.Field) -> int | None:
@@ -111,17 +111,17 @@ class TextSource:
                 raise UsageError(f"{path} has no column {min(lacking)}, as {self._paths[0]} has. Give one table.")
             yield from cut_table(layout, _PIECE_BYTES)
 
-    def part(self, piece: TableLayout, staged_path: str) -> Part:
+    def chunk(self, piece: TableLayout, staged_path: str) -> Chunk:
         blocks = list(read_blocks(piece, self.columns.names))
         if not blocks:
-            return Part(self.columns, staged_path, 0)
+            return Chunk(self.columns, staged_path, 0)
         _check_last_row(piece, blocks)
         numbers = {name: self._column(piece, blocks, name) for name in self.columns.names}
         texts = (name for name in self.columns.carried.names if name not in numbers)
         carried = {name: pa.concat_arrays([block.cells[name] for block in blocks]) for name in texts}
         fits = {name: _narrowest_type(name, column, piece.delimiter) for name, column in carried.items()}
         fits |= {name: pa.float64() for name in self.columns.carried.names if name in numbers}
-        return Part(self.columns, staged_path, stage(staged_path, pa.table(numbers | carried)), fits=fits)
+        return Chunk(self.columns, staged_path, stage(staged_path, pa.table(numbers | carried)), fits=fits)
 
     def _column(self, layout: TableLayout, blocks: Sequence[TextBlock], name: str) -> np.ndarray:
         if all(block.cells[name].type == pa.float64() for block in blocks):

@@ -7,10 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from imaging_io.errors import UsageError
-from imaging_io.tables import rows as tables
 from imaging_io.tables.cells import to_numbers
 from imaging_io.tables.layout import inspect_table
-from imaging_io.tables.rows import cut_table, read_blocks
+from imaging_io.tables.rows import _count_rows, _ends_inside_quotes, cut_table, read_blocks
 
 ROWS = [{"slide": "007", "grade": "1", "note": "a b"}, {"slide": "1e5", "grade": "2", "note": "c"}]
 
@@ -76,7 +75,7 @@ def test_pieces_hold_each_row_once_under_its_own_number(tmp_path_factory, notes)
     path.write_bytes(stream.getvalue().encode())
     layout = inspect_table(str(path))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tables, "_BLOCK_BYTES", 40)
+        patch.setattr("imaging_io.tables.rows._BLOCK_BYTES", 40)
         pieces = list(cut_table(layout, 60))
         blocks = [block for piece in pieces for block in read_blocks(piece)]
     assert len(pieces) > 2
@@ -89,8 +88,8 @@ def test_pieces_hold_each_row_once_under_its_own_number(tmp_path_factory, notes)
 def test_rows_are_counted_as_pythons_reader_cuts_them(text):
     *rows, last = csv.reader(io.StringIO(f"{text}\nend"))
     data = f"{text}\n".encode()
-    assert tables._ends_inside_quotes(data, ",") == (last != ["end"])
-    assert tables._count_rows(data, ",") == len(rows)
+    assert _ends_inside_quotes(data, ",") == (last != ["end"])
+    assert _count_rows(data, ",") == len(rows)
 
 
 @pytest.mark.parametrize("odd_row", ["", ",", "x,note", "inf,c", "NA,c", " 3 ,c", '"3",c', "0x10,c"])
