@@ -6,6 +6,7 @@ import uuid
 from imaging_io import storage
 from imaging_io.dataset.manifest import WORK_FOLDER
 from imaging_io.errors import UsageError
+from transforms.core.folder import delete_files, list_files, refuse_foreign_files
 from transforms.pca.model import MODEL_NAME, Model
 from transforms.pca.settings import PCASettings
 
@@ -30,20 +31,16 @@ def new_spill_path(output: str) -> str:
 def check_output(settings: PCASettings) -> None:
     """Refuses a folder with others' files, or with finished results that are not to be overwritten."""
     output = settings.output
-    if storage.stat(output):
-        raise UsageError(f"--output names the file {output}. Name a folder.")
-    names = [file.path[len(output) + 1 :] for file in storage.walk_within(output)]
-    if foreign := [name for name in names if not _OURS.fullmatch(name) and not name.endswith(".DS_Store")]:
-        raise UsageError(f"{output} holds {min(foreign)}, which this job did not write. Name a new or empty folder.")
-    if MODEL_NAME in names:
+    refuse_foreign_files(output, lambda name: bool(_OURS.fullmatch(name)) or name.endswith(".DS_Store"))
+    if storage.stat(storage.join(output, MODEL_NAME)):
         try:
             Model.read(output)
         except UsageError:
             raise UsageError(
                 f"{output} holds a {MODEL_NAME} that this job did not write. Name another folder."
             ) from None
-    if MODEL_NAME in names and settings.mode == "error":
-        raise UsageError(f"{output} already holds results. Pass --mode=overwrite to replace them.")
+        if settings.mode == "error":
+            raise UsageError(f"{output} already holds results. Pass --mode=overwrite to replace them.")
     if any(f"{path}/".startswith(f"{output}/") for path in (*settings.input, settings.model)):
         raise UsageError(f"--input and --model must lie outside {output}, whose files are replaced. Name another.")
 
@@ -56,5 +53,5 @@ def withdraw_model(output: str) -> None:
 def sweep(output: str, chunks: int) -> None:
     """Deletes our files but the plot and the scores of this many chunks."""
     kept = {storage.join(output, PLOT_NAME), *(scores_path(output, number) for number in range(chunks))}
-    ours = [file.path for file in storage.walk_within(output) if _OURS.fullmatch(file.path[len(output) + 1 :])]
-    storage.delete(path for path in ours if path not in kept)
+    ours = {storage.join(output, name) for name in list_files(output) if _OURS.fullmatch(name)}
+    delete_files(sorted(ours - kept))

@@ -1,0 +1,34 @@
+"""A job's --output folder, in which it must never overwrite or delete a file that it did not write."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from imaging_io import storage
+from imaging_io.errors import UsageError
+
+
+def refuse_foreign_files(folder: str, is_ours: Callable[[str], bool]) -> None:
+    """Raises UsageError unless `is_ours` accepts each file's path within the folder. The folder need not exist."""
+    if storage.stat(folder):
+        raise UsageError(f"--output: {folder} is a file. Name a new or empty folder.")
+    for file in storage.walk_within(folder):
+        name = file.path.removeprefix(f"{folder}/")
+        if name != "lost+found" and not is_ours(name):  # an empty disk has a lost+found
+            raise UsageError(
+                f"--output: {folder} holds files that this job did not write, such as {file.path}. "
+                "Name a new or empty folder."
+            )
+
+
+def list_files(folder: str) -> set[str]:
+    """Paths within the folder. Links to other folders are not followed, so these are safe to delete."""
+    return {file.path.removeprefix(f"{folder}/") for file in storage.walk_within(folder) if not file.obstacle}
+
+
+def delete_files(paths: Sequence[str]) -> None:
+    """Deletes the files, and on a disk the folders that this leaves empty."""
+    storage.delete(paths)
+    for folder in {os.path.dirname(path) for path in paths if not storage.is_remote(path)}:
+        with suppress(OSError):
+            os.removedirs(folder)
