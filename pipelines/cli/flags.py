@@ -1,18 +1,14 @@
-"""Command-line flags, derived from a settings class. Beam is imported only once --help is out of the way."""
+"""Command-line flags, derived from a settings class. Needs no Beam, so --help is quick."""
 
 import argparse
 import inspect
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from imaging_io.errors import UsageError
 from transforms.core.settings import Declaration, Settings, declarations
 
-if TYPE_CHECKING:
-    from apache_beam.options.pipeline_options import PipelineOptions
-
-S = TypeVar("S", bound=Settings)
 _EPILOG = (
     "Every Apache Beam option passes through, such as --runner. Exit status: 0 done; 2 bad options or input; "
     "3 finished, but too many sources failed; 1 anything else."
@@ -24,10 +20,10 @@ def refuse_flags(message: str) -> NoReturn:
     raise UsageError(f"{message[0].upper()}{message[1:]}.")
 
 
-def parse_flags(
-    settings_class: type[S], argv: Sequence[str] | None, prog: str, description: str
-) -> tuple[S, "PipelineOptions"]:
-    """Splits a command line into our settings and Beam's options. A flag that neither knows is a UsageError."""
+def split_flags(
+    settings_class: type[Settings], argv: Sequence[str] | None, prog: str, description: str
+) -> tuple[dict[str, Any], list[str]]:
+    """The values of our own flags by name, and the words that are left for Beam."""
     parser = argparse.ArgumentParser(
         prog=prog,
         usage="%(prog)s --input=INPUT --output=OUTPUT [options]",
@@ -43,10 +39,7 @@ def parse_flags(
         groups[title] = groups.get(title) or parser.add_argument_group(title)
         groups[title].add_argument(f"--{declaration.name}", **_argument(declaration))
     ours, rest = parser.parse_known_args(_attach_values(argv, settings_class))
-    from pipelines.cli.beam_options import beam_options
-
-    options = beam_options(rest, known=list(declarations(settings_class)))
-    return settings_class(**vars(ours)), options
+    return vars(ours), rest
 
 
 def help_text(declaration: Declaration) -> str:

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 from imaging_io import storage
 from imaging_io.errors import UsageError, is_environment_fault, is_out_of_memory
 from imaging_io.guard import SHORT_OF_MEMORY
-from pipelines.cli.flags import parse_flags
+from pipelines.cli.flags import split_flags
 from pipelines.runners.streams import flush_output, tolerating_closed_output
 from transforms.core.job_settings import JobSettings
+from transforms.core.settings import declarations
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -56,6 +57,17 @@ def run_command(
         cause = f"The disk is full ({error}). Free some space" if is_full else str(error).rstrip(".") or repr(error)
         cause = SHORT_OF_MEMORY.rstrip(".") if is_out_of_memory(error) else cause
         return _report(f"{cause}. The same command resumes the job.", EXIT_ERROR)
+
+
+def parse_flags(
+    settings_class: type[S], argv: Sequence[str] | None, prog: str, description: str
+) -> tuple[S, "PipelineOptions"]:
+    """Splits a command line into our settings and Beam's options. A flag that neither knows is a UsageError."""
+    ours, rest = split_flags(settings_class, argv, prog, description)
+    from pipelines.cli.beam_options import beam_options  # only now, so that --help does not wait for Beam
+
+    options = beam_options(rest, known=list(declarations(settings_class)))
+    return settings_class(**ours), options
 
 
 def leave(status: int) -> NoReturn:

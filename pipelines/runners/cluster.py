@@ -25,8 +25,7 @@ from apache_beam.runners import PipelineRunner, create_runner
 
 from imaging_io import storage
 from imaging_io.errors import JobError, UsageError
-from pipelines import spark_workers
-from pipelines.runners import shipping
+from pipelines.runners import shipping, spark_pool
 from transforms.core.step import refusal_path
 
 TASKS_PER_CORE = 4  # evens out tasks of unequal cost, and a lost task is little to redo
@@ -181,7 +180,7 @@ def _prepare_spark(options: PipelineOptions) -> None:
 
 @functools.cache
 def _local_pool() -> tuple[object, str]:
-    return spark_workers.start_pool()
+    return spark_pool.start_pool()
 
 
 def _local_cores(master: str) -> int | None:

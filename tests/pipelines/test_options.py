@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from pipelines import wsi
-from pipelines.cli.flags import parse_flags
+from pipelines.cli.launch import parse_flags
 from transforms import SlideSettings
 
 

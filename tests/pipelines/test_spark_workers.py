@@ -8,7 +8,7 @@ HANG_UP = """
 import logging, os, threading
 import grpc
 from apache_beam.runners.worker import sdk_worker
-from pipelines import spark_workers
+from pipelines.runners import spark_pool
 
 class Harness:
     def __init__(self, *args, **kwargs):
@@ -25,7 +25,7 @@ def exit_after_a_thread_fails(status, leave=os._exit):
     leave(status)
 
 sdk_worker.SdkHarness, os._exit = Harness, exit_after_a_thread_fails
-spark_workers.work("nowhere", "1")
+spark_pool.work("nowhere", "1")
 """
 
 
