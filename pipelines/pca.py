@@ -36,7 +36,7 @@ def run(settings: PCASettings, options: "PipelineOptions") -> int:
     widths = source.columns.widths
     chosen = [f"{name} ({width} values)" if width else name for name, width in widths.items()]
     print(*source.notes, f"Columns: {', '.join(chosen)}", sep="\n", flush=True)
-    if launch.run_pipeline(pipeline, settings.output):
+    if launch.run_pipeline(pipeline):
         _print_summary(settings)
     return launch.EXIT_OK
 

@@ -55,7 +55,7 @@ def run(build: Build[S], settings: S, options: "PipelineOptions | Sequence[str]"
     with this_run.alone():
         launch.start_workers(pipeline, warm_up=page_template)  # before the progress bar's thread
         with show_progress(pipeline, this_run):
-            if not launch.run_pipeline(pipeline, this_run.folder):
+            if not launch.run_pipeline(pipeline):
                 return launch.EXIT_OK
     if settings.plan_only:
         print_plan(this_run)

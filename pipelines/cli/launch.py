@@ -108,7 +108,7 @@ def start_workers(pipeline: "beam.Pipeline", warm_up: Callable[[], object]) -> N
         pipeline.runner.start(warm_up)
 
 
-def run_pipeline(pipeline: "beam.Pipeline", output: str) -> bool:
+def run_pipeline(pipeline: "beam.Pipeline") -> bool:
     """Runs it and waits. False where it was only submitted, or written as a template."""
     from pipelines.local_runner import LocalRunner
 
@@ -117,7 +117,7 @@ def run_pipeline(pipeline: "beam.Pipeline", output: str) -> bool:
         return True
     from pipelines.runners import cluster
 
-    return cluster.submit(pipeline, output)
+    return cluster.submit(pipeline)
 
 
 def _is_in_ipython() -> bool:

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import tempfile
+import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -26,7 +27,6 @@ from apache_beam.runners import PipelineRunner, create_runner
 from imaging_io import storage
 from imaging_io.errors import JobError, UsageError
 from pipelines.runners import shipping, spark_pool
-from transforms.core.step import refusal_path
 
 TASKS_PER_CORE = 4  # evens out tasks of unequal cost, and a lost task is little to redo
 ASSUMED_CLUSTER_CORES = 16
@@ -35,6 +35,7 @@ DATAFLOW_DISK_GB = 60  # Dataflow's 25 would not hold its own images and the dow
 
 _NOT_WAITING = ("template_location", "dry_run", "no_wait_until_finish")
 _NO_SERVER = re.compile("Service failed to start|Java must be|Java is not|Unable to fetch remote job server")
+# A runner passes a worker's error on as the text of its traceback, in which this is the last line.
 _OUR_ERROR = re.compile(r"^imaging_io\.errors\.(Usage|Job|Storage)Error: (.*?)(?: \[while running .*)?$", re.MULTILINE)
 
 
@@ -54,19 +55,12 @@ def prepare(options: PipelineOptions, paths: Iterable[str]) -> PipelineRunner:
     return runner
 
 
-def submit(pipeline: Pipeline, output: str) -> bool:
+def submit(pipeline: Pipeline) -> bool:
     """Runs it and waits. False where it was only submitted, or written as a template."""
     if _only_submits(pipeline.options):
         pipeline.run()
         return False
-    refusal = refusal_path(storage.absolute(output))
-    storage.delete([refusal])
-    try:
-        state = _run_and_wait(pipeline)
-    except Exception:
-        if storage.stat(refusal):
-            raise UsageError(storage.read_bytes(refusal).decode()) from None
-        raise
+    state = _run_and_wait(pipeline)
     if state != "DONE":
         raise JobError(f"The job ended in the state {state}; the runner's log says why.")
     return True
@@ -74,7 +68,7 @@ def submit(pipeline: Pipeline, output: str) -> bool:
 
 def _check_paths(options: PipelineOptions, paths: Iterable[str]) -> None:
     """Refuses this machine's files to Dataflow, whose workers would write a dataset to their own disks and lose it."""
-    # Beam, too, takes an endpoint on localhost for a test's, and lets local paths through.
+    # An endpoint on localhost is a test's stand-in for Dataflow. Beam allows it local paths too.
     if _runs_on(options, "dataflow") and "//localhost" not in options.view_as(GoogleCloudOptions).dataflow_endpoint:
         for path in paths:
             if not storage.is_remote(path):
@@ -99,7 +93,7 @@ def _run_and_wait(pipeline: Pipeline) -> str:
             raise JobError(f"Stopped waiting, but job {result.job_id()} runs on. Cancel it in Dataflow first") from None
         raise
     except Exception as error:
-        if found := _OUR_ERROR.findall(str(error)):
+        if found := _OUR_ERROR.findall("".join(traceback.format_exception_only(error))):
             kind, message = found[-1]
             raise (UsageError if kind == "Usage" else JobError)(message) from None
         if _NO_SERVER.search(str(error)):
@@ -111,6 +105,7 @@ def _run_and_wait(pipeline: Pipeline) -> str:
 
 
 def _is_not_ours(record: logging.LogRecord) -> bool:
+    """Hides the runner's log of an error that the launcher will report in one line."""
     return not _OUR_ERROR.search(record.getMessage())
 
 
@@ -169,7 +164,7 @@ def _prepare_spark(options: PipelineOptions) -> None:
     defaults = {
         # Spark's own default counts the executors that have registered so far, and Beam asks before any has.
         "-Dspark.default.parallelism": TASKS_PER_CORE * cores,
-        # Or a slide's units would all wait for the host that planned them, though they are only a few bytes.
+        # Spark would hold tasks back for the host that planned their units, though a unit is only a few bytes.
         "-Dspark.locality.wait": 0,
     }
     server = options.view_as(JobServerOptions)

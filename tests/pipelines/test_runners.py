@@ -3,16 +3,20 @@ import json
 import re
 import subprocess
 import sys
+import traceback
 import zipfile
 from importlib.metadata import version
 from pathlib import Path
 
+import apache_beam as beam
 import pytest
 from apache_beam.internal.gcp import auth
 from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.runners import PipelineRunner
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from imaging_io import storage
-from imaging_io.errors import UsageError
+from imaging_io.errors import JobError, UsageError
 from pipelines import flex, wsi
 from pipelines.runners import cluster
 from tests.cohorts import Series, Slides
@@ -130,3 +134,27 @@ def test_spark_defaults_yield_to_the_user(flags, partitions, processes):
 def test_a_missing_job_server_is_named():
     with pytest.raises(UsageError, match=r"absent\.jar, which is not a file"):
         prepared("--runner=SparkRunner", "--spark_job_server_jar=absent.jar")
+
+
+class WrappingRunner(PipelineRunner):
+    """Fails as Spark and Dataflow do, with a worker's traceback as text."""
+
+    def run_pipeline(self, pipeline, options):
+        try:
+            return FnApiRunner().run_pipeline(pipeline, options)
+        except Exception:
+            trace = traceback.format_exc()
+        raise RuntimeError(f"Pipeline failed in state FAILED: {trace}\n\tat org.apache.beam.Worker.run")
+
+
+@pytest.mark.parametrize("runner", [WrappingRunner, FnApiRunner])
+@pytest.mark.parametrize("kind", [UsageError, JobError])
+def test_a_workers_error_reaches_the_launcher_in_its_own_words(runner, kind):
+    def fail(_):
+        raise kind("a.svs: no patient. Pass --group_by.")
+
+    pipeline = beam.Pipeline(runner(), PipelineOptions([]))
+    pipeline | beam.Impulse() | beam.Map(fail)
+    with pytest.raises(kind) as raised:
+        cluster.submit(pipeline)
+    assert str(raised.value) == "a.svs: no patient. Pass --group_by."
