@@ -52,7 +52,7 @@ class LocalRunner(FnApiRunner):
         bundles = (
             1 if self._workers == 1 else max(self._workers, min(self._workers * _BUNDLES_PER_WORKER, _MAX_BUNDLES))
         )
-        # The number that the base class reads would also make it warn that nothing runs in parallel.
+        # With direct_num_workers above 1, Beam warns that nothing runs in parallel. `run_stages` sets the real number.
         direct.direct_running_mode, direct.direct_num_workers, self._bundles = "in_memory", 1, bundles
         self.start()
         assert self._pool

@@ -34,7 +34,7 @@ def _marked(pixels: np.ndarray, lossy: bool) -> np.ndarray:
     floor = 127 if lossy else 0.5 if pixels.dtype.kind == "f" else 0  # JPEG leaves ripples round an edge
     mask = np.logical_or.reduce([colours[..., channel] > floor for channel in range(colours.shape[2])])
     if has_alpha and not (opaque := pixels[..., -1] > 0).all():
-        return mask & opaque if mask.any() else opaque  # the latter for black drawn on nothing
+        return mask & opaque if mask.any() else opaque  # black drawn on a transparent ground
     if colours.shape[2] == 3 and mask.all() and (colours != colours[0, 0]).any():
         raise ValueError("The mask is a picture or a plot with no black, so all of it would count as tissue")
     return mask

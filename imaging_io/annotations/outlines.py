@@ -29,7 +29,7 @@ _CORES = ("tmaCore", "tma_core", "TMACoreObject")
 class Shape(NamedTuple):
     name: str  # its class
     geometry: shapely.Geometry
-    negative: bool = False  # cut out of its class, or out of every class if its own has nothing to cut
+    negative: bool = False  # a hole in its own class; in every class, if its own has no other outline
 
 
 def read_annotations(
@@ -38,7 +38,7 @@ def read_annotations(
     """The area of each class in OpenSlide's level-0 pixels. Points and lines have none, and are left out.
 
     `origin` is the corner of the slide's bounds, from which QuPath counts. ASAP and Aperio count from (0, 0).
-    A class that stands for holes or frames has an area of its own only if it is `named`.
+    A class of holes (Ignore*) or of frames (TMA cores) is returned only if it is among `named`.
     """
     with _shapes_of(file) as shapes:
         areas = _merge(shapes, named, file.path)

@@ -15,8 +15,8 @@ _SUFFIX = re.compile(
     r"(\.ome)?(\.(svs|tiff?|ndpi|mrxs|scn|bif|vms|vmu|czi|qptiff|png|jpe?g))?"
     r"([._ -](annotations?|(tissue[._ -])?mask))?$"
 )
-# A listing serves for a time that grows with its cost. A cohort then spends little on listing, and a process that
-# lives long still sees new files.
+# A folder's listing is cached, and for longer the longer it took. So a large cohort spends little time on listing,
+# and a long-lived process still sees new files.
 _SECONDS_PER_FILE = 0.005
 _listings: dict[tuple[str, tuple[str, ...]], tuple[float, dict[str, list[FileInfo]]]] = {}
 

@@ -10,7 +10,7 @@ from imaging_io.slides.source import TileTable, positive_number
 
 # Stray bytes may lie on either side of a field.
 _FIELD = re.compile(r"\|[^\w|]*(MPP|AppMag)\s*=\s*([\d.,]+(?:e[-+]?\d+)?)", re.ASCII | re.IGNORECASE)
-# A level 0 that lacks more tiles than this was scanned in part, and has lost nothing.
+# If level 0 lacks more tiles than this, the slide was scanned only in part, and the gaps are not damage.
 _MOST_LOST_AT_LEVEL_0 = 64
 
 
@@ -20,10 +20,10 @@ def read_fields(description: str) -> dict[str, float | None]:
 
 
 def drop_spoilt_tiles(levels: Sequence[Level], tables: Sequence[TileTable]) -> None:
-    """Marks as absent the tiles that a lost tile has spoilt, so that they are drawn from a finer level.
+    """Marks the tiles that a scanner's fault has scrambled as absent, so that they are drawn from a finer level.
 
-    Where a small level has an empty tile at its right or bottom edge, others along that edge are sound streams with
-    scrambled content. The scanner makes each level from the one before, so that the harm is handed down.
+    Where a small level has an empty tile at its right or bottom edge, others along that edge decode without error
+    but are scrambled. The scanner makes each level from the one before, so the smaller levels are scrambled there too.
     """
     empty = [table.ranges[:, 0, 1] == 0 for table in tables]
     if not any(each.any() for each in empty):

@@ -42,7 +42,7 @@ class DicomSource(RangeSource):
         self.objective_power = positive_number(optics.get("ObjectiveLensPower"))
         self.icc_profile = optics.get("ICCProfile") or base.get("ICCProfile")
         levels, tables = [], []
-        in_focus: dict[int, int] = {}  # by the number of planes, so that levels of one stack show the same one
+        in_focus: dict[int, int] = {}  # the sharpest focal plane by number of planes, so that all levels agree
         for instances in pyramid:
             level = _level(base, instances[0].header)
             planes = [plane for parts in _images(instances) for plane in _planes(parts, level)]
@@ -80,7 +80,7 @@ def _level(base: Dataset, header: Dataset) -> Level:
     stated = _snapped(ratio)
     padding = np.subtract(size, np.divide(full, stated))
     fits = any((np.abs(size - np.divide(full, factor)) <= tile).all() for factor in (ratio, stated))
-    # A size that includes padding to whole tiles can seem to be any ratio, even a whole one, so the spacing decides.
+    # A level's size may include padding to whole tiles, so its downsample comes from PixelSpacing instead.
     is_padded = (padding > 1).any() and not np.mod(size, tile)[padding > 1].any()
     whole = whole_downsample(full, size)
     is_exact = stated.is_integer() and math.isclose(stated, ratio, rel_tol=1e-3)

@@ -34,7 +34,7 @@ def matrix_size(header: Dataset) -> Size:
 
 
 def first_item(header: Dataset, sequence: str) -> Dataset:
-    """An empty one if there is none."""
+    """The first item of a DICOM sequence, or an empty dataset."""
     return (header.get(sequence) or [Dataset()])[0]
 
 

@@ -15,7 +15,7 @@ from imaging_io.slides.source import positive_number
 from imaging_io.slides.tiff import TiffSource
 from imaging_io.slides.tiff_layout import TiffLayout
 
-_MACRO_COARSENESS = 3.5  # times that of a scan within it, at least
+_MACRO_COARSENESS = 3.5  # a macro photograph's pixels are at least this many times a scan's
 _SAME_SCALE = 0.02
 
 

@@ -29,7 +29,7 @@ class SlideFiles(NamedTuple):
 
 
 def find_slides(files: Sequence[FileInfo]) -> tuple[list[SlideFiles], list[tuple[FileInfo, SourceError]]]:
-    """The slides in order of path, and every other file with the reason why it is none.
+    """The slides in order of path, and every other file with the reason why it is not a slide.
 
     Goes by name, but for DICOM files, whose headers are read to make one slide of each series.
     """
@@ -71,7 +71,7 @@ def _is_hamamatsu_part(path: str, stems: set[str]) -> bool:
 
 
 def companion_files(path: str) -> list[FileInfo]:
-    """What `companions` names, as it is now."""
+    """The files that `companions` names, with their present size and time."""
     return sorted(file for name in companions(path) for file in storage.files_at(name))
 
 

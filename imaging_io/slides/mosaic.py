@@ -26,13 +26,13 @@ class Inset(NamedTuple):
 
     @classmethod
     def at(cls, source: RangeSource, level: int, corner: Size) -> "Inset":
-        """The image in one piece."""
+        """The whole image, with its top left at this corner."""
         return cls(source, level, source.levels[level].tile_boxes() + np.array([*corner, 0, 0]))
 
 
 class _Paste(NamedTuple):
     box: list[int]  # counted from the corner of the mosaic's tile
-    pixels: Callable[[int, bool], np.ndarray]  # by reduction and roughness
+    pixels: Callable[[int, bool], np.ndarray]  # decodes it, given (reduction, rough) as a Decoder is
 
 
 class MosaicSource(TileSource):
@@ -46,20 +46,20 @@ class MosaicSource(TileSource):
             Level((int(size[0] / factor), int(size[1] / factor)), (_TILE, _TILE), (factor, factor))
             for factor, _ in levels
         ]
-        self._parts = [insets for _, insets in levels]
-        self._under = [_stored_under(level, insets) for level, insets in zip(self.levels, self._parts, strict=True)]
+        self._insets = [insets for _, insets in levels]
+        self._under = [_stored_under(level, insets) for level, insets in zip(self.levels, self._insets, strict=True)]
         self._stored = [
             np.isin(np.arange(np.prod(level.grid)), list(under)).reshape(level.grid[::-1])
             for level, under in zip(self.levels, self._under, strict=True)
         ]
-        self.icc_profile = self._parts[0][0].source.icc_profile
+        self.icc_profile = self._insets[0][0].source.icc_profile
 
     def stored(self, level: int) -> np.ndarray:
         return self._stored[level]
 
     def fetch(self, level: int, tiles: list[int]) -> Iterator[list[_Paste] | None]:
         """A stored tile is read and decoded once, and kept until the last tile that needs it."""
-        insets, under = self._parts[level], [self._under[level].get(tile, []) for tile in tiles]
+        insets, under = self._insets[level], [self._under[level].get(tile, []) for tile in tiles]
         uses = Counter(itertools.chain.from_iterable(under))
         fetched = [
             iter(inset.source.fetch(inset.level, [stored for owner, stored in uses if owner == number]))
@@ -81,10 +81,10 @@ class MosaicSource(TileSource):
             yield pastes or None
 
     def decode(self, level: int, fetched: Any, reduction: int, rough: bool) -> np.ndarray:
-        # The codec shrinks as far as the pastes stay on whole pixels. For a rough picture, they need only meet.
-        lengths = [value for piece in fetched for value in piece.box]
+        # The codec may shrink only as far as each stored tile still starts on a whole pixel. An overview is laxer.
+        lengths = [value for paste in fetched for value in paste.box]
         if rough:
-            lengths = [side for inset in self._parts[level] for side in inset.source.levels[inset.level].tile]
+            lengths = [side for inset in self._insets[level] for side in inset.source.levels[inset.level].tile]
         scale = math.gcd(reduction, *lengths)
         side = _TILE // scale
         canvas = np.empty((side, side, 4), np.uint8)
@@ -99,7 +99,7 @@ class MosaicSource(TileSource):
 
 
 def _stored_under(level: Level, insets: Iterable[Inset]) -> dict[int, list[tuple[int, int]]]:
-    """For each of the mosaic's tiles, the inset's number and its own of each stored tile under it."""
+    """For each tile of the mosaic, the stored tiles under it, as (number of the inset, number of the tile)."""
     (columns, rows), under = level.grid, defaultdict(list)
     for number, inset in enumerate(insets):
         shown = np.flatnonzero((inset.source.stored(inset.level).ravel() > 0) & (inset.boxes[:, 2] > 0))

@@ -44,10 +44,10 @@ def _stat(path: str | FileInfo) -> FileInfo:
 
 @functools.lru_cache(maxsize=_CACHED_SLIDES)
 def _read_header(files: tuple[FileInfo, ...]) -> tuple[TileSource | None, dict[str, list[Probe]]]:
-    """A file's size and time are part of the cache's key. The probes are kept, since a later opening reads nothing."""
+    """Cached by path, size and time. Also gives the checksums of what it read, since a cache hit reads nothing."""
     with taking_probes() as probes:
         source = _direct_source(files)
-        if source is None:  # OpenSlide's own reads cannot be seen, and headers lie at one end or the other
+        if source is None:  # we cannot probe OpenSlide's reads, so probe both ends, where headers lie
             storage.read_ranges(files[0].path, [(0, SHORT_BYTES), (max(files[0].size - SHORT_BYTES, 0), SHORT_BYTES)])
     return source, probes
 
@@ -59,7 +59,7 @@ def _direct_source(files: tuple[FileInfo, ...]) -> TileSource | None:
     if not start:
         raise SourceError("unreadable", f"The file is empty. {COPY_AGAIN}")
     extension = posixpath.splitext(path)[1].lower()
-    # Some Leica and Ventana files are beyond OpenSlide, as their headers tell.
+    # OpenSlide cannot read some Leica and Ventana files. Their headers tell which.
     if extension in OPENSLIDE_EXTENSIONS and not (extension in (".scn", ".bif") and start.startswith(_TIFF_SIGNATURES)):
         return None
     if start[128:] == b"DICM":  # first, since a DICOM file's preamble may be a TIFF header

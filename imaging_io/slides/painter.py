@@ -17,15 +17,14 @@ from imaging_io.slides.source import TileSource
 from imaging_io.slides.tile_codecs import shrink
 
 Window = tuple[slice, slice]
-_Overlap = tuple[
-    int, Window, Window
-]  # a box's number, and what it shares with a tile, as the box and the tile count it
+# Where a box and a tile overlap: the box's number, the window within the box, and the same window within the tile.
+_Overlap = tuple[int, Window, Window]
 _WHOLE = (slice(None), slice(None))
 
 
 @dataclass(slots=True)
 class Patch:
-    """RGB pixels, and which of them only stand in for absent or damaged ones. No mask means none."""
+    """RGB pixels, with masks of those that are only fill for an absent or a damaged tile. None marks nothing."""
 
     pixels: np.ndarray
     absent: np.ndarray | None = None
@@ -45,7 +44,7 @@ class Patch:
         return mask
 
     def resized(self, resize: Callable[[np.ndarray], np.ndarray]) -> "Patch":
-        """A pixel that owes anything to a stand-in is marked as one."""
+        """A new pixel is marked as fill if any of the pixels that it averages was."""
         masks = (None if mask is None else resize(mask.astype(np.float32)) > 0 for mask in (self.absent, self.damaged))
         return Patch(resize(self.pixels), *masks)
 
@@ -173,7 +172,7 @@ class Painter:
 
 
 def _touching(plane: Plane, boxes: list[list[int]]) -> tuple[dict[tuple[int, int], list[_Overlap]], list[int]]:
-    """The pieces of each (row, column), in the order in which boxes first need them, and how many tiles each adds."""
+    """The overlaps of each tile (row, column), in order of first use; and how many new tiles each box needs."""
     (width, height), (tile_width, tile_height) = plane.size, plane.tile
     touching, added = defaultdict[tuple[int, int], list[_Overlap]](list), []
     cuts = functools.cache(_cuts)  # boxes share their rows and columns
@@ -187,7 +186,7 @@ def _touching(plane: Plane, boxes: list[list[int]]) -> tuple[dict[tuple[int, int
 
 
 def _cuts(origin: int, extent: int, side: int, edge: int) -> list[tuple[int, slice, slice]]:
-    """Along one axis, each tile under a box, with the shared stretch as the box and the tile count it."""
+    """Along one axis: each tile under a box, with their overlap as a slice of the box and a slice of the tile."""
     cuts, start, stop = [], max(origin, 0), min(origin + extent, edge)
     while start < stop:
         number, within = divmod(start, side)

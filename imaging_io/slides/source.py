@@ -19,7 +19,7 @@ _LOCAL_RUN = 64  # tiles
 
 
 class TileSource(ABC):
-    """One slide's header. Shared between threads, and cached, so it holds no Python file open."""
+    """One slide's header. Threads share it and it is cached, so it must not keep a file open."""
 
     reader: str
     levels: Sequence[Level]
@@ -53,10 +53,10 @@ class TileTable:
 
 
 class RangeSource(TileSource):
-    """The direct path: a tile is a range of bytes and a codec."""
+    """Reads tiles without OpenSlide: each is a range of bytes in the file, and a codec."""
 
     def __init__(self, levels: Sequence[Level], tables: Sequence[TileTable], bits: int | None = None) -> None:
-        """`bits` says how many are used, where samples are stored in 16."""
+        """`bits` is how many bits of a 16-bit sample are used."""
         self.levels, self.tables, self._bits = levels, tables, bits
 
     def fetch(self, level: int, tiles: list[int]) -> Iterable[Any]:

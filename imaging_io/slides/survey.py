@@ -24,7 +24,7 @@ def significant_bits(levels: Sequence[Level], tables: Sequence[TileTable], state
     Headers often say 16 for a 12-bit camera, or 12 for values that were scaled up to 16. But a bright-field scan is
     exposed so that glass lies near the top of the range.
     """
-    for level, table in zip(levels[::-1], tables[::-1], strict=True):  # the smallest shows most, unless it is damaged
+    for level, table in zip(levels[::-1], tables[::-1], strict=True):  # smallest first: a few tiles cover the slide
         values = _values(level, table).ravel()
         values = values[(values > 0) & (values < 2**16 - 1)]  # black and white may be fill, whatever the depth
         if values.size:

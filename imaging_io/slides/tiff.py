@@ -135,7 +135,7 @@ def _is_one_raw_run(page: TiffPage) -> bool:
 
 
 def _ranges(page: TiffPage, parts: int, tiles: int) -> np.ndarray:
-    # From the tags, since tifffile makes up for a missing table.
+    # Read from the tags, since tifffile invents values where the table is missing.
     names = ("TileOffsets", "TileByteCounts") if "TileOffsets" in page.tags else ("StripOffsets", "StripByteCounts")
     listed = [page.tags[name].count if name in page.tags else 0 for name in names]
     if listed != [tiles * parts] * 2:

@@ -28,7 +28,7 @@ class TiffLayout(NamedTuple):
     focal_planes: list[Pyramid]
     mpp: tuple[float, float] | None = None
     objective_power: float | None = None
-    bits: int | None = None  # how many are said to be used, of samples that are stored in more than 8
+    bits: int | None = None  # of a 16-bit sample, how many the header says are used
     is_aperio: bool = False
 
 
@@ -97,7 +97,7 @@ def read_pages(chain: TiffPages) -> list[TiffPage]:
 
 
 def _is_photograph(page: TiffPage) -> bool:
-    # Aperio names one on the second line; fields that follow a bar may hold any word.
+    # Aperio writes "label" or "macro" on the second line. The fields after a | may hold any word.
     return page.subfiletype == 9 or (
         len(words := page.description.split("|")[0]) < 200 and bool(_PHOTOGRAPH.search(words))
     )
@@ -138,7 +138,7 @@ def _tagged_mpp(page: TiffPage) -> tuple[float, float] | None:
     if not microns or not all(pixels and units for pixels, units in stated):
         return None
     x, y = (microns * units / pixels for pixels, units in stated)
-    return None if x == _MICRONS_PER_RESOLUTION_UNIT[2] else (x, y)  # one dot an inch is what writers put for none
+    return None if x == _MICRONS_PER_RESOLUTION_UNIT[2] else (x, y)  # writers put 1 dpi for unknown
 
 
 def _ome_layout(pages: list[TiffPage]) -> TiffLayout:

@@ -12,7 +12,7 @@ import simplejpeg
 from imaging_io.slides.planes import Size
 
 # From a tile's bytes and a reduction of 1, 2, 4 or 8 to uint8 or uint16 pixels with 1, 3 or 4 (RGBA) channels.
-# The flag allows a rough reduction, good enough for an overview, where that is faster.
+# The last argument, `rough`, allows a faster reduction that is good enough only for an overview.
 Decoder = Callable[[bytes, int, bool], np.ndarray]
 
 _START_OF_IMAGE, _END_OF_IMAGE = b"\xff\xd8", b"\xff\xd9"
@@ -59,7 +59,7 @@ def _check_size(width: int, height: int, tile: Size) -> None:
 def jpeg_decoder(tile: Size, rgb: bool, tables: bytes | None = None) -> Decoder:
     """Decodes at reduced scale. `rgb` says that the container calls the components R, G and B.
 
-    The container decides only for a stream that does not speak for itself. Converters such as Bio-Formats store
+    That counts only where the JPEG itself does not name its colour space. Converters such as Bio-Formats store
     YCbCr under an RGB tag, and give themselves away by a JFIF marker or by subsampling.
     """
     shared = tables[2:-2] if tables else b""
@@ -78,8 +78,8 @@ def jpeg_decoder(tile: Size, rgb: bool, tables: bytes | None = None) -> Decoder:
         try:
             return _decode_jpeg(stream, (width, height), subsampling, reduction)
         except ValueError:
-            # Some encoders pad with zeros before the end marker, which libjpeg calls corrupt. Without them a padded
-            # tile is whole, and a blanked one is still cut. One zero stays, as it may be stuffing.
+            # Some encoders pad with zeros before the end marker, which libjpeg calls corrupt. Without them, a padded
+            # tile decodes, and one whose data was zeroed still fails. One zero stays: it may follow an FF.
             coded = stream[: stream.rfind(_END_OF_IMAGE)]
             if _END_OF_IMAGE not in data or not coded.endswith(b"\0"):
                 raise

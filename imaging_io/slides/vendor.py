@@ -15,9 +15,9 @@ from imaging_io.slides.planes import MAX_TILE_PIXELS, Level, Size, whole_downsam
 from imaging_io.slides.source import CONVERT, COPY_AGAIN, TileSource, positive_number, positive_pair
 from imaging_io.slides.tile_codecs import shrink
 
-# One for all slides, so that remembered handles hold no pixels of their own.
+# One tile cache for all slides, so that memory does not grow with the number of open handles.
 _TILE_CACHE = openslide.OpenSlideCache(64 * 2**20)
-# OpenSlide's words for a sound file that it has no code for, such as a CZI in JPEG XR. A new copy would not help.
+# OpenSlide's messages for an undamaged file that it cannot decode, such as a CZI in JPEG XR.
 _VARIANT = re.compile(r"not supported|unsupported|cannot handle|inconsistent main image", re.IGNORECASE)
 _MACHINE_FAULTS = (errno.EIO, errno.ESTALE, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ETIMEDOUT, errno.ENOTCONN)
 
@@ -101,6 +101,6 @@ def _tile(properties: dict[str, str], level: int) -> Size:
 
 
 def _raise_machine_fault(error: openslide.OpenSlideError) -> None:
-    """OpenSlide reports a failing disk only in words."""
+    """OpenSlide gives no errno for a failing disk, so its message has to tell."""
     if any(os.strerror(code) in str(error) for code in _MACHINE_FAULTS):
         raise StorageError(str(error)) from error

@@ -65,7 +65,8 @@ def stat(path: str) -> FileInfo | None:
 def walk(folder: str, enters: Callable[[str], bool] = lambda _: True) -> Iterator[FileInfo]:
     """Every file below a folder, in no order. Nothing for a folder that does not exist.
 
-    A disk also gives what it cannot list as a file, with its `obstacle`: a folder that `enters` declines is one.
+    On a disk, whatever cannot be listed is yielded too, with the cause in `obstacle`. So is a folder for which
+    `enters` is False.
     """
     return remote.walk(folder) if is_remote(folder) else local.walk(folder, enters)
 
@@ -115,7 +116,7 @@ def write_bytes(path: str, data: bytes, private: bool = False) -> None:
 
 
 def swap(path: str, expected: bytes | None, data: bytes, lock_path: str) -> bool:
-    """Writes a file only if it holds what is expected, or is absent for None. Of two writers, one gets False."""
+    """Compare and swap: writes only if the file holds `expected` (None: is absent). Of two writers, one gets False."""
     return remote.swap(path, expected, data) if is_remote(path) else local.swap(path, expected, data, lock_path)
 
 

@@ -40,7 +40,7 @@ def downloaded(files: Mapping[str, FileInfo], download: Callable[[FileInfo, Path
 
 
 def _is_whole(entry: Path, files: Mapping[str, FileInfo]) -> bool:
-    """By sizes, which tells a killed download, and a file that a cleaner of temporary folders took."""
+    """Compares sizes, to catch a download that was killed, or a file that a cleaner of /tmp removed."""
     copies = {entry / "files" / name: file.size for name, file in files.items()}
     return all(copy.is_file() and copy.stat().st_size == size for copy, size in copies.items())
 

@@ -14,7 +14,7 @@ from typing import BinaryIO, NamedTuple
 TEMPORARY_SUFFIX = ".partial"
 FORBIDDEN, NOT_A_FILE, CIRCLE, PASSED_OVER = "forbidden", "not a file", "circle", "passed over"
 
-_WRITE_BYTES = 2**20  # the kernel takes half as long over these as over a record at a time
+_WRITE_BYTES = 2**20  # writes of this size take the kernel half the time of one for each record
 _LARGE_BYTES = 2**19
 _large_files: deque[str] = deque(maxlen=4)
 
@@ -24,7 +24,7 @@ class FileInfo(NamedTuple):
     size: int
     modified: float
     checksum: str = ""  # an object store's own
-    obstacle: str = ""  # what a listing met in place of a file: FORBIDDEN, NOT_A_FILE, CIRCLE or PASSED_OVER
+    obstacle: str = ""  # why a listed path is no readable file: FORBIDDEN, NOT_A_FILE, CIRCLE or PASSED_OVER
 
 
 def stat(path: str) -> FileInfo | None:
@@ -144,7 +144,7 @@ def _spare_page_cache(path: str) -> None:
     if not hasattr(os, "posix_fadvise") or os.path.getsize(path) < _LARGE_BYTES:
         return
     _large_files.append(path)
-    for recent in list(_large_files):  # the advice starts a file's writing, and drops what has been written
+    for recent in list(_large_files):  # DONTNEED starts the write-back, and drops the pages already written
         with suppress(OSError), open(recent, "rb", buffering=0) as stream:
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 

@@ -52,7 +52,7 @@ def note_reads(path: str, ranges: Sequence[tuple[int, int]], found: Sequence[byt
 
 
 def note_probes(probes: Mapping[str, Sequence[Probe]]) -> None:
-    """For a cache, which answers in place of reads that it made earlier."""
+    """Adds earlier probes to those being collected. A cache calls it on a hit, when nothing is read."""
     if (taken := _taken.get()) is not None:
         for path, own in probes.items():
             taken[path] += own
@@ -71,7 +71,9 @@ class _ProbedStream(io.BufferedIOBase):
         data = self._stream.read(-1 if size is None else size)
         taken = (_taken.get() or {}).get(self.name)
         if taken and (last := taken[-1]).offset + last.length == offset and last.length + len(data) <= SHORT_BYTES:
-            taken[-1] = Probe(last.offset, last.length + len(data), crc32c(data, last.crc))  # parsers read in crumbs
+            taken[-1] = Probe(
+                last.offset, last.length + len(data), crc32c(data, last.crc)
+            )  # merge a parser's small reads
         else:
             note_reads(self.name, [(offset, len(data))], [data])
         return data

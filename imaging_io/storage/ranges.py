@@ -11,7 +11,7 @@ from imaging_io.errors import StorageError
 Span = tuple[int, int]  # start, stop
 
 SPARE_SHARE = 0.35  # of the bytes wanted, which may be fetched besides to save requests
-FREE_GAP = 4 << 10  # no dearer than the headers of another request
+FREE_GAP = 4 << 10  # a gap this small costs less than another request's headers
 LONGEST_REQUEST = 32 << 20
 BLOCK = 32 << 10  # holds nearly any DICOM header
 LONGEST_READ_AHEAD = 8 << 20

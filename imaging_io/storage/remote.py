@@ -188,7 +188,7 @@ def swap(path: str, expected: bytes | None, data: bytes) -> bool:
             if store.status(error) != stores.PRECONDITION_FAILED:
                 raise
 
-    # The revision first: if the object is then as expected, the write can only replace that very object.
+    # Take the revision before reading, so that the write fails if the object changes after the read.
     try:
         revision = _request("read", path, lambda store: store.revision(path))
     except FileNotFoundError:
@@ -196,7 +196,7 @@ def swap(path: str, expected: bytes | None, data: bytes) -> bool:
     if held() != expected:
         return False
     _request("write", path, write)
-    return held() == data  # the store's answer would not do, since a retry fails on the write whose reply was lost
+    return held() == data  # read back: if a reply was lost, the retry fails though our write succeeded
 
 
 def delete(paths: Sequence[str]) -> None:

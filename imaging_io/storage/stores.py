@@ -32,7 +32,7 @@ class Store(Protocol):
         """Publishes the whole object or nothing."""
 
     def revision(self, path: str) -> Any:
-        """What `upload_if` knows the object as it is now by."""
+        """The object's present version, such as its ETag, to pass to `upload_if`."""
 
     def upload_if(self, path: str, data: bytes, revision: Any) -> None:
         """Fails with PRECONDITION_FAILED unless the object has this revision, or is absent for None."""
@@ -121,7 +121,7 @@ class _S3Store:
         try:
             self._client.put_object(**self._object(path), Body=data, **condition)
         except Exception as error:
-            if self.status(error) != NOT_IMPLEMENTED:  # as some other makers' stores answer
+            if self.status(error) != NOT_IMPLEMENTED:  # some S3-compatible stores lack the condition
                 raise
             self._client.put_object(**self._object(path), Body=data)
 

@@ -35,7 +35,7 @@ class TableLayout:
     has_header: bool
     first_row: int  # of the data
     offset: int  # of that row, in bytes
-    end: int = sys.maxsize  # where a piece of the table ends
+    end: int = sys.maxsize  # in bytes; less where the table is cut up for workers
 
 
 def inspect_table(path: str, expected: Collection[str] = (), header: bool | None = None) -> TableLayout:

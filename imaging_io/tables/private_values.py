@@ -34,7 +34,7 @@ _CODED_CLASS = re.compile(
 
 
 def looks_like(header: str, column: Column, patients: int) -> str | None:
-    """What a column seems to hold if that is no label, as in "names". `patients` is at most how many the table has."""
+    """The private data that a column seems to hold, such as "names", or None. `patients` bounds their number."""
     present = column.without(cells.PLACEHOLDERS)
     rows_of = np.bincount(present.codes, minlength=len(present.values))
     is_filled = present.values.is_valid().to_numpy(zero_copy_only=False)

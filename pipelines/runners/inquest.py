@@ -12,11 +12,11 @@ _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal
 
 class Death(NamedTuple):
     exit_code: int | None  # negative for a signal; None for a worker that gave up on a failed allocation
-    trail: Trail
+    trail: Trail  # what it was working on, outermost first: a unit, then a file
 
     @property
     def lacked_memory(self) -> bool:
-        return self.exit_code in (None, -signal.SIGKILL)  # the kernel's way to win memory back
+        return self.exit_code in (None, -signal.SIGKILL)  # SIGKILL comes from the out-of-memory killer
 
     @property
     def came_from_outside(self) -> bool:
@@ -45,7 +45,7 @@ class Death(NamedTuple):
 
 class Inquest:
     def __init__(self) -> None:
-        self.has_begun = False  # only then do workers say what they have in hand, which takes time
+        self.has_begun = False  # after a death, workers report each file before they open it, which takes time
         self._deaths: list[Death] = []  # since the last verdict
 
     @property
@@ -53,8 +53,8 @@ class Inquest:
         """Whether the next attempt must run alone, so that no source is blamed for what other workers hold."""
         return any(death.lacked_memory and death.trail for death in self._deaths)
 
-    def hear(self, death: Death) -> dict[str, SourceError]:
-        """The verdict on the file or unit that has killed again, if any. Raises JobError when trying is no use."""
+    def record(self, death: Death) -> dict[str, SourceError]:
+        """The error for a file or unit that has now killed twice, if any. Raises JobError when retrying is no use."""
         self.has_begun = True
         self._deaths.append(death)
         if culprit := self._culprit(death):

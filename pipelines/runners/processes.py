@@ -94,7 +94,7 @@ def _spawn(target: Target, theirs: Connection) -> int:
 
 
 def _classes_of_main() -> dict[str, bytes]:
-    """Beam sends a script's or a notebook's functions whole, but pickles elements by the name of their class."""
+    """A script's or notebook's own classes. Beam pickles elements by class name, which a new interpreter lacks."""
     classes = {}
     for name, value in list(vars(sys.modules["__main__"]).items()):
         if isinstance(value, type) and value.__module__ == "__main__":

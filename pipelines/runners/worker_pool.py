@@ -39,7 +39,7 @@ class WorkerPool:
                     result = self._attempt(number, bundle, state)
                 if not isinstance(result, Death):
                     return result
-                for culprit, verdict in inquest.hear(result).items():
+                for culprit, verdict in inquest.record(result).items():
                     logging.getLogger(__name__).warning("Gave up on %s: %s", culprit, verdict)
                     self._verdicts[culprit] = verdict
         except Exception as error:
@@ -56,7 +56,7 @@ class WorkerPool:
 
     @contextmanager
     def _worker(self, alone: bool) -> Iterator[int]:
-        """An idle worker's number. To be alone, it waits for all the others and has them give up their memory."""
+        """An idle worker's number. With `alone`, waits until all are idle and restarts them, to free their memory."""
         with self._next_in_line:
             numbers = [self._idle.get() for _ in range(len(self._pipes) if alone else 1)]
         try:

@@ -23,7 +23,7 @@ _held: dict["Labels", LabelTable] = {}
 
 @dataclass(frozen=True)
 class Labels:
-    """The one element of ReadLabels."""
+    """The one element that ReadLabels gives: a small table itself, or how to read a large one."""
 
     spec: LabelSpec | None = None
     version: storage.FileInfo | None = None

@@ -48,9 +48,9 @@ class Chunk:
     row_groups: Sequence[int] | None = None
     first_in_file: int = 0
     fitted: bool = True
-    # For text that is carried: the narrowest type that this chunk's cells would take.
+    # For each text column that is copied to the scores, the narrowest type that holds this chunk's cells.
     fits: Mapping[str, pa.DataType] = field(default_factory=dict)
-    # Known once all chunks are.
+    # Set once all chunks are counted: its number, its first row, and the rows of the whole input.
     number: int = 0
     first: int = 0
     total: int = 0

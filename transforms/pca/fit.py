@@ -74,7 +74,7 @@ class _MomentsFn(beam.CombineFn):
             return self.merge_accumulators([moments, Moments.of(batch)])
 
     def compact(self, moments: _Accumulator) -> _Accumulator:
-        """A large one travels as a file, since a runner holds those of all bundles in memory at once."""
+        """Writes a large accumulator to a file, since a runner holds those of all bundles in memory at once."""
         if not isinstance(moments, Moments) or moments.products.nbytes <= _SHUFFLED_BYTES:
             return moments
         with storage.create(path := output.new_spill_path(self._folder)) as stream:

@@ -130,11 +130,11 @@ def _row_groups(scores: Scores) -> Iterator[pa.Table]:
 def _finish(model: Model, written: Sequence[_WrittenScores], folder: str, color_by: str | None) -> Iterator[None]:
     from transforms.pca.plot import draw_plot
 
-    written = sorted(written, key=lambda receipt: receipt.number)
-    rows, dropped = sum(receipt.rows for receipt in written), sum(receipt.dropped for receipt in written)
+    written = sorted(written, key=lambda one: one.number)
+    rows, dropped = sum(one.rows for one in written), sum(one.dropped for one in written)
     if not rows:
         raise UsageError(f"All {dropped:,} rows lack a number in some column, so there is nothing to project.")
-    plotted = pa.concat_tables(receipt.plotted for receipt in written)
+    plotted = pa.concat_tables(one.plotted for one in written)
     storage.write_bytes(storage.join(folder, output.PLOT_NAME), draw_plot(plotted, model, color_by, rows))
     output.sweep(folder, len(written))
     stored = model.to_json() | {"projected_rows": rows, "dropped_rows": dropped}

@@ -126,7 +126,7 @@ class TextSource:
     def _column(self, layout: TableLayout, blocks: Sequence[TextBlock], name: str) -> np.ndarray:
         if all(block.cells[name].type == pa.float64() for block in blocks):
             return np.concatenate([block.cells[name] for block in blocks])
-        # As one text, since a comma in one block is doubtful beside a point in another.
+        # All blocks together: whether a comma is a decimal mark depends on the column's other cells.
         text = pa.concat_arrays([block.cells[name].cast(pa.string()) for block in blocks])
         return self._numbers(layout, text, np.concatenate([block.rows for block in blocks]), name)
 
