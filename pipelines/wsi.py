@@ -13,7 +13,6 @@ if TYPE_CHECKING:
 
 def build(pipeline: "beam.Pipeline", settings: SlideSettings) -> None:
     # Imported here, so that --help does not wait for Beam.
-    import imaging_io.slides.tiff  # noqa: F401  (before local workers are forked, or each would import it)
     from transforms import ListInputs, ReadLabels, ReadSlide, StainNormalize, TileAndFilter, WriteDataset
 
     labels = pipeline | ReadLabels(settings)

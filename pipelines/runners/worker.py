@@ -69,7 +69,8 @@ class _RemoteState:
 
 def serve(warm_up: Callable[[], object] | None, number: int, pipe: Connection) -> None:
     logging.getLogger("apache_beam.runners.common").disabled = True  # the launcher reports errors
-    # Nobody reads this thread's timings here, and every bundle would end by waiting up to 0.2 s for it to wake.
+    # Beam times each step from a sampling thread, and ends each bundle by waiting up to 0.2 s for that thread to wake.
+    # Nobody reads those timings here.
     statesampler.StateSampler.run = lambda _: None
     manager = worker_handlers.WorkerHandlerManager({}, None)
     handler = worker_handlers.EmbeddedWorkerHandler(None, _RemoteState(pipe), None, manager)
