@@ -104,7 +104,7 @@ def test_wide_rows_merge_through_files_that_are_then_swept(tmp_path):
     rows = np.random.default_rng(0).standard_normal((60, 400))
     pq.write_table(pa.table({"v": rows.tolist()}), tmp_path / "t.parquet", row_group_size=20)
     assert_scores(run(tmp_path / "out", input=tmp_path / "t.parquet", workers=2)[0], standardized_pca(rows, 2)[0])
-    assert list((tmp_path / "out" / "_work").iterdir()) == []
+    assert not (tmp_path / "out" / "_work").exists()
 
 
 def test_overwrite_leaves_only_the_new_scores_and_a_failed_fit_leaves_the_old(tmp_path):
