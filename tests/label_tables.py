@@ -1,21 +1,18 @@
 """Settles slides that are only names, against a table given as text."""
 
-from dataclasses import dataclass
 from types import SimpleNamespace
 
 from imaging_io.tables.labels import LabelTable
 from transforms.cohort.labels import label_spec
-from transforms.cohort.settings import LabelSettings, SplitSettings
+from transforms.cohort.settings import CohortSettings
 from transforms.cohort.slide_names import SlideName
-from transforms.core.settings import setting
 from transforms.slides.settle import settle_slides
 
 RESERVED = ("id", "image", "height", "width", "group", "slide_id", "mpp", "x", "y")
 
 
-@dataclass(frozen=True, kw_only=True)
-class CohortFlags(LabelSettings, SplitSettings):
-    seed: int = setting(0, help="for every random choice")
+def cohort_settings(**flags):
+    return CohortSettings(input="/slides", output="/out", **flags)
 
 
 def settle(folder, text, names, earlier=None, **flags):
@@ -23,7 +20,7 @@ def settle(folder, text, names, earlier=None, **flags):
     if text is not None:
         (folder / "labels.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
         flags["labels_csv"] = folder / "labels.csv"
-    settings = CohortFlags(**flags)
+    settings = cohort_settings(**flags)
     table = LabelTable.read(label_spec(settings)) if text is not None else None
     slides = [SlideName(name, f"/slides/{name}.svs") for name in names]
     cohort, labels, mpps = settle_slides(slides, table, settings, RESERVED, lambda _: earlier or {})

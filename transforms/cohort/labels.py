@@ -11,7 +11,7 @@ from imaging_io import storage
 from imaging_io.dataset.manifest import Manifest
 from imaging_io.errors import UsageError
 from imaging_io.tables.labels import LabelSpec, LabelTable, resolve_names
-from transforms.cohort.settings import LabelSettings, SplitSettings
+from transforms.cohort.settings import CohortSettings
 from transforms.core.step import Step, storage_options
 
 # A side input may be fetched anew for every bundle, so a table from a larger file is read by each process instead.
@@ -46,13 +46,12 @@ class Labels:
         return table
 
 
-def label_spec(settings: LabelSettings) -> LabelSpec | None:
+def label_spec(settings: CohortSettings) -> LabelSpec | None:
     if not settings.labels_csv:
         return None
-    wanted, withheld = [], []
-    if isinstance(settings, SplitSettings):
-        wanted += [*(rule.column for rule in settings.keep_rules()), *filter(None, [settings.balance])]
-    if getattr(settings, "mode", None) == "append" and (standing := Manifest.read(getattr(settings, "output", ""))):
+    wanted = [*(rule.column for rule in settings.keep_rules()), *filter(None, [settings.balance])]
+    withheld = []
+    if settings.mode == "append" and (standing := Manifest.read(settings.output)):
         wanted += [name for name, feature in standing.features.items() if feature.label]
         withheld += standing.facts.get("withheld_columns", [])
     return LabelSpec(
@@ -61,8 +60,8 @@ def label_spec(settings: LabelSettings) -> LabelSpec | None:
         settings.stored_columns(),
         settings.text_columns,
         settings.na_values,
-        getattr(settings, "group_by", None),
-        getattr(settings, "stratify", None),
+        settings.group_by,
+        settings.stratify,
         tuple(wanted),
         tuple(withheld),
     )
@@ -81,7 +80,7 @@ def read_labels(spec: LabelSpec | None) -> Labels:
 class ReadLabels(beam.PTransform):
     """Gives one Labels, with or without --labels_csv, for a reader to take as a side input."""
 
-    def __init__(self, settings: LabelSettings) -> None:
+    def __init__(self, settings: CohortSettings) -> None:
         super().__init__()
         self._settings = settings
 

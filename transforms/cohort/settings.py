@@ -3,10 +3,11 @@
 import math
 import re
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
 from imaging_io.errors import UsageError
 from imaging_io.names import caseless, loose
+from transforms.core.job_settings import DatasetSettings
 from transforms.core.settings import Settings, setting
 from transforms.core.split_names import TRAIN, UNLABELLED
 
@@ -122,31 +123,9 @@ class SplitSettings(Settings):
             raise UsageError("--ignore_patients needs --group_by, to say what stays together instead.")
 
 
-class CohortSettings(Protocol):
-    """LabelSettings and SplitSettings together, with a seed."""
-
-    @property
-    def seed(self) -> int: ...
-    @property
-    def labels_csv(self) -> str | None: ...
-    @property
-    def patient_regex(self) -> str | None: ...
-    @property
-    def unlabelled(self) -> str: ...
-    @property
-    def splits(self) -> tuple[str, ...]: ...
-    @property
-    def group_by(self) -> str | None: ...
-    @property
-    def ignore_patients(self) -> bool: ...
-    @property
-    def stratify(self) -> str | None: ...
-    @property
-    def folds(self) -> int | None: ...
-    @property
-    def balance(self) -> str | None: ...
-    def shares(self) -> dict[str, float]: ...
-    def keep_rules(self) -> list[KeepRule]: ...
+@dataclass(frozen=True, kw_only=True)
+class CohortSettings(SplitSettings, LabelSettings, DatasetSettings):
+    """The settings of any job that labels and splits records."""
 
 
 def is_class(value: Any, spelling: str) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, Self, TypeVar, cast
+from typing import Any, Protocol, Self, TypeVar
 
 import apache_beam as beam
 import numpy as np
@@ -11,7 +11,6 @@ from imaging_io.errors import UsageError
 from imaging_io.names import find_column
 from transforms.cohort.settings import CohortSettings, KeepRule, is_class
 from transforms.cohort.splits import draw
-from transforms.core.job_settings import DatasetSettings
 from transforms.core.run import Run
 from transforms.core.split_names import TRAIN
 from transforms.output.append.earlier import Earlier
@@ -45,7 +44,7 @@ class Thin(beam.PTransform):
 
     def __init__(self, settings: CohortSettings) -> None:
         super().__init__()
-        self._settings = cast(DatasetSettings, settings)  # a job's settings are both
+        self._settings = settings
         self._rules, self._balance, self._seed = settings.keep_rules(), settings.balance, settings.seed
 
     def expand(self, plans: beam.PCollection) -> beam.PCollection:

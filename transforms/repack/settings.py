@@ -7,15 +7,14 @@ from typing import Literal, Self
 from imaging_io import storage
 from imaging_io.dataset.manifest import Manifest, finished_manifest
 from imaging_io.errors import UsageError
-from transforms.cohort.settings import LabelSettings, SplitSettings
-from transforms.core.job_settings import DatasetSettings
+from transforms.cohort.settings import CohortSettings
 from transforms.core.settings import setting
 
 ROW = "row"
 
 
 @dataclass(frozen=True, kw_only=True)
-class RepackSettings(LabelSettings, SplitSettings, DatasetSettings):
+class RepackSettings(CohortSettings):
     input: tuple[str, ...] = setting(
         help="the dataset's folder, which is only read", scope="run", split=lambda text: [text]
     )

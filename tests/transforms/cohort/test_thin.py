@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from imaging_io.errors import UsageError
 from pipelines.local_runner import LocalRunner
-from tests.label_tables import CohortFlags
+from tests.label_tables import cohort_settings
 from transforms import SlideSettings
 from transforms.cohort import thin
 from transforms.cohort.settings import KeepRule
@@ -82,7 +82,7 @@ def test_the_transform_balances_what_keep_fraction_left(tmp_path):
     plans = [plan_of("a", [0] * 30 + [2] * 9), plan_of("b", [0] * 10 + [1] * 4), plan_of("c", [0] * 7, "test")]
     with beam.Pipeline(LocalRunner(1)) as pipeline:
         made = pipeline | beam.Create(plans)
-        assert made | thin.Thin(CohortFlags()) is made
+        assert made | thin.Thin(cohort_settings()) is made
         kept = made | "Both" >> thin.Thin(
             SlideSettings(input="in", output=tmp_path, keep_fraction="pe:2=0", balance="pe")
         )

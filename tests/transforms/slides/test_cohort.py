@@ -2,7 +2,7 @@ import pytest
 
 from imaging_io.dataset.manifest import Feature
 from imaging_io.errors import UsageError
-from tests.label_tables import CohortFlags, labels_of, settle, splits_of
+from tests.label_tables import cohort_settings, labels_of, settle, splits_of
 from transforms.cohort.append import by_every_key
 from transforms.cohort.members import Subject
 from transforms.cohort.placing import place_subjects
@@ -109,16 +109,16 @@ def test_a_patient_stays_in_one_split_and_fold(tmp_path, header, row, flags, siz
 
 def test_a_dicom_slide_is_grouped_by_its_header():
     slides = [SlideName(name, name, f"P{number // 2}") for number, name in enumerate(PAIRS)]
-    cohort, *_ = settle_slides(slides, None, CohortFlags(splits=HALVES), (), lambda _: {})
+    cohort, *_ = settle_slides(slides, None, cohort_settings(splits=HALVES), (), lambda _: {})
     assert_together(cohort, 2)
     assert cohort.facts["grouped_by"] == "PatientID"
 
 
 def test_a_series_with_no_patient_is_known_by_its_uid_wherever_it_lies():
     here, there = (Subject(path, ids={"study": None, "series": "1.2"}) for path in ("/a/1.dcm", "/b/1.dcm"))
-    assert len({place_subjects([one], None, CohortFlags(), {}).placements[0].group for one in (here, there)}) == 1
+    assert len({place_subjects([one], None, cohort_settings(), {}).placements[0].group for one in (here, there)}) == 1
     with pytest.raises(UsageError, match="--group_by=series"):
-        place_subjects([here], None, CohortFlags(splits=HALVES), {})
+        place_subjects([here], None, cohort_settings(splits=HALVES), {})
 
 
 def test_stratify_may_go_by_a_column_that_is_not_stored(tmp_path):
@@ -190,7 +190,7 @@ def test_an_unlabelled_slide_is_kept_only_where_its_patient_has_no_other_split(t
 )
 def test_bad_flags_are_refused(flags, cause):
     with pytest.raises(UsageError, match=cause):
-        CohortFlags(**flags)
+        cohort_settings(**flags)
 
 
 def test_an_append_knows_a_site_by_any_of_its_patients_that_has_records(tmp_path):
