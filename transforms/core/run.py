@@ -23,6 +23,7 @@ from imaging_io.dataset.link import Link
 from imaging_io.dataset.manifest import MARKER, WORK_FOLDER, Manifest, stays_inside
 from imaging_io.errors import UsageError
 from imaging_io.storage.local import locked
+from transforms.core.folder import refuse_foreign_files
 from transforms.core.job_settings import DatasetSettings
 from transforms.core.settings import declarations
 from transforms.core.step import Gather, Step, storage_options
@@ -176,17 +177,12 @@ def _start(settings: DatasetSettings, output: str) -> Run:
 
 
 def _check_is_ours(output: str) -> None:
-    if storage.stat(output):
-        raise UsageError(f"--output: {output} is a file. Name a new or empty folder.")
-    if storage.stat(storage.join(output, MARKER)) is None:
-        for file in storage.walk_within(output):
-            if file.path == storage.join(output, "lost+found") or storage.stat(storage.join(output, MARKER)):
-                continue  # a disk's own folder; or another job has just claimed this one
-            if not file.path.startswith(storage.join(output, MARKER)):  # all that an early kill may leave
-                raise UsageError(
-                    f"--output: {output} holds files that Microtome did not write, such as {file.path}. "
-                    "Name a new or empty folder."
-                )
+    def is_claimed() -> bool:
+        return storage.stat(storage.join(output, MARKER)) is not None
+
+    if not is_claimed():
+        # An early kill may leave a half-written marker, and another job may claim the folder while we look.
+        refuse_foreign_files(output, lambda name: name.startswith(MARKER) or is_claimed())
 
 
 def _check_appendable(settings: DatasetSettings, standing: Manifest, output: str) -> None:

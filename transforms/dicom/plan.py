@@ -19,7 +19,7 @@ from transforms.dicom.append import choose_records, stamp_files
 from transforms.dicom.geometry import check_stack
 from transforms.dicom.records import Record, Stacks, list_records
 from transforms.dicom.series import Series, keywords
-from transforms.dicom.settle import Cohort, Place, SeriesLabels
+from transforms.dicom.settle import SeriesCatalogue, SeriesEntry, SeriesLabels
 
 _BEYOND_LIMIT = SourceError("limit", "Its series lies beyond --limit.", "skipped")
 _THINNED = SourceError("thinned", "Left out of the train split by --keep_fraction or --balance.", "skipped")
@@ -27,12 +27,12 @@ _THINNED = SourceError("thinned", "Left out of the train split by --keep_fractio
 
 @dataclass(frozen=True)
 class SeriesPlan(PicklesPacked):
-    """Follows the protocol of `transforms.cohort.thin.Plan`."""
+    """Follows the protocol of `transforms.cohort.thin.Thinnable`."""
 
     key: str
     stacks: list[list[Frame]]
     left_out: list[Outcome]
-    place: Place | None = None
+    place: SeriesEntry | None = None
     records: Sequence[Record] = ()
     stamps: Mapping[str, Stamp] = field(default_factory=dict)  # by path
     features: Mapping[str, Feature] = field(default_factory=dict)
@@ -41,7 +41,7 @@ class SeriesPlan(PicklesPacked):
 
     @property
     def split(self) -> str:
-        return self.place.seat.split if self.place else ""
+        return self.place.placement.split if self.place else ""
 
     def record_ids(self) -> list[str]:
         return [record.id for record in self.records]
@@ -60,9 +60,9 @@ class SeriesPlan(PicklesPacked):
         return {path: None for record in records for path in record.paths(self.stacks)}
 
 
-def plan_series(run: Run, packed: Packed[Series], labels: Labels, cohort: Cohort) -> Iterator[SeriesPlan]:
+def plan_series(run: Run, packed: Packed[Series], labels: Labels, cohort: SeriesCatalogue) -> Iterator[SeriesPlan]:
     series, settings, table = packed.unpack(), run.settings, labels.table()
-    stacks, place = series.stacks, cohort.places.get(series.key)
+    stacks, place = series.stacks, cohort.entries.get(series.key)
     if place is None:
         beyond = [Outcome(path).stopped(_BEYOND_LIMIT) for path in series.files() if path not in series.settled]
         yield SeriesPlan(series.key, [], series.left_out + beyond)
@@ -73,10 +73,10 @@ def plan_series(run: Run, packed: Packed[Series], labels: Labels, cohort: Cohort
 
     def error_of(record: Record) -> SourceError | None:
         lacks_row = not unlabelled.isdisjoint(record.paths(stacks))
-        return refusals[record.stack] or (place.seat.unlabelled_error if lacks_row else None)
+        return refusals[record.stack] or (place.placement.unlabelled_error if lacks_row else None)
 
     def labelled(records: Sequence[Record]) -> list[Record]:
-        fold = {FOLD: place.seat.fold} if settings.folds else {}
+        fold = {FOLD: place.placement.fold} if settings.folds else {}
         return [r._replace(labels=_labels(r, stacks, labels_of, cohort.features) | fold) for r in records]
 
     records = list(list_records(stacks, settings.unit, place.name))

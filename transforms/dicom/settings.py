@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from imaging_io.errors import UsageError
-from transforms.cohort.settings import LabelSettings, SplitSettings
+from transforms.cohort.settings import CohortSettings
 from transforms.core.job_settings import ScanSettings
 from transforms.core.settings import setting, suggestion
 from transforms.core.split_names import TRAIN
@@ -37,7 +37,7 @@ def _split_filters(text: str) -> list[str]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DicomSettings(SplitSettings, LabelSettings, ScanSettings):
+class DicomSettings(CohortSettings, ScanSettings):
     kind: ClassVar[str] = "dicom"
 
     preset: Literal["rsna"] | None = setting(

@@ -62,14 +62,14 @@ def cut_units(run: Run, plan: SeriesPlan) -> Iterator[Unit]:
                 for order, path in enumerate(plan.paths(records))
             )
             inputs = [(at, f.instance.file, f.instance.header, f.number) for at, f in frames.items()]
-            name = run.unit_name(inputs, records, plan.split, plan.place.seat.group, len(stack), facts, long_gaps)
+            name = run.unit_name(inputs, records, plan.split, plan.place.placement.group, len(stack), facts, long_gaps)
             batch = Batch(
                 outcomes,
                 plan.place.part,
                 (plan.place.rank, number, position),
                 name,
                 plan.split,
-                plan.place.seat.group,
+                plan.place.placement.group,
                 features=plan.features,
             )
             preview = describe_stack(stack) if position == len(chunks) // 2 else None

@@ -12,6 +12,7 @@ from imaging_io import storage
 from imaging_io.dataset.ledger import COLUMNS, SOURCES_NAME, STATUSES, Row, read_ledger, write_ledger, write_sources_csv
 from imaging_io.dataset.manifest import MANIFEST_NAME, Manifest, Shard, merge_features
 from imaging_io.errors import StorageError, UsageError
+from transforms.core.folder import list_files
 from transforms.core.job_settings import DatasetSettings
 from transforms.core.run import COMMIT_LOCK, Run
 from transforms.core.split_names import in_order
@@ -22,7 +23,7 @@ from transforms.output.copies import Copies
 from transforms.output.parts import Part, Written, finish_part
 from transforms.output.readme import write_readme
 from transforms.output.report import write_report
-from transforms.output.sweep import list_output, sweep, sweep_late
+from transforms.output.sweep import sweep, sweep_late
 
 Accounts = Callable[[Run, Iterator[Row]], Iterable[Row]]
 
@@ -78,7 +79,7 @@ def _try_commit(run: Run, parts: Sequence[Part], pixels: Mapping[str, Any], acco
     if standing and not run.appending:
         _check_replaces(run, standing, manifest)
     # Listed before the commit, so that none of these files can belong to a job that builds on it.
-    present = list_output(run)
+    present = list_files(run.folder)
     _check_present(run, manifest.files() - present)
     _describe(run, manifest)
     if not storage.swap(path, seen, manifest.to_bytes(), run.path(COMMIT_LOCK)):

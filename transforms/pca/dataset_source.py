@@ -15,14 +15,14 @@ from imaging_io.errors import UsageError
 from imaging_io.names import require_column
 from transforms.core.split_names import TRAIN
 from transforms.kernels import descriptors
-from transforms.pca.parts import Columns, Part, stage
+from transforms.pca.chunks import Chunk, Columns, stage
 from transforms.pca.settings import PCASettings
 
 _PIECE_RECORDS = 1024
 _VECTOR = "image"  # the one name that no other feature can have
 
 
-class Piece(NamedTuple):
+class _Records(NamedTuple):
     index_file: str
     split: str
     start: int
@@ -52,12 +52,12 @@ class DatasetSource:
             [f"The dataset lacks {failed:,} failed source(s); see its sources.csv."] if failed else []
         )
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[_Records]:
         for name in self._dataset.manifest.index:
             for split in pc.value_counts(self._index(name)["split"]).to_pylist():
-                yield from (Piece(name, split["values"], at) for at in range(0, split["counts"], _PIECE_RECORDS))
+                yield from (_Records(name, split["values"], at) for at in range(0, split["counts"], _PIECE_RECORDS))
 
-    def part(self, piece: Piece, staged_path: str) -> Part:
+    def chunk(self, piece: _Records, staged_path: str) -> Chunk:
         rows = self._index(piece.index_file).filter(pc.field("split") == piece.split).slice(piece.start, _PIECE_RECORDS)
         values = np.array([self._measure(image) for image in self._dataset.images(rows, "hwc")])
         if not self.columns.drop_missing and not (finite := np.isfinite(values).all(axis=1)).all():
@@ -67,7 +67,7 @@ class DatasetSource:
             )
         vectors = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
         table = rows.select(self.columns.carried.names).append_column(_VECTOR, vectors)
-        return Part(self.columns, staged_path, stage(staged_path, table), fitted=piece.split == TRAIN)
+        return Chunk(self.columns, staged_path, stage(staged_path, table), fitted=piece.split == TRAIN)
 
     def _index(self, name: str) -> pa.Table:
         return read_index_file(self._dataset.folder, self._dataset.manifest, name)

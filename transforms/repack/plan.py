@@ -27,7 +27,7 @@ from transforms.core.run import Run, digest
 from transforms.core.split_names import in_order
 from transforms.output.copies import placement_columns
 from transforms.repack.pixels import Recoding
-from transforms.repack.reseat import Reseating, split_apart
+from transforms.repack.regroup import Regrouping, split_apart
 from transforms.repack.settings import ROW, RepackSettings
 from transforms.repack.spill import Spill
 from transforms.repack.subset import subset
@@ -55,15 +55,17 @@ def plan_units(run: Run, labels: Labels, manifest: Manifest, recoding: Recoding)
     regroups = settings.labels_csv or settings.splits or settings.folds or settings.group_by or settings.patient_regex
     link = _input_link(settings.folder, manifest, is_needed=bool(regroups))
     old_chunks = functools.partial(keyed_chunks, settings.folder, manifest, link or Link())
-    reseating = Reseating(old_chunks, manifest, link, features, labels.table(), settings) if link and regroups else None
-    if reseating:
-        features, link = reseating.features, reseating.link
+    regrouping = (
+        Regrouping(old_chunks, manifest, link, features, labels.table(), settings) if link and regroups else None
+    )
+    if regrouping:
+        features, link = regrouping.features, regrouping.link
     elif link and manifest.link is None:
         link = _upgraded(settings.folder, manifest, link)
 
     def chunks() -> Iterator[pa.Table]:
         for rows in old_chunks():
-            rows = (reseating.apply(rows) if reseating else rows).select([*features, *INDEX_COLUMNS])
+            rows = (regrouping.apply(rows) if regrouping else rows).select([*features, *INDEX_COLUMNS])
             yield recoded(rows, "group", link.groups.__getitem__) if link else rows
 
     if settings.row_numbers and find_column(ROW, features):
@@ -83,9 +85,9 @@ def plan_units(run: Run, labels: Labels, manifest: Manifest, recoding: Recoding)
         batch = Batch((), part=1 + done // CHUNK_ROWS, order=(number,), unit=name, split=split, features=stored)
         yield Unit(batch, work, len(rows), encoded_bytes=int(rows[_SIZE].to_numpy().sum()))
         done += len(rows)
-    if reseating and reseating.unlabelled:
-        yield _stopped(reseating.unlabelled)
-    run.note("repack", _facts(settings, manifest, reseating.facts if reseating else {}, done))
+    if regrouping and regrouping.unlabelled:
+        yield _stopped(regrouping.unlabelled)
+    run.note("repack", _facts(settings, manifest, regrouping.facts if regrouping else {}, done))
     if link:
         run.note_link(link)
 

@@ -25,7 +25,7 @@ _NOTHING_LEFT = {
 
 @dataclass(frozen=True)
 class SlidePlan:
-    """Implements transforms.cohort.thin.Plan. A slide that stopped before it was measured has no scale and no cells."""
+    """Implements `thin.Thinnable`. A slide that stopped before it was measured has no scale and no cells."""
 
     batch: Batch  # its first outcome is the slide's, and its context the stain fit
     files: tuple[FileInfo, ...] = ()  # the slide's

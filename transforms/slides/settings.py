@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from imaging_io.errors import UsageError
-from transforms.cohort.settings import LabelSettings, SplitSettings
+from transforms.cohort.settings import CohortSettings
 from transforms.core.job_settings import ScanSettings
 from transforms.core.settings import setting
 from transforms.slides.region_settings import RegionSettings
@@ -30,7 +30,7 @@ _TUPAC_LABELS = {"label_key": "row_number", "label_columns": "tumor_score,molecu
 
 
 @dataclass(frozen=True, kw_only=True)
-class SlideSettings(RegionSettings, StainSettings, SplitSettings, LabelSettings, ScanSettings):
+class SlideSettings(RegionSettings, StainSettings, CohortSettings, ScanSettings):
     kind: ClassVar[str] = "slides"
 
     encoding: Literal["jpeg", "png", "raw", "vector"] = setting(
