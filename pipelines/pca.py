@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import apache_beam as beam
     from apache_beam.options.pipeline_options import PipelineOptions
 
-    from transforms.pca.parts import Source
+    from transforms.pca.chunks import Source
 
 
 def build(pipeline: "beam.Pipeline", settings: PCASettings) -> "Source":
@@ -36,7 +36,7 @@ def run(settings: PCASettings, options: "PipelineOptions") -> int:
     widths = source.columns.widths
     chosen = [f"{name} ({width} values)" if width else name for name, width in widths.items()]
     print(*source.notes, f"Columns: {', '.join(chosen)}", sep="\n", flush=True)
-    if launch.run_pipeline(pipeline, settings.output):
+    if launch.run_pipeline(pipeline):
         _print_summary(settings)
     return launch.EXIT_OK
 

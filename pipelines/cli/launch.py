@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 from imaging_io import storage
 from imaging_io.errors import UsageError, is_environment_fault, is_out_of_memory
 from imaging_io.guard import SHORT_OF_MEMORY
-from pipelines.cli.flags import parse_flags
-from pipelines.cli.streams import flush_output, tolerating_closed_output
+from pipelines.cli.flags import split_flags
+from pipelines.runners.streams import flush_output, tolerating_closed_output
 from transforms.core.job_settings import JobSettings
+from transforms.core.settings import declarations
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -58,6 +59,17 @@ def run_command(
         return _report(f"{cause}. The same command resumes the job.", EXIT_ERROR)
 
 
+def parse_flags(
+    settings_class: type[S], argv: Sequence[str] | None, prog: str, description: str
+) -> tuple[S, "PipelineOptions"]:
+    """Splits a command line into our settings and Beam's options. A flag that neither knows is a UsageError."""
+    ours, rest = split_flags(settings_class, argv, prog, description)
+    from pipelines.cli.beam_options import beam_options  # only now, so that --help does not wait for Beam
+
+    options = beam_options(rest, known=list(declarations(settings_class)))
+    return settings_class(**ours), options
+
+
 def leave(status: int) -> NoReturn:
     """Ends a command's process. Python's own exit would spend 0.2 s on freeing Beam's modules first."""
     if _is_in_ipython():  # under `%run -m`, the process is the user's notebook
@@ -80,9 +92,9 @@ def new_pipeline(settings: JobSettings, options: "PipelineOptions") -> "beam.Pip
         workers = options.view_as(DirectOptions).direct_num_workers  # 1 unless given
         runner = LocalRunner(settings.workers or (None if workers == 1 else workers))
     else:
-        from pipelines.runners import cluster as runners
+        from pipelines.runners import cluster
 
-        runner = runners.prepare(options, settings.paths())
+        runner = cluster.prepare(options, settings.paths())
     pipeline = beam.Pipeline(runner, options)
     storage.configure(storage_options(pipeline.options))
     return pipeline
@@ -96,16 +108,16 @@ def start_workers(pipeline: "beam.Pipeline", warm_up: Callable[[], object]) -> N
         pipeline.runner.start(warm_up)
 
 
-def run_pipeline(pipeline: "beam.Pipeline", output: str) -> bool:
+def run_pipeline(pipeline: "beam.Pipeline") -> bool:
     """Runs it and waits. False where it was only submitted, or written as a template."""
     from pipelines.local_runner import LocalRunner
 
     if isinstance(pipeline.runner, LocalRunner):  # raises a worker's error as it is
         pipeline.run()
         return True
-    from pipelines.runners import cluster as runners
+    from pipelines.runners import cluster
 
-    return runners.submit(pipeline, output)
+    return cluster.submit(pipeline)
 
 
 def _is_in_ipython() -> bool:
@@ -119,6 +131,8 @@ def _own_the_process() -> None:
     # Workers reuse their heap, so huge pages spare few faults, and on a virtual machine they are slow to come by.
     os.environ.setdefault("NUMPY_MADVISE_HUGEPAGE", "0")
     gc.disable()  # Beam's import makes no garbage, but sets off many collections
+    # No command uses BigQuery. Beam does without its client, but spends 5% of a small job on importing it.
+    sys.modules.setdefault("google.cloud.bigquery", None)  # type: ignore[arg-type]
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
 
 

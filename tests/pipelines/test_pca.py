@@ -8,7 +8,6 @@ from PIL import Image
 from sklearn.datasets import load_iris
 
 from imaging_io import open_dataset
-from imaging_io.tables import rows as tables
 from pipelines import pca, wsi
 from pipelines.demo_slides import LABS, draw_tissue, write_svs
 from tests.classic import standardized_pca
@@ -69,7 +68,7 @@ def test_the_uci_copy_of_iris_which_has_no_header(tmp_path):
 
 
 def test_a_csv_in_pieces_keeps_positions_and_the_types_of_other_columns(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "_BLOCK_BYTES", 2000)
+    monkeypatch.setattr("imaging_io.tables.rows._BLOCK_BYTES", 2000)
     cells = [
         [f"{n:03}", *(str(v).replace(".", ",") for v in row), n if n < 299 else "0,5"] for n, row in enumerate(ROWS)
     ]
@@ -105,7 +104,7 @@ def test_wide_rows_merge_through_files_that_are_then_swept(tmp_path):
     rows = np.random.default_rng(0).standard_normal((60, 400))
     pq.write_table(pa.table({"v": rows.tolist()}), tmp_path / "t.parquet", row_group_size=20)
     assert_scores(run(tmp_path / "out", input=tmp_path / "t.parquet", workers=2)[0], standardized_pca(rows, 2)[0])
-    assert list((tmp_path / "out" / "_work").iterdir()) == []
+    assert not (tmp_path / "out" / "_work").exists()
 
 
 def test_overwrite_leaves_only_the_new_scores_and_a_failed_fit_leaves_the_old(tmp_path):

@@ -3,18 +3,22 @@ import json
 import re
 import subprocess
 import sys
+import traceback
 import zipfile
 from importlib.metadata import version
 from pathlib import Path
 
+import apache_beam as beam
 import pytest
 from apache_beam.internal.gcp import auth
 from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.runners import PipelineRunner
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from imaging_io import storage
-from imaging_io.errors import UsageError
+from imaging_io.errors import JobError, UsageError
 from pipelines import flex, wsi
-from pipelines.runners import cluster as runners
+from pipelines.runners import cluster
 from tests.cohorts import Series, Slides
 from tests.commands import ROOT
 from tests.dataflow import fake_dataflow
@@ -25,7 +29,7 @@ DATAFLOW = ["--runner=DataflowRunner", "--project=p", "--region=r", "--temp_loca
 
 def prepared(*flags):
     options = PipelineOptions(list(flags))
-    runners.prepare(options, [])
+    cluster.prepare(options, [])
     return options.get_all_options()
 
 
@@ -48,11 +52,11 @@ def test_dataflow_gets_the_job_and_our_code(dataflow, tmp_path):
     ((path, job),) = submitted
     assert path == "/v1b3/projects/my-project/locations/my-region1/jobs"
     (pool,) = job["environment"]["workerPools"]
-    assert pool["diskSizeGb"] == runners.DATAFLOW_DISK_GB
+    assert pool["diskSizeGb"] == cluster.DATAFLOW_DISK_GB
     (staged,) = (file for file in storage.walk(f"{bucket}/staging") if file.path.endswith(".whl"))
     assert any(staged.path.endswith(package["name"]) for package in pool["packages"])
     with zipfile.ZipFile(io.BytesIO(storage.read_bytes(staged.path))) as wheel:
-        assert wheel.read("transforms/write.py") == (ROOT / "transforms/write.py").read_bytes()
+        assert wheel.read("transforms/output/write.py") == (ROOT / "transforms/output/write.py").read_bytes()
         assert any(name.endswith(".html") for name in wheel.namelist())
         (metadata,) = (wheel.read(name).decode() for name in wheel.namelist() if name.endswith("METADATA"))
     assert f"Requires-Dist: imagecodecs=={version('imagecodecs')}\n" in metadata
@@ -97,9 +101,9 @@ def test_dataflow_names_what_it_lacks():
 
 
 def test_dataflow_refuses_local_paths():
-    runners.prepare(PipelineOptions(DATAFLOW), ["gs://b/in", "s3://b/out"])
+    cluster.prepare(PipelineOptions(DATAFLOW), ["gs://b/in", "s3://b/out"])
     with pytest.raises(UsageError, match="cannot reach /data/out"):
-        runners.prepare(PipelineOptions(DATAFLOW), ["gs://b/in", "/data/out"])
+        cluster.prepare(PipelineOptions(DATAFLOW), ["gs://b/in", "/data/out"])
 
 
 def test_a_custom_image_keeps_its_versions_and_a_users_package_is_kept():
@@ -130,3 +134,27 @@ def test_spark_defaults_yield_to_the_user(flags, partitions, processes):
 def test_a_missing_job_server_is_named():
     with pytest.raises(UsageError, match=r"absent\.jar, which is not a file"):
         prepared("--runner=SparkRunner", "--spark_job_server_jar=absent.jar")
+
+
+class WrappingRunner(PipelineRunner):
+    """Fails as Spark and Dataflow do, with a worker's traceback as text."""
+
+    def run_pipeline(self, pipeline, options):
+        try:
+            return FnApiRunner().run_pipeline(pipeline, options)
+        except Exception:
+            trace = traceback.format_exc()
+        raise RuntimeError(f"Pipeline failed in state FAILED: {trace}\n\tat org.apache.beam.Worker.run")
+
+
+@pytest.mark.parametrize("runner", [WrappingRunner, FnApiRunner])
+@pytest.mark.parametrize("kind", [UsageError, JobError])
+def test_a_workers_error_reaches_the_launcher_in_its_own_words(runner, kind):
+    def fail(_):
+        raise kind("a.svs: no patient. Pass --group_by.")
+
+    pipeline = beam.Pipeline(runner(), PipelineOptions([]))
+    pipeline | beam.Impulse() | beam.Map(fail)
+    with pytest.raises(kind) as raised:
+        cluster.submit(pipeline)
+    assert str(raised.value) == "a.svs: no patient. Pass --group_by."

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from imaging_io.errors import UsageError
-from transforms.cohort.settings import LabelSettings, SplitSettings
+from transforms.cohort.settings import CohortSettings
 from transforms.core.settings import setting, suggestion
 from transforms.core.split_names import TRAIN
 from transforms.volumes.settings import WINDOWS, VolumeSettings, parse_number, window_names
@@ -20,7 +20,7 @@ def _split_filters(text: str) -> list[str]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DicomSettings(SplitSettings, LabelSettings, VolumeSettings):
+class DicomSettings(CohortSettings, VolumeSettings):
     kind: ClassVar[str] = "dicom"
 
     preset: Literal["rsna"] | None = setting(
