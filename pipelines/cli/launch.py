@@ -131,8 +131,6 @@ def _own_the_process() -> None:
     # Workers reuse their heap, so huge pages spare few faults, and on a virtual machine they are slow to come by.
     os.environ.setdefault("NUMPY_MADVISE_HUGEPAGE", "0")
     gc.disable()  # Beam's import makes no garbage, but sets off many collections
-    # No command uses BigQuery. Beam does without its client, but spends 5% of a small job on importing it.
-    sys.modules.setdefault("google.cloud.bigquery", None)  # type: ignore[arg-type]
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
 
 

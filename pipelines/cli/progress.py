@@ -12,7 +12,7 @@ from tqdm import tqdm
 from imaging_io import storage
 from imaging_io.errors import StorageError
 from pipelines.local_runner import LocalRunner
-from transforms.core.dispatch import Plan
+from transforms.core.dispatch import Totals
 from transforms.core.receipts import receipt_folder
 from transforms.core.run import Run
 
@@ -33,7 +33,7 @@ def show_progress(pipeline: beam.Pipeline, run: Run) -> Iterator[None]:
     if not isinstance(pipeline.runner, LocalRunner) or run.settings.plan_only:
         yield
         return
-    storage.delete([Plan.path(run)])  # an earlier attempt's
+    storage.delete([Totals.path(run)])  # an earlier attempt's
     stop = threading.Event()
     watcher = threading.Thread(target=_watch, args=(run, stop), daemon=True)
     watcher.start()
@@ -48,15 +48,15 @@ def _watch(run: Run, stop: threading.Event) -> None:
     # The job itself reports a storage fault; the bar just ends.
     with suppress(OSError, StorageError):
         with _Bar(bar_format="Planning, {elapsed}", leave=False, miniters=0, disable=None) as bar:
-            while (plan := Plan.read(run)) is None:
+            while (plan := Totals.read(run)) is None:
                 if stop.wait(2 if storage.is_remote(run.folder) else 0.1):
                     break
                 bar.update(0)
-        if (plan := plan or Plan.read(run)) and plan.records:
+        if (plan := plan or Totals.read(run)) and plan.records:
             _follow(run, plan, stop)
 
 
-def _follow(run: Run, plan: Plan, stop: threading.Event) -> None:
+def _follow(run: Run, plan: Totals, stop: threading.Event) -> None:
     def records_done() -> int:
         return min(plan.records, plan.records * sum(1 for _ in storage.walk(receipt_folder(run))) // plan.units)
 

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from imaging_io.dataset.ledger import SOURCES_NAME, STATUSES, read_ledger
 from imaging_io.dataset.manifest import Manifest
-from transforms.core.dispatch import PROBLEMS_SHOWN, Plan, worst_problems
+from transforms.core.dispatch import PROBLEMS_SHOWN, Totals, worst_problems
 from transforms.core.run import Run
 from transforms.output.report import REPORT_NAME, readable_size
 
 
 def print_plan(run: Run) -> None:
-    plan = Plan.read(run) or Plan()
+    plan = Totals.read(run) or Totals()
     print(f"Plan for {run.settings.output} (nothing was written)")
     if plan.sources:  # repack plans records, not sources
         print(f"  sources   {_statuses(plan.sources)}")

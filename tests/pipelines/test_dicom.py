@@ -163,18 +163,18 @@ def test_the_rsna_preset_is_the_classic_recipe(tmp_path):
 
 
 def test_neighbors_are_decoded_once_and_pass_over_a_broken_file(tmp_path, monkeypatch):
-    from transforms.dicom import block as dicom_block
+    from transforms.dicom import block
 
     files = write_series(tmp_path / "in", 0, slices=6)
     files[4].write_bytes(files[4].read_bytes()[:-1])
-    read_stored = dicom_block.read_stored
+    read_stored = block.read_stored
 
     def logged(frames, outs):
         with (tmp_path / "log").open("a") as log:
             print(frames[0].path, file=log)
         read_stored(frames, outs)
 
-    monkeypatch.setattr(dicom_block, "read_stored", logged)
+    monkeypatch.setattr(block, "read_stored", logged)
     output = run_job(dicom, tmp_path / "out", 3, input=tmp_path / "in", neighbors=1, window="lung,0:500", size="16x20")
     assert sorted((tmp_path / "log").read_text().splitlines()) == list(map(str, files))
     for record, shown in zip(output.records, ([0, 0, 1], [0, 1, 2], [1, 2, 3], [2, 3, 3], [5, 5, 5]), strict=True):

@@ -19,7 +19,7 @@ from tests.dicom_files import noise, write_dicom, write_series
 from tests.jobs import Output, run_job
 from tests.object_stores import object_store, upload
 from tests.slide_files import picture, write_mrxs, write_svs
-from transforms.core import dispatch as units
+from transforms.core import dispatch
 
 PR_CAPBSET_DROP, CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH = 24, 1, 2
 
@@ -30,8 +30,8 @@ def cohort(request, tmp_path):
 
 
 def after_planning(monkeypatch, change):
-    check = units._check_disk
-    monkeypatch.setattr(units, "_check_disk", lambda *plan: (change(), check(*plan)))
+    check = dispatch._check_disk
+    monkeypatch.setattr(dispatch, "_check_disk", lambda *plan: (change(), check(*plan)))
 
 
 def keeping_its_time(path, change):

@@ -26,7 +26,7 @@ _ENCODED_SHARE = {"jpeg": 0.25, "png": 0.7, "raw": 1.0, "vector": 1.0}
 
 
 @dataclass
-class Plan:
+class Totals:
     """The totals of planning, left in the work folder for the progress bar and for --plan_only."""
 
     units: int = 0
@@ -36,8 +36,8 @@ class Plan:
     splits: dict[str, int] = field(default_factory=dict)  # expected records
     problems: list[list[str]] = field(default_factory=list)  # status, source and detail of the first few
 
-    def __add__(self, other: "Plan") -> "Plan":
-        return Plan(
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(
             self.units + other.units,
             self.records + other.records,
             self.bytes + other.bytes,
@@ -51,7 +51,7 @@ class Plan:
         return run.work_path("plan.json")
 
     @classmethod
-    def read(cls, run: Run) -> "Plan | None":
+    def read(cls, run: Run) -> "Totals | None":
         return cls(**json.loads(storage.read_bytes(cls.path(run)))) if storage.stat(cls.path(run)) else None
 
 
@@ -108,7 +108,7 @@ class _Measure(beam.DoFn):
         self._encoded_share = _ENCODED_SHARE[encoding]
 
     def start_bundle(self) -> None:
-        self._total = Plan()
+        self._total = Totals()
 
     def process(self, unit: Unit) -> None:
         self._total += _plan_of(unit, self._encoded_share)
@@ -117,19 +117,19 @@ class _Measure(beam.DoFn):
         yield GlobalWindows.windowed_value(self._total)
 
 
-def _plan_of(unit: Unit, encoded_share: float) -> Plan:
+def _plan_of(unit: Unit, encoded_share: float) -> Totals:
     sources: dict[str, float] = {}
     for outcome in unit.batch.outcomes:
         sources[outcome.status] = sources.get(outcome.status, 0) + 1 / outcome.units
     problems = [[o.status, o.source, o.detail] for o in unit.batch.outcomes if o.status in ("failed", "empty")]
     size = unit.encoded_bytes or unit.pixel_bytes * encoded_share
     splits = {unit.batch.split: unit.records} if unit.batch.split else {}
-    return Plan(int(unit.work is not None), unit.records, size, sources, splits, problems)
+    return Totals(int(unit.work is not None), unit.records, size, sources, splits, problems)
 
 
-def _check_plan(run: Run, totals: Iterable[Plan]) -> Iterator[bool]:
-    plan = sum(totals, Plan())
-    storage.write_bytes(Plan.path(run), json.dumps(vars(plan)).encode())
+def _check_plan(run: Run, totals: Iterable[Totals]) -> Iterator[bool]:
+    plan = sum(totals, Totals())
+    storage.write_bytes(Totals.path(run), json.dumps(vars(plan)).encode())
     if plan.units and not run.settings.plan_only:
         _check_splits(run, plan)
         _check_disk(run, plan)
@@ -141,7 +141,7 @@ def _gate(_: Run, unit: Unit, go_ahead: bool) -> Iterator[Unit]:
         yield unit
 
 
-def _check_splits(run: Run, plan: Plan) -> None:
+def _check_splits(run: Run, plan: Totals) -> None:
     """Failed sources already raise the alarm and can be appended later, but empty ones would leave a gap unnoticed."""
     if run.appending or getattr(run.settings, "limit", None) or plan.sources.get("failed"):
         return
@@ -154,7 +154,7 @@ def _check_splits(run: Run, plan: Plan) -> None:
             )
 
 
-def _check_disk(run: Run, plan: Plan) -> None:
+def _check_disk(run: Run, plan: Totals) -> None:
     if storage.is_remote(run.folder):
         return
     written = sum(1 for _ in storage.walk(receipt_folder(run)))

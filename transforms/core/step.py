@@ -28,7 +28,7 @@ keep_interactive_beam_optional()
 
 
 def refusal_path(output: str) -> str:
-    """Where a worker leaves a UsageError's message, which a cluster would bury in its own stack traces."""
+    """Where a worker leaves a UsageError's message, for a user whose launcher did not wait for the job."""
     return storage.join(output, WORK_FOLDER, "refusal.txt")
 
 
@@ -40,7 +40,7 @@ def storage_options(options: PipelineOptions) -> dict[str, Any]:
 
 
 class Step(beam.PTransform):
-    """FlatMap(fn, *args) for a job that writes to `output`: sets up the worker, and leaves refusals for the launcher.
+    """FlatMap(fn, *args) for a job that writes to `output`: sets up the worker, and leaves a refusal in that folder.
 
     Give `yields=Batch` when `fn` does, or Beam pickles pixels just to estimate their size.
     """

@@ -30,7 +30,7 @@ from transforms.volumes.planes import as_channels
 _MISSING_ITEM = {"float": math.nan, "bytes": ""}
 
 
-def decode_unit(run: Run, batch: Batch, work: Work) -> Batch:
+def decode_unit(run: Run[DicomSettings], batch: Batch, work: Work) -> Batch:
     settings = run.settings
     batch, block, failed = read_block(batch, list(work.frames.values()), settings.assume_sign)
     row_of = {index: row for row, (index, frame) in enumerate(work.frames.items()) if frame.path not in failed}

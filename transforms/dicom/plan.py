@@ -19,6 +19,7 @@ from transforms.dicom.append import choose_records, stamp_files
 from transforms.dicom.geometry import check_stack
 from transforms.dicom.records import Record, Stacks, list_records
 from transforms.dicom.series import Series, keywords
+from transforms.dicom.settings import DicomSettings
 from transforms.dicom.settle import SeriesCatalogue, SeriesEntry, SeriesLabels
 
 _BEYOND_LIMIT = SourceError("limit", "Its series lies beyond --limit.", "skipped")
@@ -60,7 +61,9 @@ class SeriesPlan(PicklesPacked):
         return {path: None for record in records for path in record.paths(self.stacks)}
 
 
-def plan_series(run: Run, packed: Packed[Series], labels: Labels, cohort: SeriesCatalogue) -> Iterator[SeriesPlan]:
+def plan_series(
+    run: Run[DicomSettings], packed: Packed[Series], labels: Labels, cohort: SeriesCatalogue
+) -> Iterator[SeriesPlan]:
     series, settings, table = packed.unpack(), run.settings, labels.table()
     stacks, place = series.stacks, cohort.entries.get(series.key)
     if place is None:

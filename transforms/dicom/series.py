@@ -93,7 +93,7 @@ _uid_key = functools.lru_cache(maxsize=64)(digest)
 class ChunkFiles(beam.DoFn):
     """Keeps neighbouring files together, so that a study crosses the shuffle as a few elements."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run[DicomSettings]) -> None:
         self._run = run
 
     def start_bundle(self) -> None:
@@ -135,8 +135,8 @@ def try_each(read: Callable[[str], T], paths: Collection[str]) -> dict[str, T | 
         return dict(zip(paths, pool.map(attempt, paths), strict=True))
 
 
-def read_headers(run: Run, chunk: Chunk, labels: Labels) -> Iterator[tuple[str, Packed[_Found]]]:
-    settings: DicomSettings = run.settings
+def read_headers(run: Run[DicomSettings], chunk: Chunk, labels: Labels) -> Iterator[tuple[str, Packed[_Found]]]:
+    settings = run.settings
     selection = selection_of(settings, keywords(settings, labels.table()))
     found: dict[str, _Found] = defaultdict(_Found)
     files = {file.path: file for file, _ in chunk if file}
@@ -166,7 +166,7 @@ def read_headers(run: Run, chunk: Chunk, labels: Labels) -> Iterator[tuple[str, 
         yield key, Packed(study)
 
 
-def order_series(run: Run, grouped: tuple[str, Iterable[Packed[_Found]]]) -> Iterator[Packed[Series]]:
+def order_series(run: Run[DicomSettings], grouped: tuple[str, Iterable[Packed[_Found]]]) -> Iterator[Packed[Series]]:
     """Gives each series of a study."""
     parts = [packed.unpack() for packed in grouped[1]]
     by_path = {frames[0].path: frames for part in parts for frames in part.files}  # a bundle may have run twice

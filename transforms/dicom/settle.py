@@ -100,14 +100,14 @@ def _kinds(table: LabelTable) -> list[str]:
     return list(dict.fromkeys([*filter(None, [keyword_named(table.spec.key)]), *ID_KEYWORDS]))
 
 
-def count_matches(run: Run, packed: Packed[Series], labels: Labels) -> Iterator[Counter[Key]]:
+def count_matches(run: Run[DicomSettings], packed: Packed[Series], labels: Labels) -> Iterator[Counter[Key]]:
     if (table := labels.table()) and (frames := packed.unpack().files().values()):
         names = keywords(run.settings, table)
         ids = {kind: list({frame.values[names.index(kind)] for frame in frames}) for kind in _kinds(table)}
         yield table.count_matches(ids)
 
 
-def choose_key(_: Run, counts: Sequence[Counter[Key]], labels: Labels) -> Iterator[Key | None]:
+def choose_key(_: Run[DicomSettings], counts: Sequence[Counter[Key]], labels: Labels) -> Iterator[Key | None]:
     table = labels.table()
     if table is None or not counts:
         yield None
@@ -124,7 +124,9 @@ def choose_key(_: Run, counts: Sequence[Counter[Key]], labels: Labels) -> Iterat
     )
 
 
-def summarise(run: Run, packed: Packed[Series], labels: Labels, key: Key | None) -> Iterator[_Summary | None]:
+def summarise(
+    run: Run[DicomSettings], packed: Packed[Series], labels: Labels, key: Key | None
+) -> Iterator[_Summary | None]:
     """What `settle` needs of a series. None where it has DICOM files but all were left out, unlike no DICOM at all."""
     series, table = packed.unpack(), labels.table()
     if not (files := series.files()):
@@ -148,8 +150,10 @@ def summarise(run: Run, packed: Packed[Series], labels: Labels, key: Key | None)
     )
 
 
-def settle(run: Run, found: Sequence[_Summary | None], labels: Labels, key: Key | None) -> Iterator[SeriesCatalogue]:
-    settings: DicomSettings = run.settings
+def settle(
+    run: Run[DicomSettings], found: Sequence[_Summary | None], labels: Labels, key: Key | None
+) -> Iterator[SeriesCatalogue]:
+    settings = run.settings
     table, earlier = labels.table(), Earlier(run)
     summaries = sorted({s.key: s for s in found if s}.values(), key=lambda s: s.subject.name)
     if not found and not run.appending:

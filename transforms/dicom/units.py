@@ -33,13 +33,13 @@ class Work(NamedTuple):
     long_gaps: Sequence[int] = ()  # the slices that have no neighbour above, since too many are missing there
 
 
-def cut_units(run: Run, plan: SeriesPlan) -> Iterator[Unit]:
+def cut_units(run: Run[DicomSettings], plan: SeriesPlan) -> Iterator[Unit]:
     """Units of about 15 MB, each of one stack."""
     if plan.left_out:
         yield Unit(Batch(tuple(plan.left_out), plan.place.part if plan.place else 0, split=plan.split))
     if plan.place is None:
         return
-    settings: DicomSettings = run.settings
+    settings = run.settings
     wanted = sorted([*plan.records, *plan.remade], key=lambda record: (record.stack, record.level))
     by_stack = {number: list(group) for number, group in itertools.groupby(wanted, lambda record: record.stack)}
     sizes = {number: _record_bytes(plan.stacks[number], settings) for number in by_stack}

@@ -33,7 +33,7 @@ _NO_TISSUE = SourceError(
 )
 
 
-def plan_slide(run: Run, source: SlideSource) -> Iterator[SlidePlan]:
+def plan_slide(run: Run[SlideSettings], source: SlideSource) -> Iterator[SlidePlan]:
     plan = SlidePlan(source.batch, source.files, features=source.features)
     if source.files:
         try:
@@ -45,7 +45,7 @@ def plan_slide(run: Run, source: SlideSource) -> Iterator[SlidePlan]:
     yield plan
 
 
-def _survey(run: Run, slide: Slide, plan: SlidePlan, scale: Scale) -> SlidePlan:
+def _survey(run: Run[SlideSettings], slide: Slide, plan: SlidePlan, scale: Scale) -> SlidePlan:
     settings = run.settings
     # The stain is fitted from an overview that no setting shapes, so that a slide has the same colours on every grid.
     overview, tissue = _look(slide, scale, overview_downsample(slide.size, scale.slide_mpp[0]))

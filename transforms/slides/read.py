@@ -64,7 +64,7 @@ class ReadSlide(beam.PTransform):
         return files | "Settle" >> run.gather(_settle, beam.pvalue.AsSingleton(labels)) | beam.Reshuffle()
 
 
-def _settle(run: Run, files: Sequence[FileInfo | str], labels: Labels) -> Iterator[SlideSource]:
+def _settle(run: Run[SlideSettings], files: Sequence[FileInfo | str], labels: Labels) -> Iterator[SlideSource]:
     settings, earlier = run.settings, Earlier(run)
     listed = sorted(set(map(as_file, files)))
     slides, others = find_slides([file for file in listed if not file.obstacle])

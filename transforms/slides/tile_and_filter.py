@@ -43,7 +43,7 @@ class TileAndFilter(beam.PTransform):
         )
 
 
-def _plan(run: Run, source: SlideSource) -> Iterator[SlidePlan]:
+def _plan(run: Run[SlideSettings], source: SlideSource) -> Iterator[SlidePlan]:
     if not any(StainNormalize.__name__ in branch.steps for branch in run.branches()):
         run = replace(run, settings=replace(run.settings, stain="none"))
 
@@ -60,7 +60,7 @@ def _decode(settings: SlideSettings, batch: Batch, plan: SlidePlan) -> Batch:
         check_slide_unchanged(plan.files, batch.outcomes[0].stamp)
 
 
-def _cut_units(run: Run, plan: SlidePlan, target_image: storage.FileInfo | None) -> Iterator[Unit]:
+def _cut_units(run: Run[SlideSettings], plan: SlidePlan, target_image: storage.FileInfo | None) -> Iterator[Unit]:
     pieces = plan.pieces()
     if not pieces:
         yield Unit(replace(plan.batch, normalizer=None))

@@ -67,15 +67,15 @@ class _FirstPass(DecodeUnits):
         raise UsageError("The reader has --center=mean, but no step applies it. Add Window before each writer.")
 
 
-def _sum_path(run: Run, unit: str) -> str:
+def _sum_path(run: Run[VolumeSettings], unit: str) -> str:
     return run.work_path("sums", run.unit_name(unit, [branch.unit_name("") for branch in run.branches()]))
 
 
-def _has_sum(run: Run, unit: str) -> bool:
+def _has_sum(run: Run[VolumeSettings], unit: str) -> bool:
     return storage.stat(_sum_path(run, unit)) is not None
 
 
-def _sum_batch(run: Run, batch: Batch) -> Iterator[tuple[str, float, int]]:
+def _sum_batch(run: Run[VolumeSettings], batch: Batch) -> Iterator[tuple[str, float, int]]:
     """The sum is kept, so that a resumed run decodes no unit for it again."""
     if batch.replayed:
         total, count = json.loads(storage.read_bytes(_sum_path(run, batch.unit)))
@@ -87,7 +87,7 @@ def _sum_batch(run: Run, batch: Batch) -> Iterator[tuple[str, float, int]]:
     yield batch.unit, total, count
 
 
-def _mean(run: Run, sums: Sequence[tuple[str, float, int]]) -> Iterator[float]:
+def _mean(run: Run[VolumeSettings], sums: Sequence[tuple[str, float, int]]) -> Iterator[float]:
     units = set(sums)
     if not (count := sum(count for _, _, count in units)):
         raise UsageError(
@@ -98,6 +98,6 @@ def _mean(run: Run, sums: Sequence[tuple[str, float, int]]) -> Iterator[float]:
     yield mean
 
 
-def _attach(run: Run, unit: Unit, mean: float) -> Iterator[Unit]:
+def _attach(run: Run[VolumeSettings], unit: Unit, mean: float) -> Iterator[Unit]:
     name = unit.batch.unit and run.unit_name(unit.batch.unit, mean)
     yield replace(unit, batch=replace(unit.batch, unit=name, mean=mean))
