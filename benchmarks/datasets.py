@@ -6,14 +6,15 @@ from pathlib import Path
 import apache_beam as beam
 import numpy as np
 
-from imaging_io.dataset.encodings import encode_image
-from imaging_io.dataset.manifest import Feature
+from imaging_io.dataset.encodings import EncodedArray, encode_array
+from imaging_io.dataset.manifest import IMAGE, Feature
+from imaging_io.dataset.shards import EncodedRecord
 from pipelines.demo_slides import draw_tissue
 from pipelines.local_runner import LocalRunner
 from transforms.cohort.splits import group_key
 from transforms.core.batch import Batch, Outcome
 from transforms.core.sample import Sample
-from transforms.output.records import EncodedImage
+from transforms.output.records import EncodedBatch
 from transforms.output.write import WriteDataset
 from transforms.slides.settings import SlideSettings
 
@@ -35,7 +36,7 @@ def ct_images() -> list[np.ndarray]:
     return list(np.random.default_rng(0).random((4, 224, 224, 3), np.float32))
 
 
-def slide_batch(slide: int, count: int, images: list[EncodedImage]) -> Batch:
+def slide_batch(slide: int, count: int, images: list[np.ndarray]) -> Batch:
     name = f"slide-{slide:05}"
     source = f"/data/cohort/{name}.svs"
     shared = {"slide_id": name, "mpp": 0.5, "tissue": 0.9, "grade": slide % 3}
@@ -55,20 +56,24 @@ def slide_batch(slide: int, count: int, images: list[EncodedImage]) -> Batch:
     )
 
 
-def encoded(images: list[np.ndarray], encoding: str) -> list[EncodedImage]:
-    return [EncodedImage(bytes(encode_image(image, encoding)), image.dtype, image.shape) for image in images]
+def with_stored_images(batch: Batch, stored: list[EncodedArray]) -> EncodedBatch:
+    """Spares the writer from encoding the same few images again for each record."""
+    records = [
+        EncodedRecord(sample.features, {IMAGE: stored[n % len(stored)]}, sample.source)
+        for n, sample in enumerate(batch.samples)
+    ]
+    return EncodedBatch.of(batch, records)
 
 
 def make_dataset(
     folder: Path, images: list[np.ndarray], encoding: str, slides: int, per_slide: int, format: str = "tfrecord"
 ) -> Path:
-    settings, stored = (
-        SlideSettings(input="none", output=folder, encoding=encoding, format=format),
-        encoded(images, encoding),
-    )
+    settings = SlideSettings(input="none", output=folder, encoding=encoding, format=format)
+    encoded = (encode_array(image, "intensities", encoding) for image in images)
+    stored = [array._replace(data=bytes(array.data)) for array in encoded]  # a memoryview cannot be pickled
 
     def batches(slide: int) -> Iterator[Batch]:
-        yield slide_batch(slide, per_slide, stored)
+        yield with_stored_images(slide_batch(slide, per_slide, images), stored)
 
     with beam.Pipeline(LocalRunner()) as pipeline:
         pipeline | beam.Create(range(slides)) | beam.FlatMap(batches) | WriteDataset(settings)

@@ -23,7 +23,7 @@ from benchmarks.datasets import ct_images, make_dataset, slide_batch, tissue_ima
 from benchmarks.measure import print_table
 from imaging_io import open_dataset
 from imaging_io.dataset.shards import SHARD_FORMATS, write_shard
-from transforms.output.records import encode_batch, to_records
+from transforms.output.records import to_records
 from transforms.slides.settings import SlideSettings
 
 BATCH, REPEATS = 32, 15
@@ -117,7 +117,7 @@ def writing_costs(folder: Path, images: list[np.ndarray], encoding: str) -> list
     settings, batch = SlideSettings(input="none", output=folder, encoding=encoding), slide_batch(0, 100, images)
 
     def write(format: str) -> None:
-        write_shard(format, str(folder / "shard"), *to_records(encode_batch(batch, settings), settings))
+        write_shard(format, str(folder / "shard"), *to_records(batch, settings))
         os.remove(folder / "shard")
 
     costs = race(*(functools.partial(write, format) for format in SHARD_FORMATS))

@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 
 from imaging_io import open_dataset
+from imaging_io.dataset.manifest import array_features
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -67,12 +68,13 @@ def wait_for(condition, seconds=60):
 
 
 def contents(dataset):
-    """Every record of a verified dataset, in order, with its split and a digest of its pixels."""
+    """Every record of a verified dataset, in order, with its split and a digest of each array."""
     opened = open_dataset(dataset, accept_failed=True)
     opened.verify()
     records = []
     for record, split in zip(opened, opened.index["split"].to_pylist(), strict=True):
-        record["image"] = hashlib.sha256(record["image"].tobytes()).hexdigest()
+        for name in array_features(opened.features):
+            record[name] = hashlib.sha256(record[name].tobytes()).hexdigest()
         records.append({"split": split} | {name: np.asarray(value).tolist() for name, value in record.items()})
     assert records
     return records

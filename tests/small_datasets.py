@@ -6,10 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from imaging_io.dataset.encodings import encode_image, image_shape
+from imaging_io.dataset.encodings import encode_array
+from imaging_io.dataset.index import index_schema
 from imaging_io.dataset.ledger import write_ledger
-from imaging_io.dataset.manifest import INDEX_COLUMNS, Feature, Manifest, Shard
-from imaging_io.dataset.shards import LOCATION_COLUMNS, SHARD_FORMATS, arrow_schema, write_shard
+from imaging_io.dataset.manifest import Feature, Manifest, Shard, location_columns, merge_features
+from imaging_io.dataset.shards import SHARD_FORMATS, EncodedRecord, write_shard
 
 SLIDE_FEATURES = {
     "id": Feature("bytes"),
@@ -46,25 +47,21 @@ def write_dataset(
     folder, records, features=SLIDE_FEATURES, format="tfrecord", encoding="raw", layout="hwc", **manifest
 ):
     """A shard and an index file for each source, as the pipelines write them."""
-    records = list(records)
-    shapes = [image_shape(record, record["image"].ndim) for record in records]
-    shape = tuple(sides[0] if len(set(sides)) == 1 else None for sides in zip(*shapes, strict=True))
-    stored = {"image": Feature(records[0]["image"].dtype.name, shape, encoding, layout), **features}
+    records = [r | {"image": encode_array(r["image"], "intensities", encoding, layout)} for r in records]
+    stored = merge_features(*({"image": record["image"].feature} for record in records)) | features
     splits, index, ledger = {}, [], []
     (folder / "index").mkdir(parents=True)
     for number, ((source, split), group) in enumerate(itertools.groupby(records, lambda r: (r["source"], r["split"]))):
-        rows = [
-            {name: r[name] for name in stored} | {"image": encode_image(r["image"], encoding, layout)} for r in group
-        ]
+        encoded = [EncodedRecord({name: r[name] for name in features}, {"image": r["image"]}) for r in group]
+        rows = [dict(record.values) for record in encoded]
         path = f"{split}/{number}{SHARD_FORMATS[format].suffix}"
-        written = write_shard(format, str(folder / path), rows, stored)
+        written = write_shard(format, str(folder / path), encoded, stored)
         splits.setdefault(split, []).append(Shard(path, len(rows), written.bytes, written.checksum))
-        for position, (row, location) in enumerate(zip(rows, written.locations, strict=True)):
-            row.update(
-                zip(LOCATION_COLUMNS, location, strict=True), split=split, source=source, shard=path, position=position
-            )
+        for position, (row, location) in enumerate(zip(rows, written.locations["image"], strict=True)):
+            row.update(zip(location_columns("image"), location, strict=True))
+            row.update(split=split, source=source, shard=path, position=position)
         index.insert(0, f"index/{number}.parquet")
-        pq.write_table(pa.Table.from_pylist(rows, arrow_schema(features | INDEX_COLUMNS)), folder / index[0])
+        pq.write_table(pa.Table.from_pylist(rows, index_schema(stored)), folder / index[0])
         ledger.append({"source": source, "status": "ok", "records": len(rows), "reason": "", "detail": "", "stamp": []})
     write_ledger(str(folder / "index/sources.jsonl"), ledger)
     defaults = {

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from imaging_io.dataset.encodings import AXES, decode_image
-from imaging_io.dataset.index import read_index_file, stored_images
-from imaging_io.dataset.manifest import INDEX_COLUMNS, Manifest
+from imaging_io.dataset.arrays import encoded_arrays
+from imaging_io.dataset.encodings import AXES, decode_array
+from imaging_io.dataset.index import read_index_file
+from imaging_io.dataset.manifest import IMAGE, INDEX_COLUMNS, Manifest
 
 # In a scan, noise makes most neighbouring pixels differ. In air or glass, only those at the rim of the field do.
 _LEAST_DETAIL = 0.05
@@ -39,7 +40,7 @@ def find_copies(folder: str, manifest: Manifest, apart: Sequence[str]) -> list[s
 
 
 def _suspects(folder: str, manifest: Manifest, apart: Sequence[str]) -> pa.Table:
-    """The index rows whose checksum occurs on two sides."""
+    """The index rows whose image has the checksum of one in a record that differs in the columns `apart`."""
     keys, sides, numbers = [np.empty(0, np.int64)], [np.empty(0, np.int32)], dict[tuple[object, ...], int]()
     for name in manifest.index:
         rows = read_index_file(folder, manifest, name, [*apart, "crc32c", "length"])
@@ -56,15 +57,15 @@ def _suspects(folder: str, manifest: Manifest, apart: Sequence[str]) -> pa.Table
 
 
 def _alike(folder: str, manifest: Manifest, suspects: pa.Table, rows: list[int]) -> list[list[int]]:
-    """Those of these rows that have the very same bytes, since a million checksums hold some that agree by chance."""
-    image = manifest.features["image"]
-    stored = (next(stored_images(folder, suspects.slice(row, 1), image)) for row in rows)
-    first, shape = next(stored)
-    if _is_blank(decode_image(first, image.encoding, image.layout, image.type, shape)):
+    """Sets of these rows whose images are not blank and have the same bytes. Checksums alone may agree by chance."""
+    arrays = {IMAGE: manifest.features[IMAGE]}
+    images = (image for row in rows for (image,) in encoded_arrays(folder, suspects.slice(row, 1), arrays))
+    first = next(images)
+    if _is_blank(decode_array(first)):
         return []
     by_bytes = defaultdict(list)
-    for row, data in zip(rows, itertools.chain([first], (data for data, _ in stored)), strict=True):
-        by_bytes[bytes(data)].append(row)
+    for row, image in zip(rows, itertools.chain([first], images), strict=True):
+        by_bytes[bytes(image.data)].append(row)
     return [same for same in by_bytes.values() if len(same) > 1]
 
 

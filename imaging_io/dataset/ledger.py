@@ -12,7 +12,7 @@ SOURCES_NAME = "sources.csv"
 STATUSES = ("ok", "empty", "skipped", "failed")  # from best to worst
 COLUMNS = ("source", "status", "records", "reason", "detail")
 
-# COLUMNS, then `stamp`, then whatever the readers counted or measured.
+# COLUMNS, then `stamp` (by which an append recognises the source), then whatever the readers counted or measured.
 Row = dict[str, Any]
 
 

@@ -1,7 +1,7 @@
 """dataset.json: what a finished dataset holds. Writing it is a run's only commit."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -13,6 +13,8 @@ MANIFEST_NAME = "dataset.json"
 WORK_FOLDER = "_work"
 MARKER = f"{WORK_FOLDER}/microtome"  # claims a folder for a dataset, from the start of its first run
 
+IMAGE = "image"
+
 # How an array is resampled and stored. Labels are never interpolated, and a vector is not resampled at all.
 Role = Literal["intensities", "labels", "vector"]
 
@@ -21,8 +23,9 @@ Role = Literal["intensities", "labels", "vector"]
 class Feature:
     """One field of a record.
 
-    `type` is int64, float or bytes (UTF-8 text); for `image` it is the NumPy dtype. `shape` is () for a single
-    value, and has None where a length varies. An image's shape is ([depth,] height, width, channels) in any layout.
+    A feature with a `role` is an array: it lies in the shards alone, and its `type` is a NumPy dtype. Any other is in
+    the index too, and is int64, float or bytes (UTF-8 text). `shape` is () for a single value, and has None where a
+    length varies. An array of intensities or labels has the shape ([depth,] height, width, channels) in any layout.
     """
 
     type: str
@@ -30,7 +33,8 @@ class Feature:
     encoding: str | None = None
     layout: str | None = None
     classes: tuple[str | int, ...] | None = None
-    label: bool = False
+    label: bool = False  # a column of the label table
+    role: Role | None = None
 
     def merged(self, other: "Feature", name: str) -> "Feature":
         """The feature that describes records of both kinds. Classes keep their order, so that their numbers hold."""
@@ -38,6 +42,15 @@ class Feature:
             raise UsageError(
                 f"The feature {name!r} is {self.type} of shape {self.shape} in some records and {other.type} of "
                 f"shape {other.shape} in others. Give it one type throughout."
+            )
+        if self.role != other.role:
+            raise UsageError(
+                f"{name!r} has the role {self.role} in some records and {other.role} in others. Give it one throughout."
+            )
+        if self.role and self.classes != other.classes:
+            raise UsageError(
+                f"The array {name!r} has the classes {self.classes} in some records and {other.classes} in others. "
+                "Give every record the same classes in the same order, also in an append."
             )
         shape = tuple(mine if mine == theirs else None for mine, theirs in zip(self.shape, other.shape, strict=True))
         known = self.classes is not None and other.classes is not None
@@ -53,7 +66,26 @@ class Feature:
         return cls(**values)
 
 
-def merge_features(*groups: Mapping[str, Feature]) -> dict[str, Feature]:
+Features = Mapping[str, Feature]
+
+
+def array_features(features: Features) -> dict[str, Feature]:
+    return {name: feature for name, feature in features.items() if feature.role}
+
+
+def indexed_features(features: Features) -> dict[str, Feature]:
+    """Those that are columns of the index: all but the arrays."""
+    return {name: feature for name, feature in features.items() if not feature.role}
+
+
+def merge_features(*groups: Features) -> dict[str, Feature]:
+    """The features of several groups of records together. Groups that have arrays must all have the same ones."""
+    names = [set(arrays) for features in groups if (arrays := array_features(features))]
+    if odd := next((other for other in names if other != names[0]), None):
+        raise UsageError(
+            f"Some records have the arrays {sorted(names[0])} and others {sorted(odd)}. Give every record the same "
+            "arrays, also in an append: an empty mask is all zeros."
+        )
     merged: dict[str, Feature] = {}
     for features in groups:
         for name, feature in features.items():
@@ -76,23 +108,24 @@ class Manifest:
     kind: str  # slides or dicom
     format: str
     settings: Mapping[str, Any]
-    features: Mapping[str, Feature]
+    features: Features
     splits: Mapping[str, tuple[Shard, ...]]
     sources: Mapping[str, int]  # count by status
     too_many_failed: bool
-    # Parquet files with a row per record: its features but `image`, then INDEX_COLUMNS.
+    # Parquet files with a row per record: its `indexed_features`, then `index_columns`.
     index: tuple[str, ...]
-    # The rows of sources.csv as JSON lines (see imaging_io.dataset.ledger), under a name that the commit covers.
+    # The rows of sources.csv as JSON lines. Each run names its own, so an unfinished run cannot change this one.
     ledger: str
     # Counts the commits in this folder, so that a new run never reuses a name that the standing dataset lists.
     generation: int = 0
     # What the run found out, such as `grouped_by` or the mean that was subtracted.
     facts: Mapping[str, Any] = field(default_factory=dict)
-    # Names the launch that made this commit, so that a retry of its last step knows its own work.
+    # The id of the launch that wrote this file. If a runner retries the commit, it sees from this that it is done.
     launch: str = ""
     # What made the pixels, besides the settings: `version`, `steps`, and the checksum of any file that shaped them.
     pixels: Mapping[str, Any] = field(default_factory=lambda: {"version": 1})
-    # The private file that links patients to groups. Empty if there is none; None in format 1, whose groups are keys.
+    # The private file that links patients to groups; empty if there is none. None in format 1, in which a record's
+    # group is itself the hash of its patient's id.
     link: str | None = None
 
     def records(self, split: str | None = None) -> int:
@@ -125,6 +158,7 @@ class Manifest:
         try:
             stored = json.loads(data)
             if (version := stored.pop("format_version")) <= FORMAT_VERSION:
+                _migrate(stored)
                 stored["features"] = {name: Feature.from_json(value) for name, value in stored["features"].items()}
                 stored["splits"] = {
                     name: tuple(Shard(**shard) for shard in split["shards"]) for name, split in stored["splits"].items()
@@ -143,6 +177,12 @@ class Manifest:
         )
 
 
+def _migrate(stored: dict[str, Any]) -> None:
+    """Format 1 has no roles, since the image was its only array."""
+    if IMAGE in stored["features"]:
+        stored["features"][IMAGE].setdefault("role", "intensities")
+
+
 def stays_inside(name: str) -> bool:
     """Whether a name, joined to a folder, is below that folder."""
     return {"", ".."}.isdisjoint(name.split("/"))
@@ -158,14 +198,30 @@ def finished_manifest(folder: str) -> Manifest:
     )
 
 
-# Where a record comes from and where it lies: `position` counts the records of its shard from 0, and `offset`,
-# `length` and `crc32c` are those of its encoded image in the shard's file.
-INDEX_COLUMNS = {
-    "split": Feature("bytes"),
-    "source": Feature("bytes"),
-    "shard": Feature("bytes"),
-    "position": Feature("int64"),
-    "offset": Feature("int64"),
-    "length": Feature("int64"),
-    "crc32c": Feature("int64"),
-}
+def location_columns(array: str) -> tuple[str, ...]:
+    """The index's columns with the offset, length and checksum of an array's bytes in the shard's file."""
+    prefix = "" if array == IMAGE else f"{array}_"
+    return f"{prefix}offset", f"{prefix}length", f"{prefix}crc32c"
+
+
+def index_columns(arrays: Iterable[str]) -> dict[str, Feature]:
+    """What the index adds to the features: where a record comes from, and where it and these arrays lie."""
+    texts = ("split", "source", "shard")
+    numbers = ("position", *(column for array in arrays for column in location_columns(array)))
+    return dict.fromkeys(texts, Feature("bytes")) | dict.fromkeys(numbers, Feature("int64"))
+
+
+INDEX_COLUMNS = index_columns([IMAGE])  # reserved in every dataset
+
+
+def check_array_names(arrays: Collection[str], features: Iterable[str]) -> None:
+    """Refuses an array whose name, or one of whose columns in the index, is taken. Spark ignores a name's case."""
+    taken = {name.lower() for name in (*features, IMAGE, *INDEX_COLUMNS)}
+    for array in sorted(set(arrays) - {IMAGE}):
+        names = {array, *location_columns(array)}
+        if clashes := names & taken:
+            raise UsageError(
+                f"The array {array!r} needs the name {min(clashes)!r}, which is already a feature or a column of the "
+                "index. Rename one of them."
+            )
+        taken |= names

@@ -4,18 +4,20 @@ import itertools
 import operator
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from imaging_io import storage
-from imaging_io.dataset.encodings import PICTURE_ENCODINGS, decode_arrays, decode_image, planar
-from imaging_io.dataset.index import fetch_runs, read_index, stored_images
-from imaging_io.dataset.manifest import Feature, Manifest, finished_manifest
+from imaging_io.dataset.arrays import decoded_arrays
+from imaging_io.dataset.encodings import PICTURE_ENCODINGS, planar
+from imaging_io.dataset.index import read_index, take_blocks
+from imaging_io.dataset.loaders.feed import Feed
+from imaging_io.dataset.manifest import Feature, Features, Manifest, array_features, finished_manifest, indexed_features
 from imaging_io.dataset.shards import measure_shard
 from imaging_io.errors import UsageError
 
@@ -23,7 +25,6 @@ if TYPE_CHECKING:
     import tensorflow as tf
     import torch
 
-_BLOCK_ROWS = 1024  # index rows turned into Python values at a time
 _PROBLEMS_SHOWN = 10
 
 
@@ -45,7 +46,7 @@ def open_dataset(path: str | os.PathLike[str], *, accept_failed: bool = False) -
 class Dataset:
     """All of a dataset's records, or a selection of them.
 
-    A record is a dict of its features, with `image` decoded to an array in the dataset's layout, lists as arrays,
+    A record is a dict of its features, with `image` and any other array decoded, lists as arrays too,
     and None for an absent feature.
     """
 
@@ -53,7 +54,7 @@ class Dataset:
         self.folder, self.manifest, self._selection = folder, manifest, selection
 
     @property
-    def features(self) -> Mapping[str, Feature]:
+    def features(self) -> Features:
         return self.manifest.features
 
     @property
@@ -65,7 +66,7 @@ class Dataset:
 
     @cached_property
     def index(self) -> pa.Table:
-        """A row per record, with all but its pixels. Row n describes `dataset[n]`."""
+        """A row per record, with all but its arrays. Row n describes `dataset[n]`."""
         return read_index(self.folder, self.manifest) if self._selection is None else self._selection
 
     def __len__(self) -> int:
@@ -115,17 +116,15 @@ class Dataset:
 
     def to_tensorflow(self, split: str | None = None, **options: Any) -> "tf.data.Dataset":
         """Decoded records with channels last, not yet batched. `loaders.feed.Feed` lists the options."""
-        from imaging_io.dataset.loaders.feed import Feed
         from imaging_io.dataset.loaders.tensorflow import tensorflow_dataset
 
-        return tensorflow_dataset(Feed(self, split, **options))
+        return tensorflow_dataset(self._feed(split, options))
 
     def to_torch(self, split: str | None = None, **options: Any) -> "torch.utils.data.IterableDataset":
         """Decoded records with channels first, for a DataLoader. `loaders.feed.Feed` lists the options."""
-        from imaging_io.dataset.loaders.feed import Feed
         from imaging_io.dataset.loaders.torch import TorchDataset, process_rank
 
-        return TorchDataset(Feed(self, split, **(process_rank() | options)))
+        return TorchDataset(self._feed(split, process_rank() | options))
 
     def verify(self) -> None:
         """Reads every shard of the dataset. Raises UsageError, naming them, where counts or checksums are wrong."""
@@ -145,33 +144,30 @@ class Dataset:
                 "Copy the dataset again, or rebuild it."
             )
 
-    def blocks(self, positions: np.ndarray) -> Iterator[pa.Table]:
-        """The index rows at these positions, a block at a time."""
-        return (self.index.take(positions[at : at + _BLOCK_ROWS]) for at in range(0, len(positions), _BLOCK_ROWS))
-
-    def images(self, rows: pa.Table, layout: str | None) -> Iterator[np.ndarray]:
-        """The decoded images of these index rows. Raw ones may share a few megabytes with their neighbours."""
-        image = self.features["image"]
-        form = image.encoding, image.layout, image.type
-        if image.encoding in PICTURE_ENCODINGS or None in image.shape:
-            images = (decode_image(data, *form, shape) for data, shape in stored_images(self.folder, rows, image))
-        else:
-            runs, shape = fetch_runs(self.folder, rows), cast(tuple[int, ...], image.shape)
-            images = (one for run in runs for one in decode_arrays(run.block.data, *form, shape))
-        return map(planar, images) if layout == "chw" else images
+    def _feed(self, split: str | None, options: dict[str, Any]) -> Feed:
+        # Judged before the split is taken, so that every split's records have the same keys.
+        sometimes_absent = [name for name in indexed_features(self.features) if self.index[name].null_count]
+        return Feed(self.folder, self.features, self.split(split).index, sometimes_absent, **options)
 
     def _records(self, positions: np.ndarray) -> Iterator[dict[str, Any]]:
-        names = [name for name in self.features if name != "image"]
-        lists = [name for name in names if self.features[name].shape]
-        is_raw = "image" in self.features and self.features["image"].encoding not in PICTURE_ENCODINGS
-        for rows in self.blocks(positions):
-            images = self.images(rows, self.features["image"].layout)
-            for image, record in zip(images, rows.select(names).to_pylist(), strict=True):
-                arrays = {name: np.array(record[name]) for name in lists if record[name] is not None}
-                # A record that the caller keeps must not keep its neighbours' pixels too.
-                yield {"image": image.copy("K") if is_raw else image, **record, **arrays}
+        arrays, indexed = array_features(self.features), indexed_features(self.features)
+        lists = [name for name, feature in indexed.items() if feature.shape]
+        for rows in take_blocks(self.index, positions):
+            decoded = decoded_arrays(self.folder, rows, arrays)
+            for values, row in zip(decoded, rows.select(list(indexed)).to_pylist(), strict=True):
+                record: dict[str, Any] = dict(zip(arrays, map(_for_keeping, values, arrays.values()), strict=True))
+                record.update(row)
+                for name in lists:
+                    record[name] = None if row[name] is None else np.array(row[name])
+                yield record
 
     def _having(self, name: str, value: str) -> "Dataset":
         if name in self.features and len(found := self.filter(pc.field(name) == value)):
             return found
         raise UsageError(f"No record of {self.folder} has the {name} {value!r}. sources.csv lists what went into it.")
+
+
+def _for_keeping(values: np.ndarray, feature: Feature) -> np.ndarray:
+    """In the feature's layout, and in memory of its own: a record that is kept must not keep its neighbours too."""
+    values = planar(values) if feature.layout == "chw" else values
+    return values if feature.encoding in PICTURE_ENCODINGS else values.copy("K")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from imaging_io import open_dataset
-from imaging_io.dataset.index import fetch_runs
+from imaging_io.dataset.arrays import encoded_arrays
 from imaging_io.dataset.ledger import read_ledger, write_ledger
 from imaging_io.dataset.manifest import Feature
 from pipelines import repack
@@ -51,7 +51,8 @@ def by_id(dataset, *names):
 
 
 def encoded(dataset):
-    images = (bytes(image) for run in fetch_runs(dataset.folder, dataset.index) for image in run.images)
+    stored = encoded_arrays(dataset.folder, dataset.index, {"image": dataset.features["image"]})
+    images = (bytes(image.data) for (image,) in stored)
     return dict(zip(column(dataset, "id"), images, strict=True))
 
 

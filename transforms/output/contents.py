@@ -30,7 +30,7 @@ def with_sources_moved(run: Run, manifest: Manifest, moves: Mapping[str, str]) -
 
 
 def without_sources(run: Run, manifest: Manifest, sources: Collection[str]) -> Manifest:
-    """Less these sources' records. Their shards go whole."""
+    """The dataset without these sources' shards. Refused where one of those holds another source's records too."""
     if not sources:
         return manifest
     gone, index, dropped = pa.array(map(as_indexed, sources), pa.string()), [], set[str]()

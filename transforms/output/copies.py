@@ -21,19 +21,23 @@ _COLUMNS = ("group", "source", "shard", "id", "crc32c", "length")
 
 
 def placement_columns(manifest: Manifest) -> list[str]:
-    """The index's columns that part records for evaluation; none, if all records lie together."""
+    """The columns that say which split and fold a record is in. Empty for one split without folds."""
     if FOLD in manifest.features and not manifest.features[FOLD].label:
         return ["split", FOLD]
     return ["split"] if len(manifest.splits) > 1 else []
 
 
 class Copies:
-    """Patients who share a scan are one patient. One of them stays, and the others' new sources are left out."""
+    """Finds patients who share a scan, and so are one person, but lie in different splits or folds.
+
+    One of those places is kept, and this run's sources in the others are left out. `standing` is the dataset that is
+    being appended to.
+    """
 
     def __init__(self, run: Run, manifest: Manifest, standing: Manifest | None) -> None:
         self._run, self._manifest = run, manifest
-        self._verdicts: dict[str, Row] = {}  # by source, as the index spells it, and by volume
-        self._same_as: dict[str, str] = {}  # by group
+        self._verdicts: dict[str, Row] = {}  # by `as_indexed(source)`, and by record id for a volume's other files
+        self._same_as: dict[str, str] = {}  # from a group that is left out to the group that stays
         apart = placement_columns(manifest)
         if not (apart and (sets := find_copies(run.folder, manifest, apart))):
             return
@@ -42,7 +46,7 @@ class Copies:
         old_shards, sizes = standing.files() if standing else set(), Counter(place_of.values())
         rows = self._rows_of({group for groups in sets for group in groups})
         for groups in sets:
-            # What is stored stays. Otherwise the side that has more patients gives them up.
+            # A patient who is already in the dataset stays. Otherwise the one in the smaller split or fold does.
             first = min(groups, key=lambda g: (g not in stored, sizes[place_of[g]], place_of[g][0] != TRAIN, g))
             others = sorted(group for group in groups if place_of[group] != place_of[first])
             self._same_as |= {group: first for group in others if group not in stored}
@@ -58,7 +62,7 @@ class Copies:
             yield row | verdict if verdict and row["status"] == "ok" else row
 
     def link(self, link: Link) -> Link:
-        """Remembers who is who, so that an append puts what was left out beside the patient who stayed."""
+        """Links each patient left out to the one who stayed, so that an append gives both one split and fold."""
         same = {link.key_of(group): link.key_of(first) for group, first in self._same_as.items()}
         return replace(link, aliases={key: same.get(main, main) for key, main in link.aliases.items()} | same)
 
@@ -72,6 +76,7 @@ class Copies:
         return pa.concat_tables(rows.filter(pc.field("group").isin(sorted(groups))) for rows in tables)
 
     def _judge(self, rows: pa.Table, kept: pa.Table, old_shards: Collection[str], stored: Collection[str]) -> None:
+        """Gives each new source in `rows` a verdict: skipped if most of its images are in `kept`, else failed."""
         original_of = dict(zip(pixel_keys(kept).tolist(), kept["source"].to_pylist(), strict=True))
         is_shared = np.isin(pixel_keys(rows), list(original_of))
         sources = rows["source"].to_pylist()

@@ -21,7 +21,7 @@ MAX_DAMAGED_SHARE = 0.01
 
 
 class Written(NamedTuple):
-    """What crosses the shuffle after a batch: its unit's name, or its outcomes if there was no unit."""
+    """Says that a batch is written. It names the unit's receipt; a batch with no unit has none, and brings outcomes."""
 
     order: tuple[Any, ...]
     unit: str
@@ -30,8 +30,12 @@ class Written(NamedTuple):
 
 @dataclass(frozen=True)
 class Part:
+    """The finished work of the batches that share a `part` number."""
+
     number: int
-    ledger: str  # in the work folder; a row with `was` only says where an earlier source lies now
+    # A file in the work folder with a row for each source. A row with `was` is not a verdict: it says that a source
+    # which the dataset already holds has moved from that path.
+    ledger: str
     index: str | None  # relative to the dataset's folder
     shards: Sequence[tuple[str, Shard]]  # each with its split
     features: Mapping[str, Feature]
@@ -40,12 +44,12 @@ class Part:
 def finish_part(run: Run, grouped: tuple[int, Iterable[Written]]) -> Iterator[Part]:
     number, written = grouped[0], sorted(grouped[1], key=lambda item: (item.order, item.unit))
     try:
-        # Keyed by unit, since a bundle that ran twice may be heard from twice.
+        # A runner that retries a bundle may deliver a unit twice.
         receipts = [Receipt.read(run, unit) for unit in dict.fromkeys(item.unit for item in written if item.unit)]
     except FileNotFoundError:
         if run.builds_on(Manifest.read(run.folder)):
             raise
-        return  # another job has committed and swept them away, which this job's commit will report
+        return  # another job has finished in this folder and deleted the receipts; this job's commit will say so
     without_units = [outcome for item in written for outcome in item.outcomes]
     rows = _judge_sources(receipts, [outcome for outcome in without_units if not outcome.was])
     kept = [receipt for receipt in _drop_failed(receipts, rows) if receipt.shards]
@@ -60,7 +64,7 @@ def finish_part(run: Run, grouped: tuple[int, Iterable[Written]]) -> Iterator[Pa
 
 
 def write_index(run: Run, table: pa.Table) -> str:
-    """Returns the file's name within the dataset. It follows from the content, so no other rows can take its place."""
+    """Returns the file's name within the dataset. That has a hash of the rows, so other rows never overwrite them."""
     stream = pa.BufferOutputStream()
     pq.write_table(table, stream, compression="zstd")
     data = stream.getvalue().to_pybytes()
@@ -107,7 +111,10 @@ def _judge(outcomes: Sequence[Outcome], records: int) -> Row:
 
 
 def _drop_failed(receipts: Sequence[Receipt], rows: dict[str, Row]) -> list[Receipt]:
-    """A failed source leaves no records. A shard goes whole, so whatever shares one with it fails too."""
+    """The receipts that hold no record of a failed source.
+
+    Shards are never rewritten, so a source that shares one with a failed source is marked as failed in `rows` too.
+    """
     kept = list(receipts)
     while spoilt := [r for r in kept if any(rows[source]["status"] == "failed" for source in r.records)]:
         kept = [receipt for receipt in kept if all(receipt is not other for other in spoilt)]

@@ -1,78 +1,95 @@
 """Turns a batch's samples into the records of a shard, and describes their features."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
-from imaging_io.dataset.encodings import AXES, encode_image
-from imaging_io.dataset.manifest import INDEX_COLUMNS, Feature, merge_features
-from imaging_io.errors import UsageError
+from imaging_io.dataset.encodings import AXES, EncodedArray, encode_array
+from imaging_io.dataset.manifest import IMAGE, INDEX_COLUMNS, Feature, Features, check_array_names, merge_features
+from imaging_io.dataset.shards import EncodedRecord
+from imaging_io.errors import SourceError, UsageError
 from transforms.core.batch import Batch
 from transforms.core.job_settings import DatasetSettings
+from transforms.core.sample import Array, Sample
 
 _TYPES = {"b": "int64", "i": "int64", "u": "int64", "f": "float", "U": "bytes"}
 # What every record has, so no label column may be named so.
-COMMON_FEATURES = ("id", "image", "height", "width", "channels", "group")
+COMMON_FEATURES = ("id", IMAGE, "height", "width", "channels", "group")
 
 
-class EncodedImage(NamedTuple):
-    """Stands in for a sample's array when its pixels are already in the output's encoding."""
+@dataclass(frozen=True)
+class EncodedBatch(Batch):
+    """A batch with records in place of samples, since its arrays are already in the output's encodings."""
 
-    data: bytes | memoryview
-    dtype: np.dtype
-    shape: tuple[int, ...]
+    records: Sequence[EncodedRecord] = ()
+
+    @classmethod
+    def of(cls, batch: Batch, records: Sequence[EncodedRecord]) -> Self:
+        return cls(**vars(replace(batch, samples=())), records=records)
+
+    def stopped(self, error: SourceError) -> Self:
+        return replace(super().stopped(error), records=())
 
 
-def encode_batch(batch: Batch, settings: DatasetSettings) -> Batch:
-    """In one pass over the samples, since a step may make each image anew whenever it is read."""
-    return replace(batch, samples=[sample.with_image(_encoded(sample.image, settings)) for sample in batch.samples])
-
-
-def to_records(batch: Batch, settings: DatasetSettings) -> tuple[list[dict[str, Any]], dict[str, Feature]]:
-    """A record for each sample of an encoded batch, with a key for every feature."""
-    kinds = {(sample.image.dtype, sample.image.shape) for sample in batch.samples}
-    images = ({"image": Feature(dtype.name, shape, settings.encoding, settings.layout)} for dtype, shape in kinds)
-    image = merge_features(*images)["image"]
-    axes = AXES[-len(image.shape) :]
-    features = {"id": Feature("bytes"), "image": image, **dict.fromkeys(axes, Feature("int64"))}
-    features |= {"group": Feature("bytes")} | {name: f for name, f in batch.features.items() if name != "image"}
+def to_records(batch: Batch, settings: DatasetSettings) -> tuple[list[EncodedRecord], dict[str, Feature]]:
+    """The batch's records, each with a value for every feature, and those features."""
+    encoded = batch.records if isinstance(batch, EncodedBatch) else [_encode(one, settings) for one in batch.samples]
+    if not encoded:
+        return [], {}
+    described = ({name: array.feature for name, array in record.arrays.items()} for record in encoded)
+    arrays = merge_features(*(features for features, _ in itertools.groupby(described)))
+    axes = AXES[-len(arrays[IMAGE].shape) :]
+    features = {"id": Feature("bytes"), **dict.fromkeys(axes, Feature("int64")), "group": Feature("bytes")}
+    features |= batch.features
     blank = dict.fromkeys(features) | {"group": batch.group}
-    records = [
-        {
-            **blank,
-            **sample.features,
-            **dict(zip(axes, sample.image.shape, strict=False)),
-            "image": sample.image.data,
-        }
-        for sample in batch.samples
-    ]
-    for name in sorted({name for record in records for name in record} - features.keys()):
-        features |= _adopt(name, records)
-    return records, features
+    rows = [{**blank, **one.values, **dict(zip(axes, one.arrays[IMAGE].feature.shape, strict=True))} for one in encoded]
+    names = set[str]().union(*rows)
+    check_array_names(arrays, names)
+    for name in sorted(names - features.keys()):
+        features |= _adopt(name, rows)
+    records = [EncodedRecord(row, record.arrays, record.source) for row, record in zip(rows, encoded, strict=True)]
+    return records, {"id": features["id"], **arrays, **features}
 
 
-def _encoded(image: np.ndarray | EncodedImage, settings: DatasetSettings) -> EncodedImage:
-    if isinstance(image, EncodedImage):
-        return image
-    return EncodedImage(encode_image(image, settings.encoding, settings.layout), image.dtype, image.shape)
+def _encode(sample: Sample, settings: DatasetSettings) -> EncodedRecord:
+    arrays = {IMAGE: encode_array(sample.image, "intensities", settings.encoding, settings.layout)}
+    for name in sorted(sample.arrays):
+        arrays[name] = _encode_beside_image(name, sample.arrays[name], sample)
+    return EncodedRecord(sample.features, arrays, sample.source)
 
 
-def _adopt(name: str, records: Sequence[dict[str, Any]]) -> Mapping[str, Feature]:
+def _encode_beside_image(name: str, array: Array, sample: Sample) -> EncodedArray:
+    """The role alone decides how: --encoding and --layout are the image's."""
+    if array.role == "vector":
+        return encode_array(array.values, array.role, "vector")
+    grid, image_grid = array.values.shape[:-1], sample.image.shape[:-1]
+    if grid != image_grid:
+        raise UsageError(
+            f"The array {name!r} of {sample.features.get('id')} has the grid {grid}, but a step has changed its "
+            f"image's to {image_grid}. Change the array in that step too, or add it afterwards."
+        )
+    encoding = "png" if array.role == "labels" and len(grid) == 2 else "raw"
+    values = array.values.view(np.uint8) if array.values.dtype == bool else array.values
+    return encode_array(values, array.role, encoding, classes=array.classes)
+
+
+def _adopt(name: str, rows: Sequence[dict[str, Any]]) -> Features:
     """Describes a feature that a user's step added, and makes its values plain Python."""
-    if name in INDEX_COLUMNS:
-        raise UsageError(f"A feature cannot be named {name!r}, which is a column of the index. Rename it.")
-    arrays = [np.asarray(record[name]) for record in records if record.get(name) is not None]
+    if name in (IMAGE, *INDEX_COLUMNS):
+        raise UsageError(f"A feature cannot be named {name!r}, which is the image or a column of the index. Rename it.")
+    arrays = [np.asarray(row[name]) for row in rows if row.get(name) is not None]
     types = {_TYPES.get(array.dtype.kind) for array in arrays}
     kind = "float" if types == {"int64", "float"} else next(iter(types), "bytes")
     if kind is None or len(types - {"int64"} if kind == "float" else types) > 1:
         raise UsageError(f"The feature {name!r} must be a number, a str or a list of one of these in every sample.")
     dtype = {"int64": np.int64, "float": np.float64, "bytes": np.str_}[kind]
     is_list = any(array.ndim for array in arrays)
-    for record in records:
-        if (value := record.pop(name, None)) is not None:
+    for row in rows:
+        if (value := row.pop(name, None)) is not None:
             value = np.asarray(value, dtype).ravel().tolist()
         if arrays:
-            record[name] = value if is_list or value is None else value[0]
+            row[name] = value if is_list or value is None else value[0]
     return merge_features(*({name: Feature(kind, (array.size,) if is_list else ())} for array in arrays))

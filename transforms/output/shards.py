@@ -1,52 +1,54 @@
 """Writes one batch as shards, and makes the receipt that lists them."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 
-from imaging_io.dataset.manifest import INDEX_COLUMNS, Feature, Shard
-from imaging_io.dataset.shards import LOCATION_COLUMNS, SHARD_FORMATS, arrow_schema, write_shard
+from imaging_io.dataset.index import index_schema
+from imaging_io.dataset.manifest import Features, Shard, array_features, indexed_features, location_columns
+from imaging_io.dataset.shards import SHARD_FORMATS, EncodedRecord, Location, write_shard
 from transforms.core.batch import Batch
 from transforms.core.job_settings import DatasetSettings
 from transforms.core.receipts import Receipt, shard_path
 from transforms.core.run import Run
-from transforms.output.records import encode_batch, to_records
+from transforms.output.contents import as_indexed
+from transforms.output.records import to_records
 
 
 def write_unit(run: Run, batch: Batch) -> Receipt:
-    batch = encode_batch(batch, run.settings)
-    if not batch.samples:
-        return Receipt(batch.outcomes, {}, batch.split, [], {}, pa.table({}))
     records, features = to_records(batch, run.settings)
-    shards, places = [], []
+    if not records:
+        return Receipt(batch.outcomes, {}, batch.split, [], {}, pa.table({}))
+    shards, locations = [], {name: list[Location]() for name in array_features(features)}
     for number, chunk in enumerate(_fill_shards(records, features, run.settings)):
         path = shard_path(batch.split, batch.unit, number, run.settings.format)
         written = write_shard(run.settings.format, run.path(path), chunk, features)
         shards.append(Shard(path, len(chunk), written.bytes, written.checksum))
-        places += [(path, position, *location) for position, location in enumerate(written.locations)]
+        for name in locations:
+            locations[name] += written.locations[name]
     columns: dict[str, Sequence[Any]] = {
-        name: [record[name] for record in records] for name in features if name != "image"
-    }
-    sources = [sample.source for sample in batch.samples]
-    columns |= {
+        **{name: [record.values[name] for record in records] for name in indexed_features(features)},
         "split": [batch.split] * len(records),
-        "source": [source.encode(errors="backslashreplace") for source in sources],
+        "source": [as_indexed(record.source) for record in records],
+        "shard": [shard.path for shard in shards for _ in range(shard.records)],
+        "position": [position for shard in shards for position in range(shard.records)],
     }
-    columns |= zip(("shard", "position", *LOCATION_COLUMNS), zip(*places, strict=True), strict=True)
-    schema = arrow_schema({name: (features | INDEX_COLUMNS)[name] for name in columns})
-    return Receipt(batch.outcomes, Counter(sources), batch.split, shards, features, pa.table(columns, schema))
+    for name in locations:
+        columns |= zip(location_columns(name), zip(*locations[name], strict=True), strict=True)
+    by_source = Counter(record.source for record in records)
+    return Receipt(batch.outcomes, by_source, batch.split, shards, features, pa.table(columns, index_schema(features)))
 
 
 def _fill_shards(
-    records: Sequence[dict[str, Any]], features: Mapping[str, Feature], settings: DatasetSettings
-) -> Iterator[Sequence[dict[str, Any]]]:
+    records: Sequence[EncodedRecord], features: Features, settings: DatasetSettings
+) -> Iterator[Sequence[EncodedRecord]]:
     shard_format = SHARD_FORMATS[settings.format]
     room = settings.shard_mb * 1e6 - shard_format.overhead(features)
     start = size = 0
     for end, record in enumerate(records):
-        record_size = shard_format.size_bound(record)
+        record_size = shard_format.size_bound(record.values, record.lengths())
         if end > start and size + record_size > room:
             yield records[start:end]
             start, size = end, 0

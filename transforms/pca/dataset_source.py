@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from imaging_io import open_dataset
+from imaging_io.dataset.arrays import decoded_arrays
 from imaging_io.dataset.index import index_schema, read_index_file
-from imaging_io.dataset.manifest import INDEX_COLUMNS
+from imaging_io.dataset.manifest import IMAGE, array_features, index_columns
 from imaging_io.errors import UsageError
 from imaging_io.names import require_column
 from transforms.core.split_names import TRAIN
@@ -19,7 +20,7 @@ from transforms.pca.parts import Columns, Part, stage
 from transforms.pca.settings import PCASettings
 
 _PIECE_RECORDS = 1024
-_VECTOR = "image"  # the one name that no other feature can have
+_VECTOR = IMAGE  # the column of an image's measurements; no column of the index can have this name
 
 
 class Piece(NamedTuple):
@@ -36,14 +37,14 @@ class DatasetSource:
             raise UsageError(f"{folder} has no records; its sources.csv says why. PCA needs at least two.")
         if not settings.model and not manifest.records(TRAIN):
             raise UsageError(f"{folder} has no split named train to fit on. Re-split it with repack, or pass --model.")
-        channels = manifest.features["image"].shape[-1]
+        channels = manifest.features[IMAGE].shape[-1]
         if channels is None:
             raise UsageError(f"The images of {folder} differ in their number of channels, so they cannot be compared.")
         describe = functools.partial(descriptors.describe, on_glass=manifest.kind == "slides")
         self._measure: Callable[[np.ndarray], np.ndarray] = descriptors.reduce_pixels if pixels else describe
         names = (descriptors.pixel_names if pixels else descriptors.descriptor_names)(channels)
-        located = INDEX_COLUMNS.keys() - {"split", "source"}
-        carried = pa.schema(field for field in index_schema(manifest) if field.name not in located)
+        located = index_columns(array_features(manifest.features)).keys() - {"split", "source"}
+        carried = pa.schema(field for field in index_schema(manifest.features) if field.name not in located)
         if settings.color_by:
             require_column(settings.color_by, carried.names, "--color_by", folder)
         self.columns = Columns(names, {_VECTOR: len(names)}, carried, settings.missing == "drop", numbered=False)
@@ -59,7 +60,8 @@ class DatasetSource:
 
     def part(self, piece: Piece, staged_path: str) -> Part:
         rows = self._index(piece.index_file).filter(pc.field("split") == piece.split).slice(piece.start, _PIECE_RECORDS)
-        values = np.array([self._measure(image) for image in self._dataset.images(rows, "hwc")])
+        images = decoded_arrays(self._dataset.folder, rows, {IMAGE: self._dataset.features[IMAGE]})
+        values = np.array([self._measure(image) for (image,) in images])
         if not self.columns.drop_missing and not (finite := np.isfinite(values).all(axis=1)).all():
             raise UsageError(
                 f"Record {rows['id'][finite.argmin()]} of {self._dataset.folder} has pixels that are not finite. "

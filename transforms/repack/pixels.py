@@ -1,15 +1,24 @@
-"""A record's pixels on their way from one dataset to another."""
+"""A record's arrays on their way from one dataset to another."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
-from imaging_io.dataset.encodings import PICTURE_ENCODINGS, decode_image, encode_image, image_shape, stored_dtype
-from imaging_io.dataset.index import stored_images
-from imaging_io.dataset.manifest import Feature
-from transforms.output.records import EncodedImage
+from imaging_io.dataset.arrays import encoded_arrays
+from imaging_io.dataset.encodings import (
+    AXES,
+    PICTURE_ENCODINGS,
+    EncodedArray,
+    check_encoding,
+    decode_array,
+    encode_array,
+    stored_dtype,
+)
+from imaging_io.dataset.manifest import IMAGE, Features, Manifest, array_features, location_columns
+from transforms.repack.settings import RepackSettings
 
 _TRIAL_BYTES = 8 * 2**20  # of the input, encoded anew to see how large it comes out
 _TRIAL_RECORDS = 16
@@ -17,29 +26,40 @@ _TRIAL_RECORDS = 16
 
 @dataclass(frozen=True)
 class Recoding:
+    """The arrays of the dataset in `folder`, as they are and as they will be. Only the image can differ."""
+
     folder: str
-    old: Feature
-    new: Feature
+    old: Features
+    new: Features
 
-    def images(self, rows: pa.Table) -> Iterator[EncodedImage]:
-        """The images of these index rows in the new form. They are not decoded where it is the old one."""
-        old, dtype = self.old, np.dtype(self.old.type)
-        for data, shape in stored_images(self.folder, rows, old):
-            if old == self.new:
-                yield EncodedImage(data, dtype, shape)
-            else:
-                image = decode_image(data, old.encoding, old.layout, dtype, shape)
-                yield EncodedImage(encode_image(image, str(self.new.encoding), str(self.new.layout)), dtype, shape)
+    @classmethod
+    def of(cls, manifest: Manifest, settings: RepackSettings) -> Self:
+        old = array_features(manifest.features)
+        image = replace(old[IMAGE], encoding=settings.encoding, layout=settings.layout)
+        check_encoding(str(image.encoding), image.type, image.shape)
+        return cls(settings.folder, old, old | {IMAGE: image})
 
-    def lengths(self, rows: pa.Table) -> np.ndarray:
-        """The bytes of each new image: exact, but for a new JPEG or PNG, where a trial gives a generous guess."""
-        lengths = rows["length"].to_numpy()
-        if self.old == self.new:
-            return lengths
-        if self.new.encoding not in PICTURE_ENCODINGS:
-            numbers = np.prod(image_shape(rows, len(self.old.shape)), axis=0)
-            return numbers * stored_dtype(self.new.type, self.new.encoding).itemsize
-        count = np.clip(_TRIAL_BYTES // lengths.max(), 1, _TRIAL_RECORDS)
+    def arrays(self, rows: pa.Table) -> Iterator[dict[str, EncodedArray]]:
+        """The arrays of these index rows in their new form. One that keeps its form is not decoded."""
+        changed = {name: new for name, new in self.new.items() if new != self.old[name]}
+        for stored in encoded_arrays(self.folder, rows, self.old):
+            arrays = dict(zip(self.old, stored, strict=True))
+            for name, new in changed.items():
+                values = decode_array(arrays[name])
+                arrays[name] = encode_array(values, "intensities", str(new.encoding), str(new.layout))
+            yield arrays
+
+    def lengths(self, rows: pa.Table) -> dict[str, np.ndarray]:
+        """The bytes of each new array: exact, but for a new JPEG or PNG, where a trial gives a generous guess."""
+        lengths = {name: rows[location_columns(name)[1]].to_numpy() for name in self.old}
+        return lengths if self.old == self.new else lengths | {IMAGE: self._new_image_lengths(rows, lengths[IMAGE])}
+
+    def _new_image_lengths(self, rows: pa.Table, old: np.ndarray) -> np.ndarray:
+        image = self.new[IMAGE]
+        if image.encoding not in PICTURE_ENCODINGS:
+            numbers = np.prod([rows[axis] for axis in AXES[-len(image.shape) :]], axis=0)
+            return numbers * stored_dtype(image.type, image.encoding).itemsize
+        count = np.clip(_TRIAL_BYTES // old.max(), 1, _TRIAL_RECORDS)
         trial = np.unique(np.linspace(0, len(rows) - 1, count).astype(int))
-        growth = np.array([len(image.data) for image in self.images(rows.take(trial))]) / lengths[trial]
-        return np.ceil(lengths * (growth.mean() + growth.std()) * 1.05).astype(int)
+        growth = np.array([len(arrays[IMAGE].data) for arrays in self.arrays(rows.take(trial))]) / old[trial]
+        return np.ceil(old * (growth.mean() + growth.std()) * 1.05).astype(int)

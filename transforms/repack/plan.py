@@ -15,7 +15,7 @@ from imaging_io import storage
 from imaging_io.dataset.copies import find_copies
 from imaging_io.dataset.index import CHUNK_ROWS, count_records, recoded
 from imaging_io.dataset.link import FORMAT_1_FACTS, Link
-from imaging_io.dataset.manifest import INDEX_COLUMNS, Feature, Manifest
+from imaging_io.dataset.manifest import Feature, Manifest, check_array_names, index_columns, indexed_features
 from imaging_io.dataset.shards import SHARD_FORMATS
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.names import find_column
@@ -32,13 +32,13 @@ from transforms.repack.settings import ROW, RepackSettings
 from transforms.repack.spill import Spill
 from transforms.repack.subset import subset
 
-_SIZED_ROWS = 2048
+_SIZED_ROWS = 2048  # turned into Python values at a time
 _SIZE = "\0size"  # no feature is named so
 
 
 @dataclass(frozen=True)
 class ShardPlan:
-    rows_path: str  # the rows lie in the work folder, as the local runner holds every unit in memory
+    rows_path: str  # a file of the shard's index rows; the local runner would hold all units' rows in memory
     recoding: Recoding
     first_row: int
 
@@ -48,7 +48,7 @@ class ShardPlan:
 
 def plan_units(run: Run, labels: Labels, manifest: Manifest, recoding: Recoding) -> Iterator[Unit]:
     settings: RepackSettings = run.settings
-    features = {name: feature for name, feature in manifest.features.items() if name != "image"}
+    features = indexed_features(manifest.features)
     if manifest.settings.get("row_numbers"):
         del features[ROW]
 
@@ -63,12 +63,13 @@ def plan_units(run: Run, labels: Labels, manifest: Manifest, recoding: Recoding)
 
     def chunks() -> Iterator[pa.Table]:
         for rows in old_chunks():
-            rows = (reseating.apply(rows) if reseating else rows).select([*features, *INDEX_COLUMNS])
+            rows = (reseating.apply(rows) if reseating else rows).select([*features, *index_columns(recoding.old)])
             yield recoded(rows, "group", link.groups.__getitem__) if link else rows
 
     if settings.row_numbers and find_column(ROW, features):
         raise UsageError(f"--row_numbers stores {ROW}, but {settings.folder} has a feature of that name. Leave it out.")
     stored = features | ({ROW: Feature("int64")} if settings.row_numbers else {})
+    check_array_names(recoding.new, stored)
     origin = digest(
         manifest.facts.get("runs"), [[vars(s) for s in shards] for shards in manifest.splits.values()], labels.version
     )
@@ -100,7 +101,10 @@ def _input_link(folder: str, manifest: Manifest, is_needed: bool) -> Link | None
 
 
 def _upgraded(folder: str, manifest: Manifest, link: Link) -> Link:
-    """For format 1, whose groups are keys, and whose splits may hold copies of one scan."""
+    """A link with new names for the groups of a format 1 dataset, in which they are hashes of patients' ids.
+
+    Format 1 did not keep copies of one scan out of two splits or folds, so a dataset that has such copies is refused.
+    """
     if (apart := placement_columns(manifest)) and (copies := find_copies(folder, manifest, apart)):
         source_of = dict(count_records(folder, manifest, ["group", "source"]).keys())
         one, other = (source_of[group] for group in sorted(copies[0])[:2])
@@ -117,36 +121,36 @@ def _shards(
     settings: RepackSettings,
 ) -> Iterator[tuple[str, pa.Table]]:
     """The rows of each new shard, in the order in which dataset.json will list them."""
-    room = settings.shard_mb * 1e6 - SHARD_FORMATS[str(settings.format)].overhead({**features, "image": recoding.new})
+    room = settings.shard_mb * 1e6 - SHARD_FORMATS[str(settings.format)].overhead({**features, **recoding.new})
     totals, largest, seen = Counter[str](), 0, 0
     with tempfile.TemporaryDirectory(prefix="microtome-repack-") as folder:
         spill = Spill(folder, manifest.records(), 2**64 if settings.shuffle else manifest.records())
         for split, rows in kept:
-            sizes = _record_sizes(rows, recoding.lengths(rows), settings)
+            sizes = _record_sizes(rows, recoding, settings)
             shuffled = (draw(settings.seed, "shuffle", one) for one in rows["id"].to_pylist())
             keys = np.fromiter(shuffled if settings.shuffle else range(seen, seen + len(rows)), np.uint64)
             spill.add(split, rows.append_column(_SIZE, pa.array(sizes)), keys)
             totals[split] += int(sizes.sum())
             largest, seen = max(largest, int(sizes.max())), seen + len(rows)
         for split in in_order(totals):
-            # A shard takes the records that start within its share, so it can run over by one record.
+            # A shard's last record can run past its even share of the bytes, so each leaves room for the largest.
             count = 1 if totals[split] <= room else math.ceil(totals[split] / max(room - largest, room / 2, 1))
             yield from ((split, rows) for rows in _cut(spill.sorted(split), totals[split] / count))
 
 
-def _record_sizes(rows: pa.Table, lengths: np.ndarray, settings: RepackSettings) -> np.ndarray:
-    """What the writer will charge for each record, so that it never has to cut a planned shard in two."""
+def _record_sizes(rows: pa.Table, recoding: Recoding, settings: RepackSettings) -> np.ndarray:
+    """The writer's own bound on each record's bytes, so that it never has to cut a planned shard in two."""
     size_bound = SHARD_FORMATS[str(settings.format)].size_bound
-    row = {ROW: 10**12} if settings.row_numbers else {}
-    batches = rows.drop_columns(list(INDEX_COLUMNS)).to_batches(_SIZED_ROWS)
+    row = {ROW: 10**12} if settings.row_numbers else {}  # longer than any row's number
+    batches = rows.drop_columns(list(index_columns(recoding.old))).to_batches(_SIZED_ROWS)
     records = (record for batch in batches for record in batch.to_pylist())
-    # Only an image's length is asked for, and a range has one.
-    return np.array(
-        [size_bound({**record, **row, "image": range(n)}) for record, n in zip(records, lengths.tolist(), strict=True)]
-    )
+    lengths = zip(*(column.tolist() for column in recoding.lengths(rows).values()), strict=True)
+    by_array = (dict(zip(recoding.old, one, strict=True)) for one in lengths)
+    return np.array([size_bound(record | row, one) for record, one in zip(records, by_array, strict=True)])
 
 
 def _cut(tables: Iterator[pa.Table], share: float) -> Iterator[pa.Table]:
+    """The rows in tables of about `share` bytes. A record goes to the table in which its first byte falls."""
     passed, current, pending = 0, 0, list[pa.Table]()
     for rows in tables:
         sizes = rows[_SIZE].to_numpy()

@@ -21,7 +21,7 @@ from transforms.repack.settings import RepackSettings
 
 @dataclass(frozen=True)
 class _Piece:
-    """One split's rows in one chunk of the index, as a `thin.Plan`."""
+    """One split's rows in one chunk of the index, with the methods that the functions of `thin` call."""
 
     key: str
     split: str
@@ -61,7 +61,7 @@ def subset(chunks: Chunks, features: Mapping[str, Feature], settings: RepackSett
 
 
 def _class_columns(features: Mapping[str, Feature], settings: RepackSettings) -> list[str]:
-    """The features that the flags name. A misspelt one must not pass for one that needs no thinning."""
+    """The features that the flags name. A misspelt feature or class is refused, or it would silently thin nothing."""
     asked: list[tuple[str, str | None, str | None]] = [
         ("--keep_fraction", r.column, r.value) for r in settings.keep_rules()
     ]
@@ -71,7 +71,7 @@ def _class_columns(features: Mapping[str, Feature], settings: RepackSettings) ->
     columns = []
     for flag, name, wanted in asked:
         if name:
-            columns.append(require_column(name, features.keys() - {"image"}, flag, settings.folder))
+            columns.append(require_column(name, features, flag, settings.folder))
             feature = features[columns[-1]]
             if not feature.classes and (feature.label or feature.type == "float"):
                 raise UsageError(f"{flag} needs classes, but {name} has too many values. Bin it in a new --labels_csv.")
@@ -81,7 +81,10 @@ def _class_columns(features: Mapping[str, Feature], settings: RepackSettings) ->
 
 
 def _take_fraction(pieces: Iterator[_Piece], settings: RepackSettings) -> Iterator[_Piece]:
-    """Keeps the share of each split and class to the nearest record, and at least one. Each piece gives its part."""
+    """Keeps --fraction of each split and class, to the nearest record, and at least one.
+
+    A piece keeps as many records as its own raise the quota of all those seen so far, so rounding does not add up.
+    """
 
     def quota(count: int) -> int:
         return max(min(count, 1), round(count * settings.fraction))

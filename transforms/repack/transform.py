@@ -8,16 +8,16 @@ import apache_beam as beam
 import numpy as np
 
 from imaging_io import storage
-from imaging_io.dataset.encodings import check_encoding
 from imaging_io.dataset.ledger import Row, read_ledger
-from imaging_io.dataset.manifest import INDEX_COLUMNS, finished_manifest
+from imaging_io.dataset.manifest import finished_manifest, index_columns
+from imaging_io.dataset.shards import EncodedRecord
 from transforms.cohort.labels import ReadLabels
 from transforms.core.batch import Batch, Outcome, Unit
 from transforms.core.dispatch import DecodeUnits, DispatchUnits
 from transforms.core.run import Run
-from transforms.core.sample import Sample
 from transforms.output.commit import FinishDataset
 from transforms.output.contents import as_indexed
+from transforms.output.records import EncodedBatch
 from transforms.output.write import WriteShards
 from transforms.repack.pixels import Recoding
 from transforms.repack.plan import ShardPlan, plan_units
@@ -39,34 +39,35 @@ class Repack(beam.PTransform):
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection[str]:
         settings, manifest = self._settings, finished_manifest(self._settings.folder)
-        old = manifest.features["image"]
-        check_encoding(str(settings.encoding), old.type, old.shape)
-        recoding = Recoding(settings.folder, old, replace(old, encoding=settings.encoding, layout=settings.layout))
+        recoding = Recoding.of(manifest, settings)
         run = Run.of(begin.pipeline, settings)
         return (
             begin
             | ReadLabels(settings)
             | "Plan" >> run.step(plan_units, manifest, recoding, yields=Unit)
             | DispatchUnits(settings)
-            | DecodeUnits(settings, _fetch_samples)
+            | DecodeUnits(settings, _fetch_records)
             | WriteShards(settings)
             | FinishDataset(settings, manifest, _carry_over)
         )
 
 
-def _fetch_samples(batch: Batch, plan: ShardPlan) -> Batch:
+def _fetch_records(batch: Batch, plan: ShardPlan) -> EncodedBatch:
     rows = plan.rows()
-    records, sources = rows.drop_columns(list(INDEX_COLUMNS)).to_pylist(), rows["source"].to_pylist()
+    values, sources = rows.drop_columns(list(index_columns(plan.recoding.old))).to_pylist(), rows["source"].to_pylist()
     if ROW in batch.features.keys() - set(rows.column_names):
-        for number, record in enumerate(records, plan.first_row):
-            record[ROW] = number
-    samples = tuple(map(Sample, plan.recoding.images(rows), records, sources))
-    return replace(batch, samples=samples, outcomes=tuple(map(Outcome, dict.fromkeys(sources))))
+        for number, row in enumerate(values, plan.first_row):
+            row[ROW] = number
+    records = tuple(map(EncodedRecord, values, plan.recoding.arrays(rows), sources))
+    return EncodedBatch.of(replace(batch, outcomes=tuple(map(Outcome, dict.fromkeys(sources)))), records)
 
 
 def _carry_over(run: Run, rows: Iterator[Row]) -> Iterator[Row]:
-    """The input's rows, with the records that each source has now. `rows` name a source once for each part."""
-    # Hashes, since the paths of millions of DICOM files would take gigabytes.
+    """The input's rows of sources.csv, with the records that each source has now.
+
+    `rows` are this run's own. A source whose records went to several parts has a row from each.
+    """
+    # Sources are held as hashes, since the paths of millions of DICOM files would take gigabytes.
     hashes, counts, stopped = array("q"), array("q"), {}
     for row in rows:
         if row["status"] == "ok":
@@ -85,7 +86,7 @@ def _carry_over(run: Run, rows: Iterator[Row]) -> Iterator[Row]:
             return {"records": int(totals[at])}
         return stopped.get(source, _LEFT_OUT) | {"records": 0}
 
-    # A volume counts under its first file, and its other files share that one's fate.
+    # A volume's record is counted under its first file. Its other files take that file's new status.
     volumes = {row["volume"]: change(row) for row in read_ledger(ledger) if row["records"] and "volume" in row}
     for row in read_ledger(ledger):
         if row["records"]:

@@ -1,25 +1,23 @@
 """What the framework loaders share: which records a process takes, in what order, and features as plain arrays."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from imaging_io.dataset.manifest import Feature
+from imaging_io.dataset.manifest import IMAGE, Feature, Features, array_features, indexed_features
 from imaging_io.errors import UsageError
-
-if TYPE_CHECKING:
-    from imaging_io.dataset.opening import Dataset
 
 _ABSENT = {"int64": -1, "float": np.nan, "bytes": ""}
 _DTYPES: dict[str, Any] = {"int64": np.int64, "float": np.float32, "bytes": object}
 
 
 class Feed:
-    """The records of a split that one process trains on.
+    """One process's share of the records in the index `rows`. The features `sometimes_absent` get a has_NAME.
 
-    label:            yield (image, label) pairs, of the records that have this label, rather than dicts.
+    label:            yield (image, label) pairs, of the records that have this feature or array, rather than dicts.
     shuffle:          a new order at each pass, drawn from all shards. By default on for the train split only.
     seed:             of that order. Give every rank the same.
     rank, world_size: this process's share. No two ranks see the same record.
@@ -29,8 +27,10 @@ class Feed:
 
     def __init__(
         self,
-        dataset: "Dataset",
-        split: str | None,
+        folder: str,
+        features: Features,
+        rows: pa.Table,
+        sometimes_absent: Sequence[str],
         *,
         label: str | None = None,
         shuffle: bool | None = None,
@@ -41,46 +41,55 @@ class Feed:
     ) -> None:
         if not 0 <= rank < world_size:
             raise UsageError(f"rank must be at least 0 and below world_size={world_size}, not {rank}.")
-        if "image" not in dataset.features:
-            raise UsageError(f"{dataset.folder} holds no records. sources.csv says why.")
-        self.features = {name: feature for name, feature in dataset.features.items() if name != "image"}
-        # Judged before the split is taken, so that every split's records have the same keys.
-        self._sometimes_absent = [name for name in self.features if dataset.index[name].null_count]
-        self.dataset, self.label = dataset.split(split), label
+        if not features:
+            raise UsageError(f"{folder} holds no records. sources.csv says why.")
         if label is not None:
-            if label not in self.features:
-                raise UsageError(f"{dataset.folder} has no feature {label!r}. It has: {', '.join(self.features)}.")
-            self.dataset = self.dataset.filter(pc.field(label).is_valid())
-            self.features, self._sometimes_absent = {label: self.features[label]}, []
-        for_training = [name.startswith("train") for name in self.dataset.counts]
+            if label not in features:
+                raise UsageError(f"{folder} has no feature {label!r}. It has: {', '.join(features)}.")
+            features, sometimes_absent = {name: features[name] for name in (IMAGE, label)}, ()
+            if not features[label].role:  # every record has every array
+                rows = rows.filter(pc.field(label).is_valid()).combine_chunks()
+        self.folder, self.rows = folder, rows
+        self.arrays, self.features = array_features(features), indexed_features(features)
+        self._label, self._sometimes_absent = label, sometimes_absent
+        for_training = [name.startswith("train") for name in rows["split"].unique().to_pylist()]
         self._shuffle = any(for_training) if shuffle is None else shuffle
         if even is None:
             even = all(for_training)  # a rank with a step more than the others waits for their gradients for ever
-            if even and 0 < len(self.dataset) < world_size:
+            if even and 0 < len(rows) < world_size:
                 raise UsageError(
-                    f"{dataset.folder} has {len(self.dataset)} record(s) to train on, too few for {world_size} ranks "
+                    f"{folder} has {len(rows)} record(s) to train on, too few for {world_size} ranks "
                     "to take a step each. Use fewer ranks, or pass even=False."
                 )
         self._seed, self._rank, self._world_size = seed, rank, world_size
-        self._total = len(self.dataset) - (len(self.dataset) % world_size if even else 0)
+        self._total = len(rows) - (len(rows) % world_size if even else 0)
 
     def __len__(self) -> int:
         return len(range(self._rank, self._total, self._world_size))
 
     def positions(self, epoch: int, worker: int = 0, workers: int = 1, repeat: int = 0) -> np.ndarray:
-        """One worker's records. The epoch deals them out; `repeat` only reorders them, so it need not agree."""
+        """The positions in `rows` of one worker's records.
+
+        `epoch` decides which records each rank and worker gets, so all of them must be given the same.
+        `repeat` only reorders a worker's own.
+        """
         if not self._shuffle:
             return np.arange(self._rank, self._total, self._world_size)[worker::workers]
-        order = np.random.default_rng([self._seed, epoch]).permutation(len(self.dataset))
+        order = np.random.default_rng([self._seed, epoch]).permutation(len(self.rows))
         share = order[self._rank : self._total : self._world_size][worker::workers]
         return np.random.default_rng([self._seed, epoch, repeat + 1]).permutation(share)
 
     def columns(self, rows: pa.Table) -> dict[str, Any]:
-        """For each feature, an array with an item for each row; a list of arrays where their lengths vary."""
+        """For each of `features`, an array with an item for each row; a list of arrays where their lengths vary."""
         columns = {name: _column(rows[name].combine_chunks(), feature) for name, feature in self.features.items()}
         for name in self._sometimes_absent:
-            columns.setdefault(f"has_{name}", rows[name].is_valid().to_numpy())
+            if f"has_{name}" not in self.arrays:
+                columns.setdefault(f"has_{name}", rows[name].is_valid().to_numpy())
         return columns
+
+    def example(self, record: Mapping[str, Any]) -> Any:
+        """What the loader yields for a record."""
+        return record if self._label is None else (record[IMAGE], record[self._label])
 
 
 def tensor_type(feature: Feature) -> str:

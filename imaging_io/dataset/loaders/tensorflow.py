@@ -1,71 +1,76 @@
-"""A dataset as a tf.data.Dataset. Python fetches runs of images, and TensorFlow's threads decode JPEG and PNG."""
+"""A dataset as a tf.data.Dataset. Python fetches many records at a time, and TensorFlow decodes JPEG and PNG."""
 
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import tensorflow as tf
 
-from imaging_io.dataset.encodings import PICTURE_ENCODINGS, decode_arrays, image_shape
-from imaging_io.dataset.index import ImageRun, fetch_runs
+from imaging_io.dataset.arrays import FetchedArrays, fetch_arrays
+from imaging_io.dataset.encodings import PICTURE_ENCODINGS
+from imaging_io.dataset.index import take_blocks
 from imaging_io.dataset.loaders.feed import Feed, tensor_type
 from imaging_io.dataset.manifest import Feature
 
 _DTYPES = {"int64": tf.int64, "float": tf.float32, "bytes": tf.string}
-_PICTURE_RUN_BYTES, _ARRAY_RUN_BYTES = 2**20, 16 * 2**20  # enough to hide the cost of a call into Python
+_PICTURE_FETCH_BYTES, _RAW_FETCH_BYTES = 2**20, 16 * 2**20  # enough to hide the cost of a call into Python
 
 
 def tensorflow_dataset(feed: Feed) -> tf.data.Dataset:
-    image, epochs = feed.dataset.features["image"], itertools.count()
-    is_picture = image.encoding in PICTURE_ENCODINGS
-    signature = (
-        tf.TensorSpec([None], tf.string) if is_picture else tf.TensorSpec([None, *image.shape], image.type),
-        {name: _spec(feed.features.get(name)) for name in feed.columns(feed.dataset.index.slice(0, 0))},
-    )
+    features, epochs = feed.arrays | feed.features, itertools.count()
+    signature = {name: _spec(features.get(name)) for name in (*feed.arrays, *feed.columns(feed.rows.slice(0, 0)))}
+    pictures = {name: feature for name, feature in feed.arrays.items() if feature.encoding in PICTURE_ENCODINGS}
+    fetch_bytes = _PICTURE_FETCH_BYTES if pictures == feed.arrays else _RAW_FETCH_BYTES
+    shapes_vary = any(None in feature.shape for name, feature in features.items() if name not in pictures)
 
-    def record(stored: tf.Tensor, features: dict[str, tf.Tensor]) -> Any:
-        pixels = _decode_picture(stored, image) if is_picture else stored
-        return (pixels, features[feed.label]) if feed.label else {"image": pixels, **features}
+    def one_pass() -> Iterator[dict[str, Any]]:
+        batches = _batches(feed, next(epochs), fetch_bytes)
+        # Arrays of different shapes cannot share a tensor.
+        return itertools.chain.from_iterable(map(_batches_of_one, batches)) if shapes_vary else batches
 
-    runs = tf.data.Dataset.from_generator(lambda: _runs(feed, next(epochs)), output_signature=signature)
-    records = runs.prefetch(2).unbatch().apply(tf.data.experimental.assert_cardinality(len(feed)))
+    def example(record: dict[str, tf.Tensor]) -> Any:
+        return feed.example(record | {name: _decode_picture(record[name], one) for name, one in pictures.items()})
+
+    batches = tf.data.Dataset.from_generator(one_pass, output_signature=signature)
+    records = batches.prefetch(2).unbatch().apply(tf.data.experimental.assert_cardinality(len(feed)))
     # Last, so that TensorFlow fuses it with the caller's batch().
-    return records.map(record, num_parallel_calls=tf.data.AUTOTUNE)
+    return records.map(example, num_parallel_calls=tf.data.AUTOTUNE)
 
 
 def _spec(feature: Feature | None) -> tf.TensorSpec:
     if feature is None:  # has_NAME
         return tf.TensorSpec([None], tf.bool)
-    return tf.TensorSpec([None, *feature.shape], _DTYPES[tensor_type(feature)])
+    if feature.encoding in PICTURE_ENCODINGS:
+        return tf.TensorSpec([None], tf.string)
+    return tf.TensorSpec([None, *feature.shape], feature.type if feature.role else _DTYPES[tensor_type(feature)])
 
 
-def _runs(feed: Feed, epoch: int) -> Iterator[tuple[np.ndarray, dict[str, Any]]]:
-    dataset, image = feed.dataset, feed.dataset.features["image"]
-    is_picture = image.encoding in PICTURE_ENCODINGS
-    for rows in dataset.blocks(feed.positions(epoch)):
-        columns, end = feed.columns(rows), 0
-        shapes = np.column_stack(image_shape(rows, len(image.shape))).tolist()
-        for run in _fetch(feed, rows, is_picture):
-            start, end = end, end + len(run.images)
-            if is_picture:
-                images = np.array([bytes(data) for data in run.images], object)
-            else:
-                images = decode_arrays(run.block.data, image.encoding, image.layout, image.type, tuple(shapes[start]))
-            yield images, {name: column[start:end] for name, column in columns.items()}
+def _batches(feed: Feed, epoch: int, fetch_bytes: int) -> Iterator[dict[str, Any]]:
+    """By name, an array with an item for each record of one fetch; a list of arrays where their shapes vary."""
+    for rows in take_blocks(feed.rows, feed.positions(epoch)):
+        columns = feed.columns(rows)
+        for some, fetched in fetch_arrays(feed.folder, rows, feed.arrays, fetch_bytes):
+            arrays = {name: _array_column(one) for name, one in fetched.items()}
+            yield arrays | {name: column[some] for name, column in columns.items()}
 
 
-def _fetch(feed: Feed, rows: pa.Table, is_picture: bool) -> Iterator[ImageRun]:
-    runs = fetch_runs(feed.dataset.folder, rows, _PICTURE_RUN_BYTES if is_picture else _ARRAY_RUN_BYTES)
-    tensors = (*feed.features.values(), *([] if is_picture else [feed.dataset.features["image"]]))
-    if any(None in feature.shape for feature in tensors):  # arrays of different shapes cannot share a tensor
-        return (ImageRun(np.asarray(data), [data]) for run in runs for data in run.images)
-    return runs
+def _array_column(fetched: FetchedArrays) -> Any:
+    if fetched.feature.encoding in PICTURE_ENCODINGS:
+        return np.array([bytes(array.data) for array in fetched.encoded], object)
+    return list(fetched.decoded()) if None in fetched.feature.shape else fetched.decoded()
 
 
-def _decode_picture(data: tf.Tensor, image: Feature) -> tf.Tensor:
-    if image.encoding == "png":
-        return tf.ensure_shape(tf.io.decode_png(data, dtype=tf.as_dtype(image.type)), image.shape)
-    # TensorFlow's default is a rougher transform, which would not give the other loaders' pixels.
-    return tf.ensure_shape(tf.io.decode_jpeg(data, dct_method="INTEGER_ACCURATE"), image.shape)
+def _batches_of_one(batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    for at in range(len(next(iter(batch.values())))):
+        yield {
+            name: column[at][None] if isinstance(column, list) else column[at : at + 1]
+            for name, column in batch.items()
+        }
+
+
+def _decode_picture(data: tf.Tensor, feature: Feature) -> tf.Tensor:
+    if feature.encoding == "png":
+        return tf.ensure_shape(tf.io.decode_png(data, dtype=tf.as_dtype(feature.type)), feature.shape)
+    # TensorFlow's default is a faster, less accurate DCT, which would not give the other loaders' pixels.
+    return tf.ensure_shape(tf.io.decode_jpeg(data, dct_method="INTEGER_ACCURATE"), feature.shape)

@@ -8,9 +8,12 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from imaging_io.dataset.arrays import decoded_arrays
+from imaging_io.dataset.encodings import planar
+from imaging_io.dataset.index import take_blocks
 from imaging_io.dataset.loaders.feed import Feed
 
-_WORKER_SLOTS = 256
+_WORKER_SLOTS = 256  # counters of passes, one for each of a DataLoader's workers
 
 
 def process_rank() -> dict[str, Any]:
@@ -46,13 +49,14 @@ class TorchDataset(IterableDataset):
         return self._records(self._feed.positions(int(self._epoch), worker, workers, repeat))
 
     def _records(self, positions: np.ndarray) -> Iterator[Any]:
-        dataset, label = self._feed.dataset, self._feed.label
-        for rows in dataset.blocks(positions):
-            columns = {name: _items(column) for name, column in self._feed.columns(rows).items()}
-            for image, *values in zip(
-                map(torch.from_numpy, dataset.images(rows, "chw")), *columns.values(), strict=True
-            ):
-                yield (image, *values) if label else dict(zip(columns, values, strict=True), image=image)
+        feed = self._feed
+        for rows in take_blocks(feed.rows, positions):
+            columns = {name: _items(column) for name, column in feed.columns(rows).items()}
+            for at, arrays in enumerate(decoded_arrays(feed.folder, rows, feed.arrays)):
+                record = {name: column[at] for name, column in columns.items()}
+                for name, values in zip(feed.arrays, arrays, strict=True):
+                    record[name] = torch.from_numpy(planar(values))
+                yield feed.example(record)
 
 
 def _items(column: Any) -> list[Any]:

@@ -1,14 +1,15 @@
 """Files of records, in three formats.
 
-Every format keeps a record's encoded image in one unbroken run of bytes. The index notes where, so one reader
+Every format keeps each of a record's encoded arrays in one unbroken run of bytes. The index notes where, so one reader
 serves all three, and can fetch any record alone.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from imaging_io import storage
-from imaging_io.dataset.shards.base import Features, Record, Sink, format_checksum
+from imaging_io.dataset.manifest import Features
+from imaging_io.dataset.shards.base import EncodedRecord, Sink, format_checksum
 from imaging_io.dataset.shards.parquet import PARQUET, arrow_schema
 from imaging_io.dataset.shards.tfrecord import TFRECORD
 from imaging_io.dataset.shards.webdataset import WEBDATASET
@@ -16,55 +17,55 @@ from imaging_io.errors import UsageError
 from imaging_io.storage.probes import crc32c
 
 __all__ = [
-    "LOCATION_COLUMNS",
     "SHARD_FORMATS",
-    "Record",
+    "EncodedRecord",
+    "Location",
     "WrittenShard",
     "arrow_schema",
     "measure_shard",
-    "read_images",
+    "read_arrays",
     "write_shard",
 ]
 
 SHARD_FORMATS = {"tfrecord": TFRECORD, "parquet": PARQUET, "webdataset": WEBDATASET}
 # A protobuf message and a Parquet page both end at 2 GiB.
-MAX_IMAGE_BYTES = 2000 * 2**20
+MAX_RECORD_BYTES = 2000 * 2**20
 
-
-# The columns of the index that find and check a record's encoded image.
-LOCATION_COLUMNS = ("offset", "length", "crc32c")
-Location = tuple[int, int, int]
+Location = tuple[int, int, int]  # an encoded array's offset, length and checksum
 
 
 class WrittenShard(NamedTuple):
     bytes: int
     checksum: str
-    locations: list[Location]
+    locations: Mapping[str, list[Location]]  # by array, for each record
 
 
-def write_shard(format_name: str, path: str, records: Sequence[Record], features: Features) -> WrittenShard:
+def write_shard(format_name: str, path: str, records: Sequence[EncodedRecord], features: Features) -> WrittenShard:
     """Writes a shard, whole or not at all. The same records always give the same bytes."""
     for record in records:
-        if len(record["image"]) > MAX_IMAGE_BYTES:
+        if (size := sum(record.lengths().values())) > MAX_RECORD_BYTES:
             raise UsageError(
-                f"The image of {record['id']} takes {len(record['image']) >> 20} MB, and a record holds at most "
-                f"{MAX_IMAGE_BYTES >> 20} MB. Use a smaller --size or --dtype, or a coarser --spacing."
+                f"The arrays of {record.values['id']} take {size >> 20} MB, and a record holds at most "
+                f"{MAX_RECORD_BYTES >> 20} MB. Use a smaller --size or --dtype, or a coarser --spacing."
             )
     with storage.create(path) as stream:
         sink = Sink(stream)
         spans = SHARD_FORMATS[format_name].write(sink, records, features)
-    locations = [(*span, crc32c(record["image"])) for span, record in zip(spans, records, strict=True)]
+    locations = {
+        name: [(*span, crc32c(record.arrays[name].data)) for span, record in zip(spans[name], records, strict=True)]
+        for name in spans
+    }
     return WrittenShard(sink.size, format_checksum(sink.crc), locations)
 
 
-def read_images(path: str, wanted: Sequence[tuple[int, memoryview, int]]) -> None:
-    """For each (offset, buffer, checksum), fills the buffer with the encoded image there. For a shard of any format."""
+def read_arrays(path: str, wanted: Sequence[tuple[int, memoryview, int]]) -> None:
+    """For each (offset, buffer, checksum), fills the buffer with the encoded array there. For a shard of any format."""
     try:
-        images = storage.read_into(path, [(offset, buffer) for offset, buffer, _ in wanted])
+        filled = storage.read_into(path, [(offset, buffer) for offset, buffer, _ in wanted])
     except FileNotFoundError:
         raise UsageError(f"The shard {path} is missing. Copy the dataset again, or rebuild it.") from None
-    for image, (_, buffer, crc) in zip(images, wanted, strict=True):
-        if len(image) != len(buffer) or crc32c(image) != crc:
+    for data, (_, buffer, crc) in zip(filled, wanted, strict=True):
+        if len(data) != len(buffer) or crc32c(data) != crc:
             raise UsageError(f"The shard {path} is damaged or cut short. Copy the dataset again, or rebuild it.")
 
 

@@ -3,15 +3,23 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
-from imaging_io.dataset.encodings import Encoded
-from imaging_io.dataset.manifest import Feature
+from imaging_io.dataset.encodings import Encoded, EncodedArray
+from imaging_io.dataset.manifest import Features
 from imaging_io.storage.probes import crc32c
 
-# Every feature by name: an int, float or str, a flat list of one of these, or None where it is absent.
-# `image` is already encoded.
-Record = Mapping[str, Any]
-Features = Mapping[str, Feature]
-Span = tuple[int, int]  # the offset and length of a record's encoded image within its shard
+# By feature: an int, float or str, a flat list of one of these, or None where it is absent.
+Values = Mapping[str, Any]
+Lengths = Mapping[str, int]  # by array: its bytes once encoded
+Span = tuple[int, int]  # the offset and length of an encoded array within its shard
+
+
+class EncodedRecord(NamedTuple):
+    values: Values
+    arrays: Mapping[str, EncodedArray]
+    source: str = ""  # for the index; a shard does not hold it
+
+    def lengths(self) -> dict[str, int]:
+        return {name: len(array.data) for name, array in self.arrays.items()}
 
 
 def format_checksum(crc: int) -> str:
@@ -31,24 +39,25 @@ class Sink:
         self.size += len(data)
         self.crc = crc32c(data, self.crc)
 
-    def write_image(self, image: Encoded) -> Span:
-        self.write(image)
-        return self.size - len(image), len(image)
+    def write_array(self, data: Encoded) -> Span:
+        self.write(data)
+        return self.size - len(data), len(data)
 
 
 class ShardFormat(NamedTuple):
     """A shard is never larger than `overhead(features)` plus the `size_bound` of each of its records."""
 
     suffix: str
-    write: Callable[[Sink, Sequence[Record], Features], list[Span]]
-    size_bound: Callable[[Record], int]
+    write: Callable[[Sink, Sequence[EncodedRecord], Features], Mapping[str, list[Span]]]  # by array, for each record
+    size_bound: Callable[[Values, Lengths], int]
     overhead: Callable[[Features], int]
 
 
-def features_bound(record: Record, per_feature: int, per_value: int) -> int:
-    """The bytes of a record's names and text, plus the given costs for each feature and each value. No pixels."""
-    total = len("".join(record).encode()) + (per_feature + per_value) * len(record)
-    for value in record.values():
+def content_bound(values: Values, lengths: Lengths, per_feature: int, per_value: int) -> int:
+    """The bytes of a record's arrays, names and text, plus the given costs for each feature and each value."""
+    names = [*values, *lengths]
+    total = sum(lengths.values()) + len("".join(names).encode()) + (per_feature + per_value) * len(names)
+    for value in values.values():
         if isinstance(value, str):
             total += len(value.encode())
         elif isinstance(value, list | tuple):

@@ -8,7 +8,8 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from imaging_io.dataset.shards.base import Features, Record, ShardFormat, Sink, Span, features_bound
+from imaging_io.dataset.manifest import Features, array_features, indexed_features
+from imaging_io.dataset.shards.base import EncodedRecord, Lengths, ShardFormat, Sink, Span, Values, content_bound
 from imaging_io.errors import UsageError
 from imaging_io.storage.probes import crc32c
 
@@ -36,7 +37,7 @@ def _field(number: int, start: bytes, rest: int = 0) -> bytes:
 
 @functools.lru_cache(maxsize=4096)
 def _entry(name: str, kind: str, length: int) -> bytes:
-    """All of a feature but its last `length` bytes, which are one text or image, or its packed numbers."""
+    """The bytes that come before a feature's content: `length` bytes of one text or array, or of packed numbers."""
     return _list_start(name, kind, _field(_VALUES, b"", length), length)
 
 
@@ -67,30 +68,39 @@ def _masked(crc: int) -> bytes:
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
-def _write(sink: Sink, records: Sequence[Record], features: Features) -> list[Span]:
-    kinds = {name: feature.type for name, feature in features.items() if name != "image"}
+def _write(sink: Sink, records: Sequence[EncodedRecord], features: Features) -> dict[str, list[Span]]:
+    kinds = {name: feature.type for name, feature in indexed_features(features).items()}
+    # The content of a float list is little-endian float32, which is just what an encoded vector is.
+    array_kinds = {name: "float" if f.role == "vector" else "bytes" for name, f in array_features(features).items()}
     # Most values repeat from one record to the next.
     single_entry = functools.cache(lambda name, value: _list_entry(name, kinds[name], (value,)))
-    spans = []
+    spans: dict[str, list[Span]] = {name: [] for name in array_kinds}
     for record in records:
-        image = record["image"]
         entries = [
             _list_entry(name, kind, value) if isinstance(value, list | tuple) else single_entry(name, value)
             for name, kind in kinds.items()
-            if (value := record.get(name)) is not None
+            if (value := record.values.get(name)) is not None
         ]
-        entries.append(_entry("image", "bytes", len(image)))
-        start = _field(_FEATURES, b"".join(entries), len(image))
-        length = struct.pack("<Q", len(start) + len(image))
+        lengths = record.lengths()
+        headers = {name: _entry(name, kind, lengths[name]) for name, kind in array_kinds.items()}
+        rest = sum(map(len, headers.values())) + sum(lengths.values())
+        start = _field(_FEATURES, b"".join(entries), rest)
+        length = struct.pack("<Q", len(start) + rest)
         sink.write(length + _masked(crc32c(length)) + start)
-        spans.append(sink.write_image(image))
-        sink.write(_masked(crc32c(image, crc32c(start))))
+        crc = crc32c(start)
+        for name, header in headers.items():
+            data = record.arrays[name].data
+            sink.write(header)
+            spans[name].append(sink.write_array(data))
+            crc = crc32c(data, crc32c(header, crc))
+        sink.write(_masked(crc))
     return spans
 
 
-def _size_bound(record: Record) -> int:
-    # A feature nests five fields, each behind at most 6 bytes; the frame and the outermost field take 22.
-    return len(record["image"]) + 22 + features_bound(record, per_feature=30, per_value=10)
+def _size_bound(values: Values, lengths: Lengths) -> int:
+    # A feature is five nested fields, with at most 6 bytes of tag and length each. The record's own length, its two
+    # checksums and the outermost field take 22.
+    return 22 + content_bound(values, lengths, per_feature=30, per_value=10)
 
 
 TFRECORD = ShardFormat(".tfrecord", _write, _size_bound, overhead=lambda features: 0)

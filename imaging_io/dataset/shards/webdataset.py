@@ -1,4 +1,4 @@
-"""WebDataset tar files: KEY.json with a record's features, and KEY.jpg, KEY.png or KEY.npy with its image."""
+"""WebDataset tar files. A record is KEY.json, its image (such as KEY.jpg) and other arrays (KEY.mask.png)."""
 
 import functools
 import hashlib
@@ -10,68 +10,71 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from imaging_io.dataset.encodings import image_shape, stored_dtype, stored_shape
-from imaging_io.dataset.manifest import Feature
-from imaging_io.dataset.shards.base import Features, Record, ShardFormat, Sink, Span
+from imaging_io.dataset.encodings import Encoded, stored_dtype, stored_shape
+from imaging_io.dataset.manifest import IMAGE, Feature, Features, array_features
+from imaging_io.dataset.shards.base import EncodedRecord, Lengths, ShardFormat, Sink, Span, Values
 
 _BLOCK = tarfile.BLOCKSIZE
-_EXTENSIONS = {"jpeg": "jpg", "png": "png", "raw": "npy"}
+_MEMBER_BOUND = 2 * _BLOCK  # a header, and less than a block of padding
 _NPY_HEADER_BOUND = 192
-_BLANK_HEADER = tarfile.TarInfo().tobuf(tarfile.USTAR_FORMAT)  # no name, size, owner or time
+_EXTENSIONS = {"jpeg": "jpg", "png": "png", "raw": "npy", "vector": "npy"}
+_NAME_BYTES, _DIGEST_CHARACTERS = 100, 16  # of a member in a ustar header; of the hash in a key
+_ID_CHARACTERS = 72
 
 
-def _key(record_id: str) -> str:
+def _suffix(name: str, feature: Feature) -> str:
+    extension = _EXTENSIONS[str(feature.encoding)]
+    return f".{extension}" if name == IMAGE else f".{name}.{extension}"
+
+
+def _key(record_id: str, longest_suffix: int) -> str:
     """A key ends at its first dot and must fit a tar header, so the id is trimmed and a hash keeps it unique."""
-    digest = hashlib.blake2b(record_id.encode(), digest_size=8).hexdigest()
-    return f"{re.sub('[^A-Za-z0-9]', '_', record_id[-72:])}-{digest}"
-
-
-def _member_header(name: str, size: int) -> bytes:
-    """A POSIX ustar header. Filling in a blank one is several times quicker than TarInfo.tobuf."""
-    header = bytearray(_BLANK_HEADER)
-    header[: len(name)] = name.encode()
-    header[124:135] = b"%011o" % size
-    header[148:156] = b" " * 8  # the checksum counts its own field as spaces
-    header[148:155] = b"%06o\0" % sum(header.replace(b"\0", b""))
-    return bytes(header)
+    digest = hashlib.blake2b(record_id.encode(), digest_size=_DIGEST_CHARACTERS // 2).hexdigest()
+    room = min(_ID_CHARACTERS, _NAME_BYTES - len(f"-{digest}") - longest_suffix)
+    return f"{re.sub('[^A-Za-z0-9]', '_', record_id[-room:])}-{digest}"
 
 
 @functools.lru_cache(maxsize=64)
-def _npy_header(image: Feature, shape: tuple[int, ...]) -> bytes:
+def _npy_header(feature: Feature) -> bytes:
     header = io.BytesIO()
-    dtype, shape = stored_dtype(image.type, image.encoding), stored_shape(shape, image.layout)
+    dtype, shape = stored_dtype(feature.type, feature.encoding), stored_shape(feature.shape, feature.layout)
     np.lib.format.write_array_header_1_0(header, {"descr": dtype.str, "fortran_order": False, "shape": shape})
     return header.getvalue()
 
 
-def _json(record: Record) -> bytes:
+def _json(values: Values) -> bytes:
     # Absent features stay as nulls: readers that infer a schema want the same keys in every record.
-    return json.dumps({name: value for name, value in record.items() if name != "image"}).encode()
+    return json.dumps(values).encode()
 
 
-def _write(sink: Sink, records: Sequence[Record], features: Features) -> list[Span]:
-    image = features["image"]
-    extension = _EXTENSIONS[str(image.encoding)]
-    spans = []
+def _write_member(sink: Sink, name: str, data: Encoded, start: bytes = b"") -> Span:
+    """Writes a file that holds `start` and then `data`. Returns where `data` lies."""
+    member = tarfile.TarInfo(name)
+    member.size = len(start) + len(data)
+    sink.write(member.tobuf(tarfile.USTAR_FORMAT) + start)
+    span = sink.write_array(data)
+    sink.write(bytes(-sink.size % _BLOCK))
+    return span
+
+
+def _write(sink: Sink, records: Sequence[EncodedRecord], features: Features) -> dict[str, list[Span]]:
+    suffixes = {name: _suffix(name, feature) for name, feature in array_features(features).items()}
+    longest = max(map(len, (".json", *suffixes.values())))
+    spans: dict[str, list[Span]] = {name: [] for name in suffixes}
     for record in records:
-        key, text = _key(record["id"]), _json(record)
-        start = _npy_header(image, image_shape(record, len(image.shape))) if extension == "npy" else b""
-        sink.write(
-            _member_header(f"{key}.json", len(text))
-            + text
-            + bytes(-len(text) % _BLOCK)
-            + _member_header(f"{key}.{extension}", len(start) + len(record["image"]))
-            + start
-        )
-        spans.append(sink.write_image(record["image"]))
-        sink.write(bytes(-sink.size % _BLOCK))
+        key = _key(record.values["id"], longest)
+        _write_member(sink, f"{key}.json", _json(record.values))
+        for name, suffix in suffixes.items():
+            data, feature = record.arrays[name]
+            start = _npy_header(feature) if suffix.endswith(".npy") else b""
+            spans[name].append(_write_member(sink, key + suffix, data, start))
     sink.write(bytes(2 * _BLOCK))
     return spans
 
 
-def _size_bound(record: Record) -> int:
-    # Two members, each with a header and less than a block of padding.
-    return len(record["image"]) + _NPY_HEADER_BOUND + len(_json(record)) + 4 * _BLOCK
+def _size_bound(values: Values, lengths: Lengths) -> int:
+    arrays = sum(lengths.values()) + len(lengths) * (_NPY_HEADER_BOUND + _MEMBER_BOUND)
+    return arrays + len(_json(values)) + _MEMBER_BOUND
 
 
 WEBDATASET = ShardFormat(".tar", _write, _size_bound, overhead=lambda features: 2 * _BLOCK)

@@ -1,7 +1,9 @@
 """Each format is read back by its own ecosystem's reader."""
 
+import io
 import json
 import tarfile
+from dataclasses import replace
 
 import google_crc32c
 import numpy as np
@@ -12,31 +14,48 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from imaging_io import open_dataset
-from imaging_io.dataset.manifest import Feature
-from imaging_io.dataset.shards import SHARD_FORMATS, measure_shard, read_images, write_shard
+from imaging_io.dataset.encodings import EncodedArray
+from imaging_io.dataset.manifest import Feature, array_features, indexed_features
+from imaging_io.dataset.shards import SHARD_FORMATS, EncodedRecord, measure_shard, read_arrays, write_shard
 from imaging_io.errors import UsageError
 from tests.small_datasets import slide_records, write_dataset
 
 VALUES = {"int64": st.integers(-(2**63), 2**63 - 1), "float": st.floats(width=32, allow_nan=False), "bytes": st.text()}
-BASE = {"image": Feature("uint8", (None, None, 3), "jpeg", "hwc"), "id": Feature("bytes")}
+BASE = {"image": Feature("uint8", (None, None, 3), "jpeg", "hwc", role="intensities"), "id": Feature("bytes")}
+ARRAYS = {
+    "mask": Feature("uint8", (None, None, 1), "png", "hwc", role="labels"),
+    "the_longest_name": Feature("float32", (None,), "vector", role="vector"),
+}
 
 
 @st.composite
 def shards(draw):
     kinds = st.builds(Feature, st.sampled_from(list(VALUES)), st.sampled_from([(), (None,)]))
     names = st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1, max_size=200)
-    extra = draw(st.dictionaries(names.filter(lambda name: name not in BASE), kinds, max_size=5))
+    extra = draw(st.dictionaries(names.filter(lambda name: name not in BASE | ARRAYS), kinds, max_size=5))
     values = {name: st.none() | (st.lists(VALUES[f.type]) if f.shape else VALUES[f.type]) for name, f in extra.items()}
     # Sizes on both sides of a tar block and of protobuf's longer lengths.
     sizes = st.integers(1, 600) | st.integers(16300, 16400)
     images = st.builds(lambda seed, size: np.random.default_rng(seed).bytes(size), st.integers(0, 99), sizes)
-    record = st.fixed_dictionaries({"image": images, "id": st.text(), **values})
-    return draw(st.lists(record, min_size=1, max_size=4, unique_by=lambda r: r["id"])), BASE | extra
+    vectors = st.integers(1, 5000).map(lambda size: np.arange(size, dtype="<f4").tobytes())
+    arrays = {name: ARRAYS[name] for name in draw(st.lists(st.sampled_from(list(ARRAYS))))}
+    values |= {name: vectors if feature.role == "vector" else images for name, feature in arrays.items()}
+    record = st.fixed_dictionaries({"image": images, "id": st.text() | st.text(min_size=80), **values})
+    return draw(st.lists(record, min_size=1, max_size=4, unique_by=lambda r: r["id"])), BASE | arrays | extra
 
 
-def images_in(path, locations):
+def encoded(record, features):
+    def array(name, feature):
+        exact = replace(feature, shape=(len(record[name]) // 4,)) if feature.role == "vector" else feature
+        return EncodedArray(record[name], exact)
+
+    arrays = {name: array(name, feature) for name, feature in array_features(features).items()}
+    return EncodedRecord({name: record.get(name) for name in indexed_features(features)}, arrays)
+
+
+def arrays_in(path, locations):
     buffers = [memoryview(bytearray(length)) for _, length, _ in locations]
-    read_images(str(path), [(at, buffer, crc) for (at, _, crc), buffer in zip(locations, buffers, strict=True)])
+    read_arrays(str(path), [(at, buffer, crc) for (at, _, crc), buffer in zip(locations, buffers, strict=True)])
     return buffers
 
 
@@ -46,34 +65,46 @@ def read_tfrecord(path, features):
     for data in tf.data.TFRecordDataset(path):
         stored, record = tf.train.Example.FromString(data.numpy()).features.feature, dict.fromkeys(features)
         for name, feature in stored.items():
-            kind = "bytes" if name == "image" else features[name].type
+            kind = {None: features[name].type, "vector": "float"}.get(features[name].role, "bytes")
             assert feature.WhichOneof("kind") == f"{kind}_list"
             values = list(getattr(feature, f"{kind}_list").value)
             values = [value.decode() for value in values] if features[name].type == "bytes" else values
+            values = np.array(values, "<f4").tobytes() if features[name].role == "vector" else values
             record[name] = values if features[name].shape == (None,) else values[0]
         yield record
 
 
 def read_parquet(path, features):
-    return [row | {"image": row["image"]["bytes"]} for row in pq.read_table(path).to_pylist()]
+    for row in pq.read_table(path).to_pylist():
+        for name, feature in array_features(features).items():
+            row[name] = np.array(row[name], "<f4").tobytes() if feature.role == "vector" else row[name]["bytes"]
+        yield row
 
 
 def read_webdataset(path, features):
     import webdataset
 
-    return [json.loads(s["json"]) | {"image": s["jpg"]} for s in webdataset.WebDataset(path, shardshuffle=False)]
+    for sample in webdataset.WebDataset(path, shardshuffle=False):
+        record = json.loads(sample["json"]) | {"image": sample["jpg"]}
+        if "mask" in features:
+            record["mask"] = sample["mask.png"]
+        if "the_longest_name" in features:
+            record["the_longest_name"] = np.load(io.BytesIO(sample["the_longest_name.npy"])).tobytes()
+        yield record
 
 
 READERS = {"tfrecord": read_tfrecord, "parquet": read_parquet, "webdataset": read_webdataset}
 
 
 def check_written(format, path, records, features):
-    written, form = write_shard(format, str(path), records, features), SHARD_FORMATS[format]
+    stored, form = [encoded(record, features) for record in records], SHARD_FORMATS[format]
+    written = write_shard(format, str(path), stored, features)
     data = path.read_bytes()
     assert (len(data), f"crc32c:{google_crc32c.value(data):08x}") == written[:2] == measure_shard(str(path))
-    assert len(data) <= form.overhead(features) + sum(map(form.size_bound, records))
-    assert images_in(path, written.locations) == [record["image"] for record in records]
-    assert write_shard(format, str(path), records, features) == written
+    assert len(data) <= form.overhead(features) + sum(form.size_bound(one.values, one.lengths()) for one in stored)
+    for name in array_features(features):
+        assert arrays_in(path, written.locations[name]) == [record[name] for record in records]
+    assert write_shard(format, str(path), stored, features) == written
 
 
 @pytest.mark.parametrize("format", SHARD_FORMATS)
@@ -91,17 +122,16 @@ def test_any_records_come_back_within_the_size_bound(tmp_path_factory, format, s
 def test_parquet_locations_and_bound_hold_over_many_row_groups(tmp_path, encoding, count, size):
     rng = np.random.default_rng(0)
     records = [{"image": rng.bytes(size + 4 * (n % 3)), "id": str(n)} for n in range(count)]
-    features = BASE | {"image": Feature("float32", (None, None, 1), encoding, "hwc")}
-    written = write_shard("parquet", str(tmp_path / "shard"), records, features)
-    assert images_in(tmp_path / "shard", written.locations) == [record["image"] for record in records]
-    form = SHARD_FORMATS["parquet"]
-    assert written.bytes <= form.overhead(features) + sum(map(form.size_bound, records))
+    records = [record | {name: rng.bytes(4 * rng.integers(1, 40)) for name in ARRAYS} for record in records]
+    features = BASE | ARRAYS | {"image": Feature("float32", (None, None, 1), encoding, "hwc", role="intensities")}
+    check_written("parquet", tmp_path / "shard", records, features)
 
 
 @pytest.mark.parametrize(("kind", "value"), [("int64", 2**63), ("float", 1e300)])
 def test_tfrecord_refuses_a_number_that_it_would_change(tmp_path, kind, value):
+    features = BASE | {"big": Feature(kind)}
     with pytest.raises(UsageError, match="'big'"):
-        write_shard("tfrecord", str(tmp_path / "s"), [{"image": b"x", "big": value}], BASE | {"big": Feature(kind)})
+        write_shard("tfrecord", str(tmp_path / "s"), [encoded({"image": b"x", "big": value}, features)], features)
     assert not list(tmp_path.iterdir())
 
 

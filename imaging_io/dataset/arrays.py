@@ -1,0 +1,113 @@
+"""Fetches the arrays that index rows point to, from shards of any format."""
+
+import functools
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from imaging_io import storage
+from imaging_io.dataset.encodings import AXES, PICTURE_ENCODINGS, EncodedArray, decode_array, decode_raw, stored_dtype
+from imaging_io.dataset.index import REMOTE_THREADS
+from imaging_io.dataset.manifest import IMAGE, Feature, Features, location_columns
+from imaging_io.dataset.shards import Location, read_arrays
+
+# The size of one fetch. Locally it fits the CPU's cache; on an object store it hides the latency.
+_LOCAL_FETCH_BYTES, _REMOTE_FETCH_BYTES = 8 * 2**20, 32 * 2**20
+
+
+class FetchedArrays(NamedTuple):
+    """The arrays of one name in several records, already checked against their checksums."""
+
+    feature: Feature
+    buffer: memoryview  # all of their bytes, end to end
+    encoded: list[EncodedArray]
+
+    def decoded(self) -> Iterable[np.ndarray]:
+        """With channels last. Raw arrays are views of the buffer, and come as one array if their shape is fixed."""
+        feature = self.feature
+        if feature.encoding in PICTURE_ENCODINGS or None in feature.shape:
+            return map(decode_array, self.encoded)
+        return decode_raw(self.buffer, feature.encoding, feature.layout, feature.type, feature.shape)
+
+
+def decoded_arrays(folder: str, rows: pa.Table, arrays: Features) -> Iterator[tuple[np.ndarray, ...]]:
+    """For each index row, its `arrays` in their order. Raw ones share a few megabytes with their neighbours."""
+    for _, fetched in fetch_arrays(folder, rows, arrays):
+        yield from zip(*(one.decoded() for one in fetched.values()), strict=True)
+
+
+def encoded_arrays(folder: str, rows: pa.Table, arrays: Features) -> Iterator[tuple[EncodedArray, ...]]:
+    """For each index row, its `arrays` in their order, as they are stored."""
+    for _, fetched in fetch_arrays(folder, rows, arrays):
+        yield from zip(*(one.encoded for one in fetched.values()), strict=True)
+
+
+def fetch_arrays(
+    folder: str, rows: pa.Table, arrays: Features, local_bytes: int = _LOCAL_FETCH_BYTES
+) -> Iterator[tuple[slice, dict[str, FetchedArrays]]]:
+    """Slices of the index rows that hold a few megabytes each, with their `arrays` by name."""
+    paths = list(map(functools.cache(functools.partial(storage.join, folder)), rows["shard"].to_pylist()))
+    locations = {name: _locations(rows, name) for name in arrays}
+    exact = {name: _exact_features(rows, name, feature) for name, feature in arrays.items()}
+    sizes = [sum(length for _, length, _ in row) for row in zip(*locations.values(), strict=True)]
+    for some in _slices(sizes, _REMOTE_FETCH_BYTES if storage.is_remote(folder) else local_bytes):
+        fetched, by_shard = {}, defaultdict(list)
+        for name, feature in arrays.items():
+            buffer, pieces = _allocate([length for _, length, _ in locations[name][some]])
+            fetched[name] = FetchedArrays(feature, buffer, list(map(EncodedArray, pieces, exact[name][some])))
+            for path, (offset, _, crc), piece in zip(paths[some], locations[name][some], pieces, strict=True):
+                by_shard[path].append((offset, piece, crc))
+        _read(folder, by_shard)
+        yield some, fetched
+
+
+def _locations(rows: pa.Table, name: str) -> list[Location]:
+    return list(zip(*(rows[column].to_numpy().tolist() for column in location_columns(name)), strict=True))
+
+
+def _exact_features(rows: pa.Table, name: str, feature: Feature) -> list[Feature]:
+    """The feature with the shape that it has in each row."""
+    if None not in feature.shape:
+        return [feature] * len(rows)
+    grid = [rows[axis].to_numpy() for axis in AXES[-len(feature.shape) : -1]]  # a vector has none
+    if name == IMAGE:
+        last = rows["channels"].to_numpy()
+    elif feature.shape[-1]:
+        last = np.full(len(rows), feature.shape[-1])
+    else:  # the index has no column for it, but such an array is not compressed, so its size tells
+        _, length, _ = location_columns(name)
+        last = rows[length].to_numpy() // (stored_dtype(feature.type, feature.encoding).itemsize * math.prod(grid))
+    with_shape = functools.cache(lambda shape: replace(feature, shape=shape))
+    return list(map(with_shape, zip(*(sides.tolist() for sides in (*grid, last)), strict=True)))
+
+
+def _slices(sizes: Sequence[int], limit: int) -> Iterator[slice]:
+    start = total = 0
+    for end, size in enumerate(sizes, 1):
+        total += size
+        if total >= limit or end == len(sizes):
+            yield slice(start, end)
+            start, total = end, 0
+
+
+def _allocate(lengths: Sequence[int]) -> tuple[memoryview, list[memoryview]]:
+    """One buffer, and its pieces of these lengths."""
+    ends = [0, *itertools.accumulate(lengths)]
+    # Arrow aligns to 64 bytes, so TensorFlow adopts the array without a copy. It also reuses what was freed.
+    buffer = np.frombuffer(pa.allocate_buffer(ends[-1]), np.uint8).data
+    return buffer, [buffer[start:end] for start, end in itertools.pairwise(ends)]
+
+
+def _read(folder: str, by_shard: Mapping[str, Sequence[tuple[int, memoryview, int]]]) -> None:
+    if storage.is_remote(folder):
+        with ThreadPoolExecutor(REMOTE_THREADS) as pool:
+            list(pool.map(read_arrays, by_shard, by_shard.values()))
+    else:
+        list(map(read_arrays, by_shard, by_shard.values()))
