@@ -1,5 +1,6 @@
 """Writes one batch as shards, and makes the receipt that lists them."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,7 +8,15 @@ from typing import Any
 import pyarrow as pa
 
 from imaging_io.dataset.index import index_schema
-from imaging_io.dataset.manifest import Features, Shard, array_features, indexed_features, location_columns
+from imaging_io.dataset.manifest import (
+    Features,
+    Manifest,
+    Shard,
+    array_features,
+    indexed_features,
+    location_columns,
+    merge_features,
+)
 from imaging_io.dataset.shards import SHARD_FORMATS, EncodedRecord, Location, write_shard
 from transforms.core.batch import Batch
 from transforms.core.job_settings import DatasetSettings
@@ -21,6 +30,8 @@ def write_unit(run: Run, batch: Batch) -> Receipt:
     records, features = to_records(batch, run.settings)
     if not records:
         return Receipt(batch.outcomes, {}, batch.split, [], {}, pa.table({}))
+    if run.appending:  # the commit would refuse other arrays too, but only after all the work
+        merge_features(_standing_arrays(run.folder, run.launch), features)
     shards, locations = [], {name: list[Location]() for name in array_features(features)}
     for number, chunk in enumerate(_fill_shards(records, features, run.settings)):
         path = shard_path(batch.split, batch.unit, number, run.settings.format)
@@ -39,6 +50,13 @@ def write_unit(run: Run, batch: Batch) -> Receipt:
         columns |= zip(location_columns(name), zip(*locations[name], strict=True), strict=True)
     by_source = Counter(record.source for record in records)
     return Receipt(batch.outcomes, by_source, batch.split, shards, features, pa.table(columns, index_schema(features)))
+
+
+@functools.lru_cache(maxsize=1)
+def _standing_arrays(folder: str, launch: str) -> Features:
+    """The arrays of the dataset that is being appended to. A worker reads them once for each launch."""
+    manifest = Manifest.read(folder)
+    return array_features(manifest.features) if manifest else {}
 
 
 def _fill_shards(
