@@ -16,7 +16,7 @@ from imaging_io import storage
 from imaging_io.dataset.encodings import AXES, PICTURE_ENCODINGS, EncodedArray, decode_array, decode_raw, stored_dtype
 from imaging_io.dataset.index import REMOTE_THREADS
 from imaging_io.dataset.manifest import IMAGE, Feature, Features, location_columns
-from imaging_io.dataset.shards import Location, read_arrays
+from imaging_io.dataset.shards import read_arrays
 
 # The size of one fetch. Locally it fits the CPU's cache; on an object store it hides the latency.
 _LOCAL_FETCH_BYTES, _REMOTE_FETCH_BYTES = 8 * 2**20, 32 * 2**20
@@ -27,13 +27,17 @@ class FetchedArrays(NamedTuple):
 
     feature: Feature
     buffer: memoryview  # all of their bytes, end to end
-    encoded: list[EncodedArray]
+    pieces: list[memoryview]  # of the buffer: one for each record
+    exact: list[Feature]  # `feature`, with each record's own shape
+
+    def encoded(self) -> Iterator[EncodedArray]:
+        return map(EncodedArray, self.pieces, self.exact)
 
     def decoded(self) -> Iterable[np.ndarray]:
         """With channels last. Raw arrays are views of the buffer, and come as one array if their shape is fixed."""
         feature = self.feature
         if feature.encoding in PICTURE_ENCODINGS or None in feature.shape:
-            return map(decode_array, self.encoded)
+            return map(decode_array, self.encoded())
         return decode_raw(self.buffer, feature.encoding, feature.layout, feature.type, feature.shape)
 
 
@@ -46,7 +50,7 @@ def decoded_arrays(folder: str, rows: pa.Table, arrays: Features) -> Iterator[tu
 def encoded_arrays(folder: str, rows: pa.Table, arrays: Features) -> Iterator[tuple[EncodedArray, ...]]:
     """For each index row, its `arrays` in their order, as they are stored."""
     for _, fetched in fetch_arrays(folder, rows, arrays):
-        yield from zip(*(one.encoded for one in fetched.values()), strict=True)
+        yield from zip(*(one.encoded() for one in fetched.values()), strict=True)
 
 
 def fetch_arrays(
@@ -54,22 +58,18 @@ def fetch_arrays(
 ) -> Iterator[tuple[slice, dict[str, FetchedArrays]]]:
     """Slices of the index rows that hold a few megabytes each, with their `arrays` by name."""
     paths = list(map(functools.cache(functools.partial(storage.join, folder)), rows["shard"].to_pylist()))
-    locations = {name: _locations(rows, name) for name in arrays}
     exact = {name: _exact_features(rows, name, feature) for name, feature in arrays.items()}
-    sizes = [sum(length for _, length, _ in row) for row in zip(*locations.values(), strict=True)]
+    locations = {name: [rows[column].to_numpy().tolist() for column in location_columns(name)] for name in arrays}
+    sizes = list(map(sum, zip(*(lengths for _, lengths, _ in locations.values()), strict=True)))
     for some in _slices(sizes, _REMOTE_FETCH_BYTES if storage.is_remote(folder) else local_bytes):
         fetched, by_shard = {}, defaultdict(list)
-        for name, feature in arrays.items():
-            buffer, pieces = _allocate([length for _, length, _ in locations[name][some]])
-            fetched[name] = FetchedArrays(feature, buffer, list(map(EncodedArray, pieces, exact[name][some])))
-            for path, (offset, _, crc), piece in zip(paths[some], locations[name][some], pieces, strict=True):
-                by_shard[path].append((offset, piece, crc))
+        for name, (offsets, lengths, checksums) in locations.items():
+            buffer, pieces = _allocate(lengths[some])
+            fetched[name] = FetchedArrays(arrays[name], buffer, pieces, exact[name][some])
+            for path, offset, piece, checksum in zip(paths[some], offsets[some], pieces, checksums[some], strict=True):
+                by_shard[path].append((offset, piece, checksum))
         _read(folder, by_shard)
         yield some, fetched
-
-
-def _locations(rows: pa.Table, name: str) -> list[Location]:
-    return list(zip(*(rows[column].to_numpy().tolist() for column in location_columns(name)), strict=True))
 
 
 def _exact_features(rows: pa.Table, name: str, feature: Feature) -> list[Feature]:

@@ -88,7 +88,7 @@ class Feed:
         return columns
 
     def example(self, record: Mapping[str, Any]) -> Any:
-        """What the loader yields for a record."""
+        """What the loader yields for a record, or for a batch of them."""
         return record if self._label is None else (record[IMAGE], record[self._label])
 
 

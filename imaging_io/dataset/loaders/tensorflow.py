@@ -29,13 +29,17 @@ def tensorflow_dataset(feed: Feed) -> tf.data.Dataset:
         # Arrays of different shapes cannot share a tensor.
         return itertools.chain.from_iterable(map(_batches_of_one, batches)) if shapes_vary else batches
 
-    def example(record: dict[str, tf.Tensor]) -> Any:
+    def unbatched(batches: tf.data.Dataset) -> tf.data.Dataset:
+        return batches.prefetch(2).unbatch().apply(tf.data.experimental.assert_cardinality(len(feed)))
+
+    def decode(record: dict[str, tf.Tensor]) -> Any:
         return feed.example(record | {name: _decode_picture(record[name], one) for name, one in pictures.items()})
 
     batches = tf.data.Dataset.from_generator(one_pass, output_signature=signature)
-    records = batches.prefetch(2).unbatch().apply(tf.data.experimental.assert_cardinality(len(feed)))
+    if not pictures:  # a call for each record would cost more than all the rest
+        return unbatched(batches.map(feed.example))
     # Last, so that TensorFlow fuses it with the caller's batch().
-    return records.map(example, num_parallel_calls=tf.data.AUTOTUNE)
+    return unbatched(batches).map(decode, num_parallel_calls=tf.data.AUTOTUNE)
 
 
 def _spec(feature: Feature | None) -> tf.TensorSpec:
@@ -57,7 +61,7 @@ def _batches(feed: Feed, epoch: int, fetch_bytes: int) -> Iterator[dict[str, Any
 
 def _array_column(fetched: FetchedArrays) -> Any:
     if fetched.feature.encoding in PICTURE_ENCODINGS:
-        return np.array([bytes(array.data) for array in fetched.encoded], object)
+        return np.array(list(map(bytes, fetched.pieces)), object)
     return list(fetched.decoded()) if None in fetched.feature.shape else fetched.decoded()
 
 
