@@ -20,7 +20,7 @@ from transforms.repack.settings import RepackSettings
 
 
 @dataclass(frozen=True)
-class _Piece:
+class _SplitRows:
     """One split's rows in one chunk of the index, with the methods that the functions of `thin` call."""
 
     key: str
@@ -42,10 +42,10 @@ def subset(chunks: Chunks, features: Mapping[str, Feature], settings: RepackSett
     """The rows that stay, in their order, in tables of one split each."""
     columns = _class_columns(features, settings)
 
-    def pieces() -> Iterator[_Piece]:
+    def pieces() -> Iterator[_SplitRows]:
         for number, rows in enumerate(chunks()):
             for split in rows["split"].unique().to_pylist():
-                piece = _Piece(str(number), split, rows.filter(pc.equal(rows["split"], split)), columns)
+                piece = _SplitRows(str(number), split, rows.filter(pc.equal(rows["split"], split)), columns)
                 yield (
                     thin.keep_fraction(piece, settings.keep_rules(), settings.seed) if settings.keep_fraction else piece
                 )
@@ -80,7 +80,7 @@ def _class_columns(features: Mapping[str, Feature], settings: RepackSettings) ->
     return list(dict.fromkeys(columns))
 
 
-def _take_fraction(pieces: Iterator[_Piece], settings: RepackSettings) -> Iterator[_Piece]:
+def _take_fraction(pieces: Iterator[_SplitRows], settings: RepackSettings) -> Iterator[_SplitRows]:
     """Keeps --fraction of each split and class, to the nearest record, and at least one.
 
     A piece keeps as many records as its own raise the quota of all those seen so far, so rounding does not add up.

@@ -9,6 +9,7 @@ from imaging_io.storage.probes import crc32c
 
 # By feature: an int, float or str, a flat list of one of these, or None where it is absent.
 Values = Mapping[str, Any]
+LIST_TYPES = (list, tuple)
 Lengths = Mapping[str, int]  # by array: its bytes once encoded
 Span = tuple[int, int]  # the offset and length of an encoded array within its shard
 
@@ -60,6 +61,6 @@ def content_bound(values: Values, lengths: Lengths, per_feature: int, per_value:
     for value in values.values():
         if isinstance(value, str):
             total += len(value.encode())
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, LIST_TYPES):
             total += per_value * len(value) + sum(len(item.encode()) for item in value if isinstance(item, str))
     return total

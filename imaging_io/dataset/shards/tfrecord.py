@@ -9,7 +9,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from imaging_io.dataset.manifest import Features, array_features, indexed_features
-from imaging_io.dataset.shards.base import EncodedRecord, Lengths, ShardFormat, Sink, Span, Values, content_bound
+from imaging_io.dataset.shards.base import (
+    LIST_TYPES,
+    EncodedRecord,
+    Lengths,
+    ShardFormat,
+    Sink,
+    Span,
+    Values,
+    content_bound,
+)
 from imaging_io.errors import UsageError
 from imaging_io.storage.probes import crc32c
 
@@ -77,7 +86,7 @@ def _write(sink: Sink, records: Sequence[EncodedRecord], features: Features) -> 
     spans: dict[str, list[Span]] = {name: [] for name in array_kinds}
     for record in records:
         entries = [
-            _list_entry(name, kind, value) if isinstance(value, list | tuple) else single_entry(name, value)
+            _list_entry(name, kind, value) if isinstance(value, LIST_TYPES) else single_entry(name, value)
             for name, kind in kinds.items()
             if (value := record.values.get(name)) is not None
         ]
