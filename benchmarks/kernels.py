@@ -16,7 +16,7 @@ import threadpoolctl
 from benchmarks.measure import ROOT, least_ms, measure, microtome, print_table
 from benchmarks.slide_inputs import slide
 from imaging_io import open_dataset
-from imaging_io.dataset.index import stored_images
+from imaging_io.dataset.arrays import encoded_arrays
 from imaging_io.dataset.opening import Dataset
 from imaging_io.slides import open_slide
 from tests import classic
@@ -68,7 +68,8 @@ def _reading(path: Path, dataset: Dataset) -> Iterator[Pair]:
 
         yield "`Slide.read`, one box", ours, "OpenSlide", theirs, list(corners[::20, None])
         yield "the same, 200 boxes", ours, "OpenSlide", theirs, [corners[:200]]
-    stored = [bytes(data) for data, _ in stored_images(dataset.folder, dataset.index, dataset.features["image"])]
+    images = encoded_arrays(dataset.folder, dataset.index, {"image": dataset.features["image"]})
+    stored = [bytes(image.data) for (image,) in images]
 
     def decode_all(_: object) -> None:
         for data in stored:

@@ -20,8 +20,7 @@ from pipelines import dicom, wsi
 from tests.cohorts import Series, Slides
 from tests.dicom_files import write_series
 from tests.jobs import run_job
-from transforms.dicom import block, series
-from transforms.dicom import rescale
+from transforms.dicom import block, rescale, series
 from transforms.output import write
 from transforms.slides import decode, planner
 

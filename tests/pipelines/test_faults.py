@@ -19,8 +19,7 @@ from tests.cohorts import Series, Slides
 from tests.commands import contents, started, wait_for
 from tests.object_stores import object_store, upload
 from tests.slide_files import picture, write_mrxs
-from transforms.output import commit
-from transforms.output import write
+from transforms.output import commit, write
 
 
 @pytest.fixture(params=[Slides, Series])
