@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import weakref
 from collections import deque
 from math import ceil
 from typing import Any
@@ -21,12 +22,18 @@ _TILE_CACHE = openslide.OpenSlideCache(64 * 2**20)
 _VARIANT = re.compile(r"not supported|unsupported|cannot handle|inconsistent main image", re.IGNORECASE)
 _MACHINE_FAULTS = (errno.EIO, errno.ESTALE, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ETIMEDOUT, errno.ENOTCONN)
 
+# Closing a Hamamatsu slide waits for its thread, and crashes a forked process, which does not have that thread.
+_open_sources: weakref.WeakSet["OpenSlideSource"] = weakref.WeakSet()
+_never_closed: list["OpenSlideSource"] = []
+os.register_at_fork(after_in_child=lambda: _never_closed.extend(_open_sources))
+
 
 class OpenSlideSource(TileSource):
     reader = "openslide"
 
     def __init__(self, path: str) -> None:
         self._path = path
+        _open_sources.add(self)
         # A handle that has failed once fails for ever, so each read borrows one and returns it only if all went well.
         self._idle: deque[openslide.OpenSlide] = deque()
         handle = self._open()

@@ -17,6 +17,7 @@ from typing import NoReturn
 from apache_beam.internal import pickler
 
 from pipelines.runners.streams import flush_output, tolerating_closed_output
+from transforms.core.run import PACKAGES
 
 Target = Callable[[Connection], None]
 
@@ -30,7 +31,6 @@ sys.path[:] = sys.argv[2:]
 from pipelines.runners.processes import _run_orders
 _run_orders(pipe)
 """
-_OUR_PACKAGES = ("pipelines", "transforms", "imaging_io")
 # The functions in which idle thread pools, servers and timers sit.
 _WAITS = frozenset({"wait", "select", "accept", "read", "readinto", "_worker", "_wait_for_tstate_lock"})
 
@@ -56,7 +56,7 @@ def _is_idle(innermost: FrameType) -> bool:
     installed = (os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages())
     return innermost.f_code.co_name in _WAITS and all(
         frame.f_code.co_filename.startswith(installed)
-        or frame.f_globals.get("__name__", "").partition(".")[0] in _OUR_PACKAGES
+        or frame.f_globals.get("__name__", "").partition(".")[0] in PACKAGES
         for frame, _ in traceback.walk_stack(innermost)
     )
 

@@ -23,14 +23,14 @@ OWN_STEP = """
 import apache_beam as beam
 import pipelines
 from pipelines.local_runner import LocalRunner
-from transforms import DicomSettings, ListInputs, MapSamples, ReadDicom, WriteDataset
+from transforms import DicomSettings, HounsfieldRescale, ListInputs, MapSamples, ReadDicom, WriteDataset
 
 def marked(sample):
     print("a step's own output", flush=True)
     return sample.with_features(mark=7)
 
 def build(pipeline, settings):
-    pipeline | ListInputs(settings) | ReadDicom(settings) | MapSamples(marked) | WriteDataset(settings)
+    pipeline | ListInputs(settings) | ReadDicom(settings) | HounsfieldRescale(settings) | MapSamples(marked) | WriteDataset(settings)
 """
 RUN = "status = pipelines.run(build, DicomSettings(input='scans', output='out', workers=2))\n"
 

@@ -1,11 +1,14 @@
 """Every slide format, through the slide job."""
 
+import os
+import weakref
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from imaging_io.slides import open_slide
 from pipelines import wsi
 from tests import slide_files as files
 from tests.annotation_files import feature, square, write_geojson
@@ -67,3 +70,16 @@ def test_icc_is_applied_and_recorded(tmp_path):
     output = run_job(wsi, tmp_path / "out", input=path, icc="true", **AS_STORED)
     assert psnr(output.records[0]["image"], PIXELS[:128, :128, ::-1]) > 45
     assert output.sources["a.svs"]["icc"] == "sRGB"
+
+
+def test_workers_never_close_a_handle_that_the_caller_opened(tmp_path):
+    """Closing a Hamamatsu slide waits for its thread, which a forked worker does not have, and can crash it."""
+    files.write_vms(tmp_path / "looked-at.vms", PIXELS, mpp=0.25)
+    with open_slide([str(tmp_path / "looked-at.vms")]) as slide:
+        caller = os.getpid()
+        weakref.finalize(slide._source, lambda: os.getpid() == caller or os._exit(1))
+    del slide
+    (tmp_path / "in").mkdir()
+    for number in range(9):
+        files.write_scn(tmp_path / "in" / f"{number}.scn", PIXELS, mpp=0.25)
+    assert len(run_job(wsi, tmp_path / "out", input=tmp_path / "in", **AS_STORED).records) == 54

@@ -46,8 +46,8 @@ class ShardPlan:
         return pa.ipc.open_stream(storage.read_bytes(self.rows_path)).read_all()
 
 
-def plan_units(run: Run, labels: Labels, manifest: Manifest, recoding: Recoding) -> Iterator[Unit]:
-    settings: RepackSettings = run.settings
+def plan_units(run: Run[RepackSettings], labels: Labels, manifest: Manifest, recoding: Recoding) -> Iterator[Unit]:
+    settings = run.settings
     features = indexed_features(manifest.features)
     if manifest.settings.get("row_numbers"):
         del features[ROW]

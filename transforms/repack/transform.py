@@ -65,7 +65,7 @@ def _fetch_records(batch: Batch, plan: ShardPlan) -> EncodedBatch:
     return EncodedBatch.of(replace(batch, outcomes=tuple(map(Outcome, dict.fromkeys(sources)))), records)
 
 
-def _carry_over(run: Run, rows: Iterator[Row]) -> Iterator[Row]:
+def _carry_over(run: Run[RepackSettings], rows: Iterator[Row]) -> Iterator[Row]:
     """The input's rows of sources.csv, with the records that each source has now.
 
     `rows` are this run's own. A source whose records went to several parts has a row from each.
