@@ -30,7 +30,8 @@ def marked(sample):
     return sample.with_features(mark=7)
 
 def build(pipeline, settings):
-    pipeline | ListInputs(settings) | ReadDicom(settings) | HounsfieldRescale(settings) | MapSamples(marked) | WriteDataset(settings)
+    scans = pipeline | ListInputs(settings) | ReadDicom(settings)
+    scans | HounsfieldRescale(settings) | MapSamples(marked) | WriteDataset(settings)
 """
 RUN = "status = pipelines.run(build, DicomSettings(input='scans', output='out', workers=2))\n"
 

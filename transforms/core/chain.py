@@ -87,7 +87,7 @@ class PixelStep(beam.PTransform, Generic[S]):
 def _change(batch: Batch, change: Callable[[Batch, S], Batch], settings: S) -> Batch:
     try:
         with within_memory():
-            return change(batch, settings) if batch.samples else batch
+            return change(batch, settings) if batch.samples != () else batch  # asking for their number would make them
     except SourceError as error:
         return batch.stopped(error)
 

@@ -12,6 +12,7 @@ from imaging_io.dataset.manifest import IMAGE, INDEX_COLUMNS, Feature, Features,
 from imaging_io.dataset.shards import EncodedRecord
 from imaging_io.errors import SourceError, UsageError
 from transforms.core.batch import Batch
+from transforms.core.deferred import streaming
 from transforms.core.job_settings import DatasetSettings
 from transforms.core.sample import Array, Sample
 
@@ -36,7 +37,8 @@ class EncodedBatch(Batch):
 
 def to_records(batch: Batch, settings: DatasetSettings) -> tuple[list[EncodedRecord], dict[str, Feature]]:
     """The batch's records, each with a value for every feature, and those features."""
-    encoded = batch.records if isinstance(batch, EncodedBatch) else [_encode(one, settings) for one in batch.samples]
+    samples = streaming(batch.samples)
+    encoded = batch.records if isinstance(batch, EncodedBatch) else [_encode(one, settings) for one in samples]
     if not encoded:
         return [], {}
     described = ({name: array.feature for name, array in record.arrays.items()} for record in encoded)

@@ -1,8 +1,7 @@
 """Reads a planned batch of samples, and applies the checks that need full resolution."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Generator, Iterator, Sequence
 from itertools import islice, pairwise
 from typing import TypeVar
 
@@ -10,11 +9,12 @@ import numpy as np
 
 from imaging_io.guard import working_on
 from imaging_io.slides import open_slide
-from transforms.core.batch import Batch
+from transforms.core.batch import Outcome
 from transforms.core.sample import Sample
 from transforms.kernels.black_fill import without_black_fill
 from transforms.kernels.classic_filter import classic_tissue
 from transforms.kernels.sharpness import sharpness
+from transforms.slides.content import check_slide_unchanged
 from transforms.slides.plan import SlidePlan, read_tiles
 from transforms.slides.settings import SlideSettings
 
@@ -22,13 +22,19 @@ T = TypeVar("T")
 _RUN_BYTES = 8 * 2**20
 
 
-def decode_samples(settings: SlideSettings, batch: Batch, plan: SlidePlan) -> Batch:
-    plan, dropped, samples = replace(plan, batch=batch), Counter[str](), []
+def decode_samples(plan: SlidePlan, settings: SlideSettings) -> Generator[Sample, None, Sequence[Outcome]]:
+    """Yields the samples, and returns the outcomes with what was dropped."""
+    dropped, source = Counter[str](), plan.files[0].path
     ids, positions, labels = plan.record_ids(), plan.positions(), plan.record_labels()
-    for at, image, measured in _surviving(plan, settings, dropped):
-        x, y = positions[at]
-        samples.append(Sample(image, {**labels[at], **measured, "id": ids[at], "x": x, "y": y}, plan.files[0].path))
-    return replace(plan.counted(dropped).batch, samples=tuple(samples))
+    try:
+        for at, image, measured in _in_runs(_surviving(plan, settings, dropped), settings.sample_size):
+            x, y = positions[at]
+            yield Sample(image, {**labels[at], **measured, "id": ids[at], "x": x, "y": y}, source)
+    except SourceError:  # a changed slide must not pass for a broken one
+        check_slide_unchanged(plan.files, plan.batch.outcomes[0].stamp)
+        raise
+    check_slide_unchanged(plan.files, plan.batch.outcomes[0].stamp)
+    return plan.counted(dropped).batch.outcomes
 
 
 def screen(plan: SlidePlan, settings: SlideSettings) -> SlidePlan:

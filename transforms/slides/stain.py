@@ -95,6 +95,4 @@ class StainNormalize(PixelStep[StainSettings]):
 
     @staticmethod
     def change(batch: Batch, _: StainSettings) -> Batch:
-        assert batch.normalizer
-        samples = (sample.with_image(batch.normalizer.apply(sample.image)) for sample in batch.samples)
-        return dataclasses.replace(batch, samples=tuple(samples))
+        return batch.map_images(batch.normalizer.apply) if batch.normalizer else batch

@@ -12,7 +12,7 @@ from transforms.core.batch import Batch, Unit
 from transforms.core.chain import Reading
 from transforms.core.dispatch import DecodeUnits, DispatchUnits
 from transforms.core.run import Run
-from transforms.slides.content import check_slide_unchanged, for_later_unit, stamped
+from transforms.slides.content import for_later_unit, stamped
 from transforms.slides.decode import decode_samples
 from transforms.slides.plan import SlidePlan
 from transforms.slides.planner import plan_slide
@@ -39,7 +39,7 @@ class TileAndFilter(beam.PTransform):
             | Thin(settings)
             | "Cut" >> run.step(_cut_units, storage.stat(settings.stain_target))
             | DispatchUnits(settings)
-            | DecodeUnits(settings, functools.partial(_decode, settings), _READING)
+            | DecodeUnits(settings, functools.partial(_decode, run), _READING)
         )
 
 
@@ -53,11 +53,10 @@ def _plan(run: Run[SlideSettings], source: SlideSource) -> Iterator[SlidePlan]:
     yield stamped(source.files, make_plan) if source.files else make_plan()
 
 
-def _decode(settings: SlideSettings, batch: Batch, plan: SlidePlan) -> Batch:
-    try:
-        return decode_samples(settings, batch, plan)
-    finally:  # after the reading, to cover all of it; and a changed slide must not pass for a broken one
-        check_slide_unchanged(plan.files, batch.outcomes[0].stamp)
+def _decode(run: Run[SlideSettings], batch: Batch, plan: SlidePlan) -> Batch:
+    decoded = batch.deferred(lambda: decode_samples(replace(plan, batch=batch), run.settings))
+    # Each of several writers would otherwise decode for itself.
+    return replace(decoded, samples=tuple(decoded.samples)) if len(run.branches()) > 1 else decoded
 
 
 def _cut_units(run: Run[SlideSettings], plan: SlidePlan, target_image: storage.FileInfo | None) -> Iterator[Unit]:

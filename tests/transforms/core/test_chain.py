@@ -227,3 +227,27 @@ def test_map_batches_sets_up_once_and_sees_each_sample_once(slides, tmp_path):
 def test_results_that_do_not_fit_their_samples_are_refused(slides, fn, said):
     with pytest.raises(UsageError, match=said):
         run(slides(), MapBatches(fn))
+
+
+@pytest.mark.parametrize("writers", [1, 2])
+def test_a_slide_is_decoded_once_whoever_reads_its_samples(slides, tmp_path, monkeypatch, writers):
+    def logged(image):
+        with (tmp_path / "log").open("a") as stream:
+            print("decoded", file=stream)
+        return 1.0
+
+    def stack_infer_zip(batch):
+        means = [sample.image.mean() for sample in batch.samples]
+        scored = [one.with_features(mean=mean) for one, mean in zip(batch.samples, means, strict=True)]
+        return replace(batch, samples=scored)
+
+    monkeypatch.setattr("transforms.slides.decode.sharpness", logged)
+    settings = slides()
+    with beam.Pipeline(LocalRunner(1)) as pipeline:
+        samples = read(pipeline, settings)
+        chained(samples, settings, StainNormalize, beam.Map(stack_infer_zip))
+        if writers == 2:
+            chained(samples, replace(settings, output=tmp_path / "raw", stain="none"))
+    records = Output(tmp_path / "out").records
+    assert [record["mean"] for record in records] == pytest.approx([record["image"].mean() for record in records])
+    assert len((tmp_path / "log").read_text().split()) == len(records) == 2
