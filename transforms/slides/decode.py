@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from imaging_io.errors import SourceError
 from imaging_io.guard import working_on
 from imaging_io.slides import open_slide
 from transforms.core.batch import Outcome
