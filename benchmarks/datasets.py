@@ -1,6 +1,6 @@
 """Datasets for the loader and repack benchmarks, made by the real writer from a few images used over and over."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import apache_beam as beam
@@ -13,6 +13,7 @@ from pipelines.demo_slides import draw_tissue
 from pipelines.local_runner import LocalRunner
 from transforms.cohort.splits import group_key
 from transforms.core.batch import Batch, Outcome
+from transforms.core.chain import ChainStart, Reading
 from transforms.core.sample import Sample
 from transforms.output.records import EncodedBatch
 from transforms.output.write import WriteDataset
@@ -65,6 +66,17 @@ def with_stored_images(batch: Batch, stored: list[EncodedArray]) -> EncodedBatch
     return EncodedBatch.of(batch, records)
 
 
+class ReadDrawn(ChainStart):
+    """A reader of slides that do not exist."""
+
+    def __init__(self, settings: SlideSettings, batch_of: Callable[[int], Batch]) -> None:
+        super().__init__(settings, Reading(type(self).__name__, "RGB", ()))
+        self._batch_of = batch_of
+
+    def expand(self, slides: beam.PCollection[int]) -> beam.PCollection[Batch]:
+        return slides | beam.Map(self._batch_of)
+
+
 def make_dataset(
     folder: Path, images: list[np.ndarray], encoding: str, slides: int, per_slide: int, format: str = "tfrecord"
 ) -> Path:
@@ -72,9 +84,9 @@ def make_dataset(
     encoded = (encode_array(image, "intensities", encoding) for image in images)
     stored = [array._replace(data=bytes(array.data)) for array in encoded]  # a memoryview cannot be pickled
 
-    def batches(slide: int) -> Iterator[Batch]:
-        yield with_stored_images(slide_batch(slide, per_slide, images), stored)
+    def batch_of(slide: int) -> Batch:
+        return with_stored_images(slide_batch(slide, per_slide, images), stored)
 
     with beam.Pipeline(LocalRunner()) as pipeline:
-        pipeline | beam.Create(range(slides)) | beam.FlatMap(batches) | WriteDataset(settings)
+        pipeline | beam.Create(range(slides)) | ReadDrawn(settings, batch_of) | WriteDataset(settings)
     return folder
