@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from imaging_io import storage
 from imaging_io.dataset.arrays import decoded_arrays
+from imaging_io.dataset.bags import Bags
 from imaging_io.dataset.encodings import PICTURE_ENCODINGS, planar
 from imaging_io.dataset.index import read_index, take_blocks
 from imaging_io.dataset.loaders.feed import Feed
@@ -113,6 +114,10 @@ class Dataset:
         rows = self._having("series_uid", series_uid).index
         order = [(name, "ascending") for name in ("series_uid", "stack", "slice_index") if name in self.features]
         return Dataset(self.folder, self.manifest, rows.sort_by(order))
+
+    def bags(self, split: str | None = None, **options: Any) -> Bags:
+        """Each slide's or patient's vectors together. `bags.Bags` lists the options."""
+        return Bags(self.folder, self.features, self.split(split).index, **options)
 
     def to_tensorflow(self, split: str | None = None, **options: Any) -> "tf.data.Dataset":
         """Decoded records with channels last, not yet batched. `loaders.feed.Feed` lists the options."""

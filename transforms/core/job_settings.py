@@ -37,6 +37,9 @@ class DatasetSettings(JobSettings):
         "raw", help="how pixels are stored; raw is little-endian array bytes, vector a flat list in Parquet"
     )
     layout: Literal["hwc", "chw"] = setting("hwc", help="order of the axes, for raw and vector")
+    store: tuple[str, ...] = setting(
+        (), help="the arrays to keep, or none for features only (default: all; with --encoder, just embedding)"
+    )
     shard_mb: float = setting(128.0, help="upper bound on a shard of more than one record", above=0)
     seed: int = setting(0, help="for every random choice")
     max_failed: float = setting(
@@ -60,4 +63,7 @@ class ScanSettings(DatasetSettings):
     """For the jobs that read scans."""
 
     exclude: tuple[str, ...] = setting((), help="globs of files to leave out", scope="run", split=split_paths)
+    like: str | None = setting(
+        None, help="take the whole recipe from this dataset, but not its inputs, labels or splits", scope="run", path=True
+    )
     limit: int | None = setting(None, help="take only this many slides or series, for a trial", scope="run", minimum=1)
