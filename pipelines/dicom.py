@@ -13,11 +13,12 @@ if TYPE_CHECKING:
 
 def build(pipeline: "beam.Pipeline", settings: DicomSettings) -> None:
     # Imported here, so that --help does not wait for Beam.
-    from transforms import HounsfieldRescale, ListInputs, ReadDicom, ReadLabels, Resize, Window, WriteDataset
+    from transforms import Embed, HounsfieldRescale, ListInputs, ReadDicom, ReadLabels, Resize, Window, WriteDataset
 
     labels = pipeline | ReadLabels(settings)
     scans = pipeline | ListInputs(settings) | ReadDicom(settings, labels)
-    scans | HounsfieldRescale(settings) | Resize(settings) | Window(settings) | WriteDataset(settings)
+    samples = scans | HounsfieldRescale(settings) | Resize(settings) | Window(settings)
+    (samples | Embed(settings) if settings.encoder else samples) | WriteDataset(settings)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

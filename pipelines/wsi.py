@@ -13,11 +13,12 @@ if TYPE_CHECKING:
 
 def build(pipeline: "beam.Pipeline", settings: SlideSettings) -> None:
     # Imported here, so that --help does not wait for Beam.
-    from transforms import ListInputs, ReadLabels, ReadSlide, StainNormalize, TileAndFilter, WriteDataset
+    from transforms import Embed, ListInputs, ReadLabels, ReadSlide, StainNormalize, TileAndFilter, WriteDataset
 
     labels = pipeline | ReadLabels(settings)
-    slides = pipeline | ListInputs(settings)
-    slides | ReadSlide(settings, labels) | TileAndFilter(settings) | StainNormalize(settings) | WriteDataset(settings)
+    slides = pipeline | ListInputs(settings) | ReadSlide(settings, labels)
+    samples = slides | TileAndFilter(settings) | StainNormalize(settings)
+    (samples | Embed(settings) if settings.encoder else samples) | WriteDataset(settings)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -10,6 +10,7 @@ _EXPORTS = {
     "AssembleFeatures": "pca.assemble",
     "Batch": "core.batch",
     "DicomSettings": "dicom.settings",
+    "Embed": "embed.transform",
     "FitPCA": "pca.fit",
     "HounsfieldRescale": "dicom.rescale",
     "ListInputs": "core.inputs",

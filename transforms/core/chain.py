@@ -56,6 +56,7 @@ class PixelStep(beam.PTransform, Generic[S]):
     needs: ClassVar[tuple[Pixels, ...]]
     gives: ClassVar[Pixels | None] = None  # None for what it got
     applies: ClassVar[tuple[str, ...]]  # names of settings
+    own_code: Any = None  # what the user's own part in it is made of, where it has one
 
     def __init__(self, settings: S) -> None:
         super().__init__()
@@ -70,6 +71,10 @@ class PixelStep(beam.PTransform, Generic[S]):
         """The settings that a chain without this step would leave unapplied against the user's word."""
         declared = settings.declared()
         return [name for name in cls.applies if getattr(settings, name) != declared[name].default]
+
+    def recipe(self) -> dict[str, Any]:
+        """For dataset.json, once the step is in the graph: what shapes its result, though no setting shows it."""
+        return {}
 
     def check(self, chain: "Chain") -> None:
         """Raises UsageError where this step cannot follow that chain."""
@@ -133,7 +138,7 @@ class Chain:
             one.code() if isinstance(one, OwnStep) else [getattr(one, name, None) for name in ("fn", "args", "kwargs")]
             for one in self.transforms
             if not isinstance(one, PixelStep)
-        ]
+        ] + [step.own_code for step in self.steps if step.own_code]
 
     def check_next(self, step: type[PixelStep]) -> None:
         name = step.__name__

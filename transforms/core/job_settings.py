@@ -64,6 +64,9 @@ class ScanSettings(DatasetSettings):
 
     exclude: tuple[str, ...] = setting((), help="globs of files to leave out", scope="run", split=split_paths)
     like: str | None = setting(
-        None, help="take the whole recipe from this dataset, but not its inputs, labels or splits", scope="run", path=True
+        None,
+        help="take the whole recipe from this dataset, but not its inputs, labels or splits",
+        scope="run",
+        path=True,
     )
     limit: int | None = setting(None, help="take only this many slides or series, for a trial", scope="run", minimum=1)

@@ -19,11 +19,12 @@ from transforms.dicom.series import ChunkFiles, order_series, read_headers
 from transforms.dicom.settings import DicomSettings
 from transforms.dicom.settle import choose_key, count_matches, settle, summarise
 from transforms.dicom.units import cut_units
+from transforms.embed.transform import Embed
 from transforms.volumes.mean import decode_scans
 from transforms.volumes.resize import Resize
 from transforms.volumes.window import Window
 
-_READING = Reading("ReadDicom", "stored values", (HounsfieldRescale, Resize, Window))
+_READING = Reading("ReadDicom", "stored values", (HounsfieldRescale, Resize, Window, Embed))
 
 
 class ReadDicom(beam.PTransform):

@@ -9,6 +9,7 @@ from imaging_io.errors import UsageError
 from transforms.cohort.settings import CohortSettings
 from transforms.core.settings import setting, suggestion
 from transforms.core.split_names import TRAIN
+from transforms.embed.settings import EmbedSettings
 from transforms.volumes.settings import WINDOWS, VolumeSettings, parse_number, window_names
 
 _MODALITY_CODES = {"MRI": "MR", "PET": "PT", "SPECT": "NM", "XRAY": "DX,CR", "X-RAY": "DX,CR"}
@@ -20,7 +21,7 @@ def _split_filters(text: str) -> list[str]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DicomSettings(CohortSettings, VolumeSettings):
+class DicomSettings(EmbedSettings, CohortSettings, VolumeSettings):
     kind: ClassVar[str] = "dicom"
 
     preset: Literal["rsna"] | None = setting(
@@ -51,7 +52,7 @@ class DicomSettings(CohortSettings, VolumeSettings):
         preset: dict[str, Any] = dict(_RSNA, orientation="native") if given.get("preset") else {}
         windows = window_names(given["window"]) if "window" in given else [preset["window"]] if preset else []
         is_picture = given.get("encoding") in ("jpeg", "png")
-        if preset and windows and given.get("dtype") != "uint8" and not is_picture:
+        if preset and windows and given.get("dtype") != "uint8" and not is_picture and not given.get("encoder"):
             preset["center"] = "0.25"
         if preset and len(windows) <= 1 and not given.get("neighbors"):
             preset["channels"] = 3
@@ -60,11 +61,13 @@ class DicomSettings(CohortSettings, VolumeSettings):
             preset["dtype"] = "uint8"
         elif preset or windows or other_modality or parse_number(given.get("center", "0")) != 0:
             preset["dtype"] = "float32"
-        return super().implied(given) | preset
+        return super().implied(given) | cls.encoder_size(given, "size") | preset
 
     def check(self) -> None:
         super().check()
         self._check_selection()
+        if self.encoder:
+            self._check_for_encoder()
         if self.fixed_center() is None and TRAIN not in self.shares():
             raise UsageError("--center=mean goes by the split named train, but --splits has none.")
 
@@ -76,6 +79,12 @@ class DicomSettings(CohortSettings, VolumeSettings):
         return tuple(
             (keyword.strip(), pattern) for keyword, _, pattern in (f.partition(":") for f in self.series_filter)
         )
+
+    def _check_for_encoder(self) -> None:
+        if not self.windows() or self.fixed_center() != 0:
+            raise UsageError("--encoder scales its own input, so it needs a --window, such as lung, and no --center.")
+        if self.unit == "volume" or self.channel_count() not in (1, 3):
+            raise UsageError("--encoder takes slices of one or three channels. Change --unit, --window or --neighbors.")
 
     def _check_selection(self) -> None:
         if not self.modality:

@@ -8,8 +8,6 @@ import types
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from imaging_io import storage
-from imaging_io.storage.probes import crc32c
 from transforms.core.chain import Chain
 from transforms.core.run import PACKAGES, Run
 from transforms.core.settings import Settings
@@ -33,9 +31,7 @@ def describe_pixels(run: Run, chain: Chain) -> dict[str, Any]:
     if (own := chain.own_code()) and not run.settings.recipe_version:
         pixels["own_code"] = _code_digest(own)
     for step in chain.steps:
-        for name in step.applies:
-            if step.settings.declared()[name].is_path(path := getattr(step.settings, name)):
-                pixels[name] = crc32c(storage.read_bytes(path))
+        pixels |= step.recipe()
     return pixels
 
 

@@ -11,7 +11,7 @@ from imaging_io.guard import within_memory
 from transforms.core.batch import Batch
 from transforms.core.chain import Chain, step_kinds
 from transforms.core.job_settings import DatasetSettings
-from transforms.core.run import Branch, Run
+from transforms.core.run import Branch, Run, digest
 from transforms.output.append.checks import check_appendable
 from transforms.output.commit import FinishDataset
 from transforms.output.parts import Written
@@ -51,8 +51,9 @@ class WriteDataset(beam.PTransform):
         run = Run.of(batches.pipeline, self._settings)
         provenance = Provenance(settings, steps, describe_pixels(run, chain))
         check_appendable(run, chain.run, provenance)
-        chain.run.add_branch(Branch(run, step_kinds(steps)))
-        return batches | WriteShards(self._settings, step_kinds(steps)) | FinishDataset(self._settings, provenance)
+        work = (*step_kinds(steps), digest(provenance.pixels))  # so new weights in an old file resume nothing
+        chain.run.add_branch(Branch(run, work))
+        return batches | WriteShards(self._settings, work) | FinishDataset(self._settings, provenance)
 
 
 class WriteTFRecord(WriteDataset):

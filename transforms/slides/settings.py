@@ -8,6 +8,7 @@ from imaging_io.errors import UsageError
 from transforms.cohort.settings import CohortSettings
 from transforms.core.job_settings import ScanSettings
 from transforms.core.settings import setting
+from transforms.embed.settings import EmbedSettings
 from transforms.slides.region_settings import RegionSettings
 from transforms.slides.stain_settings import StainSettings
 
@@ -30,7 +31,7 @@ _TUPAC_LABELS = {"label_key": "row_number", "label_columns": "tumor_score,molecu
 
 
 @dataclass(frozen=True, kw_only=True)
-class SlideSettings(RegionSettings, StainSettings, CohortSettings, ScanSettings):
+class SlideSettings(EmbedSettings, RegionSettings, StainSettings, CohortSettings, ScanSettings):
     kind: ClassVar[str] = "slides"
 
     encoding: Literal["jpeg", "png", "raw", "vector"] = setting(
@@ -69,7 +70,10 @@ class SlideSettings(RegionSettings, StainSettings, CohortSettings, ScanSettings)
 
     @classmethod
     def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        values = super().implied(given) | {"tile_size": given.get("sample_size", cls.sample_size)}
+        values = super().implied(given)
+        if given.get("encoder"):  # none was trained on normalised stains
+            values |= cls.encoder_size(given, "sample_size") | {"stain": "none"}
+        values["tile_size"] = {**values, **given}.get("sample_size", cls.sample_size)
         if given.get("preset"):
             values |= _TUPAC | (_TUPAC_LABELS if given.get("labels_csv") else {})
         if given.get("mpp") is None and given.get("magnification") is None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from imaging_io import storage
 from imaging_io.errors import SourceError, UsageError, blame_source
+from imaging_io.storage.probes import crc32c
 from transforms.core.batch import Batch
 from transforms.core.chain import Chain, PixelStep
 from transforms.core.settings import declarations
@@ -85,6 +86,10 @@ class StainNormalize(PixelStep[StainSettings]):
         if settings.stain == "none":
             return ["grayscale"] * settings.grayscale
         return super().asked_for(settings) + ["stain"] * ("stain" in settings.given)
+
+    def recipe(self) -> dict[str, int]:
+        target = self.settings.stain_target
+        return {} if target in TARGETS else {"stain_target": crc32c(storage.read_bytes(target))}
 
     def check(self, chain: Chain) -> None:
         super().check(chain)

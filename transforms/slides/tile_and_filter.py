@@ -12,6 +12,7 @@ from transforms.core.batch import Batch, Unit
 from transforms.core.chain import Reading
 from transforms.core.dispatch import DecodeUnits, DispatchUnits
 from transforms.core.run import Run
+from transforms.embed.transform import Embed
 from transforms.slides.content import for_later_unit, stamped
 from transforms.slides.decode import decode_samples
 from transforms.slides.plan import SlidePlan
@@ -20,7 +21,7 @@ from transforms.slides.read import SlideSource
 from transforms.slides.settings import SlideSettings
 from transforms.slides.stain import StainNormalize, check_stain_target
 
-_READING = Reading("TileAndFilter", "RGB", (StainNormalize,))
+_READING = Reading("TileAndFilter", "RGB", (StainNormalize, Embed))
 
 
 class TileAndFilter(beam.PTransform):

@@ -59,6 +59,8 @@ def _other_pixels(standing: Manifest, now: Provenance) -> str | None:
         return f"was made by the steps {was}, but this pipeline has {is_now}. Restore them"
     if stored.get("stain_target") != now.pixels.get("stain_target"):
         return "was normalised to another image than --stain_target holds now. Restore that image"
+    if stored.get("encoder") != now.pixels.get("encoder"):
+        return "was embedded with other weights, or by another recipe, than this encoder has. Restore that encoder"
     if stored.get("own_code") != own_code or own_code == "":
         return (
             "was made by a step of your own that has changed, or cannot be compared, and has no recipe_version to "

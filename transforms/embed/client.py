@@ -1,0 +1,149 @@
+"""A worker's line to its machine's encoder: a Unix socket in a private folder, and shared memory for the pixels."""
+
+import contextlib
+import fcntl
+import mmap
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from imaging_io.errors import JobError
+from transforms.embed.recipe import EncoderRecipe, Pooling
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    key: str  # unique to one Embed of one job; its workers on a machine share a model
+    recipe: EncoderRecipe
+    weights: str | None
+    own_model: bytes | None  # a pickled function, which only the model's process opens
+    devices: tuple[str, ...]
+    precision: str | None
+    batch_size: int | None
+
+
+class Facts(NamedTuple):
+    """What is known of an encoder only once it is loaded."""
+
+    weights: str  # a digest
+    pooling: Pooling
+
+
+class ModelClient:
+    """Starts the model's process if the machine has none yet, and waits until it has loaded."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._memory: mmap.mmap | None = None
+        self.facts: Facts = self._answer()
+
+    @classmethod
+    def for_worker(cls, spec: ModelSpec) -> Self:
+        with alone_in(folder := _folder(spec)), socket.socket(socket.AF_UNIX) as line:
+            if not os.path.exists(path := os.path.join(folder, "socket")):
+                _start_server(path, spec)
+            with _blaming_the_model():
+                line.connect(path)
+            connection = Connection(line.detach())
+        return cls(connection)
+
+    @classmethod
+    def for_launcher(cls, spec: ModelSpec) -> Self:
+        """While this is kept, the model waits for its first worker."""
+        ours, theirs = socket.socketpair()
+        with alone_in(folder := _folder(spec)), theirs:
+            _start_server(os.path.join(folder, "socket"), spec, theirs)
+        return cls(Connection(ours.detach()))
+
+    def embed(self, images: Sequence[np.ndarray]) -> np.ndarray:
+        """A float32 vector for each of these images, which have one shape and type."""
+        shape, dtype, size = (len(images), *images[0].shape), images[0].dtype, len(images) * images[0].nbytes
+        with contextlib.ExitStack() as stack:
+            file = None
+            if self._memory is None or len(self._memory) < size:
+                file = stack.enter_context(_memory_file())
+                file.truncate(size)
+                self._memory = mmap.mmap(file.fileno(), size)
+            np.stack(images, out=np.ndarray(shape, dtype, self._memory))
+            with _blaming_the_model():
+                self._connection.send((shape, dtype.str, file is not None))
+                if file:
+                    send_handle(self._connection, file.fileno(), 0)
+        return self._answer()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _answer(self) -> Any:
+        with _blaming_the_model():
+            answer = self._connection.recv()
+        if isinstance(answer, Exception):
+            self.close()
+            raise answer
+        return answer
+
+
+@contextlib.contextmanager
+def alone_in(folder: str) -> Iterator[None]:
+    """Makes and locks a folder that no other user can enter. Its last holder may have removed it meanwhile."""
+    while True:
+        with contextlib.ExitStack() as stack:
+            os.makedirs(folder, 0o700, exist_ok=True)
+            try:
+                stack.callback(os.close, held := os.open(folder, os.O_RDONLY | os.O_NOFOLLOW))
+            except FileNotFoundError:
+                continue
+            if (found := os.fstat(held)).st_uid != os.getuid() or found.st_mode & 0o077:
+                raise JobError(f"{folder} is open to another user. Remove it, or set TMPDIR to a folder of your own.")
+            fcntl.flock(held, fcntl.LOCK_EX)
+            if os.path.exists(folder) and os.path.samestat(found, os.stat(folder)):
+                yield
+                return
+
+
+def _folder(spec: ModelSpec) -> str:
+    name = f"microtome-model-{spec.key}"
+    folder = os.path.join(tempfile.gettempdir(), name)
+    return folder if len(os.fsencode(folder)) < 96 else os.path.join("/tmp", name)  # a socket's path is short
+
+
+def _start_server(path: str, spec: ModelSpec, *more: socket.socket) -> None:
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(path)
+        listener.listen(socket.SOMAXCONN)
+        handles = [one.fileno() for one in (listener, *more)]
+        # A session of its own keeps Ctrl-C from it. It ends when the interrupted workers do.
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "transforms.embed.server", *map(str, handles)],
+            stdin=subprocess.PIPE,
+            pass_fds=handles,
+            start_new_session=True,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        )
+    with _blaming_the_model(), process.stdin or contextlib.nullcontext() as pipe:
+        pickle.dump(spec, pipe)  # type: ignore[arg-type]
+
+
+def _memory_file() -> Any:
+    """Not in /dev/shm, which a container limits to 64 MB."""
+    return open(os.memfd_create("samples"), "r+b") if sys.platform == "linux" else tempfile.TemporaryFile()
+
+
+@contextlib.contextmanager
+def _blaming_the_model() -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, ConnectionError):
+        raise JobError(
+            "The encoder's process died, most often for want of memory. Lower --batch_size, or allow the job more"
+        ) from None
