@@ -7,6 +7,7 @@ import apache_beam as beam
 import numpy as np
 
 from imaging_io.dataset.encodings import EncodedArray, encode_array
+from imaging_io.dataset.link import Link
 from imaging_io.dataset.manifest import IMAGE, Feature
 from imaging_io.dataset.shards import EncodedRecord
 from pipelines.demo_slides import draw_tissue
@@ -14,6 +15,7 @@ from pipelines.local_runner import LocalRunner
 from transforms.cohort.splits import group_key
 from transforms.core.batch import Batch, Outcome
 from transforms.core.chain import ChainStart, Reading
+from transforms.core.run import Run
 from transforms.core.sample import Sample
 from transforms.output.records import EncodedBatch
 from transforms.output.write import WriteDataset
@@ -66,6 +68,11 @@ def with_stored_images(batch: Batch, stored: list[EncodedArray]) -> EncodedBatch
     return EncodedBatch.of(batch, records)
 
 
+def marked(image: np.ndarray, slide: int) -> np.ndarray:
+    """With a top row of that slide's own, or all slides would be taken for copies of one."""
+    return np.vstack([np.random.default_rng(slide).integers(0, 256, image[:1].shape).astype(image.dtype), image[1:]])
+
+
 class ReadDrawn(ChainStart):
     """A reader of slides that do not exist."""
 
@@ -81,12 +88,13 @@ def make_dataset(
     folder: Path, images: list[np.ndarray], encoding: str, slides: int, per_slide: int, format: str = "tfrecord"
 ) -> Path:
     settings = SlideSettings(input="none", output=folder, encoding=encoding, format=format)
-    encoded = (encode_array(image, "intensities", encoding) for image in images)
-    stored = [array._replace(data=bytes(array.data)) for array in encoded]  # a memoryview cannot be pickled
 
     def batch_of(slide: int) -> Batch:
+        stored = [encode_array(marked(image, slide), "intensities", encoding) for image in images]
         return with_stored_images(slide_batch(slide, per_slide, images), stored)
 
     with beam.Pipeline(LocalRunner()) as pipeline:
         pipeline | beam.Create(range(slides)) | ReadDrawn(settings, batch_of) | WriteDataset(settings)
+        groups = [slide_batch(slide, 0, images).group for slide in range(slides)]
+        Run.of(pipeline, settings).note_link(Link({group: group for group in groups}))  # repack's new splits need it
     return folder
