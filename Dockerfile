@@ -15,6 +15,12 @@ COPY transforms transforms
 COPY pipelines pipelines
 RUN pip install --no-cache-dir --no-deps /opt/microtome
 
+# EMBED=true makes the GPU variant. PyTorch's wheels bring CUDA, and Dataflow mounts the driver in /usr/local/nvidia.
+ARG EMBED=false
+COPY requirements-dev.txt ./
+RUN if [ "$EMBED" = true ]; then pip install --no-cache-dir --constraint requirements-dev.txt "/opt/microtome[embed]"; fi
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+
 # Which job the launcher starts: wsi, dicom, pca or repack. Workers are the same for all.
 ARG PIPELINE=wsi
 ENV FLEX_TEMPLATE_PYTHON_PY_FILE=/opt/microtome/pipelines/${PIPELINE}.py

@@ -39,6 +39,7 @@ bench-dicom: $(VENV)/.installed-dev
 bench-data: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.loaders
 	$(BIN)/python -m benchmarks.repack
+	$(BIN)/python -m benchmarks.bags
 	$(BIN)/python -m benchmarks.pca $(call peer,peer_python,pyspark)
 	$(BIN)/python -m benchmarks.pca --format=csv --rows=300000 --columns=64 $(call peer,peer_python,pyspark)
 

@@ -16,6 +16,7 @@ from pipelines import wsi
 from pipelines.demo_ct import write_ct_study
 from pipelines.demo_slides import write_cohort
 from tests.annotation_files import feature, square, write_geojson
+from tests.encoders import save_timm
 from tests.jobs import run_job
 
 ROOT = Path(__file__).parent.parent
@@ -31,6 +32,14 @@ def examples(page):
         for line in code.replace("\\\n", " ").splitlines():
             if line.startswith("python -m pipelines.") and "--runner" not in line and "://" not in line:
                 yield shlex.split(line, comments=True)[2:]
+
+
+def with_tiny_encoder(flag):
+    """The presets are large, and most are gated."""
+    if not flag.startswith("--encoder="):
+        return flag
+    save_timm(Path("tiny-encoder"), size=224)
+    return "--encoder=tiny-encoder"
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +68,7 @@ def test_the_examples_run(page, inputs, tmp_path, monkeypatch):
             Path("example.py").write_text(example)
             runpy.run_path("example.py", run_name="__main__")
         else:
-            assert importlib.import_module(example[0]).main(example[1:]) == 0, example
+            assert importlib.import_module(example[0]).main(list(map(with_tiny_encoder, example[1:]))) == 0, example
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -12,7 +12,7 @@ FILES = {
     for package in ("pipelines", "transforms", "imaging_io")
     for path in (ROOT / package).rglob("*.py")
 }
-SHARED = [f"transforms.{name}" for name in ("kernels", "core", "output", "cohort", "volumes")]
+SHARED = [f"transforms.{name}" for name in ("kernels", "core", "output", "cohort", "volumes", "embed")]
 
 
 def imports(module):

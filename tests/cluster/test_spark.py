@@ -2,14 +2,18 @@
 
 import json
 import os
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+from imaging_io import open_dataset
 from pipelines import demo_ct, demo_slides, dicom, pca, wsi
 from tests.cluster.spark_cluster import MASTER, MASTER_URL, spark_cluster
 from tests.commands import contents, finish, run_command, started, survivors, wait_for
+from tests.encoders import save_timm
 from tests.object_stores import object_store, upload
 
 SPARK = ["--runner=SparkRunner", f"--spark_job_server_jar={os.environ['SPARK_JOB_SERVER_JAR']}"]
@@ -117,3 +121,15 @@ def test_pca_on_the_cluster(hosts, tmp_path):
     assert spark.equals(local)
     local, spark = (json.loads((tmp_path / name / "model.json").read_text()) for name in ("local", "spark"))
     assert spark["explained_variance_ratio"] == local["explained_variance_ratio"]
+
+
+def test_embeddings_on_local_spark(tmp_path):
+    folder, _ = demo_slides.write_cohort(tmp_path / "in", patients=2)
+    save_timm(tmp_path / "model")
+    flags = [f"--input={folder}", f"--encoder={tmp_path / 'model'}", "--max_samples_per_slide=50"]
+    run_command("wsi", *flags, f"--output={tmp_path}/local")
+    run_command("wsi", *flags, f"--output={tmp_path}/spark", *ON_LOCAL)
+    local, spark = ([record["embedding"] for record in open_dataset(tmp_path / name)] for name in ("local", "spark"))
+    assert len(local) >= 100
+    np.testing.assert_allclose(spark, local, atol=1e-5)
+    wait_for(lambda: not list(Path(tempfile.gettempdir()).glob("microtome-model-*")), seconds=10)

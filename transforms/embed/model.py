@@ -25,14 +25,17 @@ class Encoder(nn.Module):
     def forward(self, images: Tensor, dtype: torch.dtype) -> Tensor:
         """From uint8, or floats in [0, 1], with one or three channels last."""
         recipe = self.recipe
-        scaled = images.permute(0, 3, 1, 2).float().expand(-1, 3, -1, -1) / (255 if images.dtype == torch.uint8 else 1)
+        scaled = images.permute(0, 3, 1, 2).expand(-1, 3, -1, -1).to(torch.float32, copy=True)
         if recipe.size and scaled.shape[2:] != (recipe.size,) * 2:
             scaled = nn.functional.interpolate(scaled, recipe.size, mode="bilinear", antialias=True)
         if recipe.crop:
             start = (recipe.size - recipe.crop) // 2
             scaled = scaled[..., start : start + recipe.crop, start : start + recipe.crop]
         mean, deviation = (scaled.new_tensor(values).view(-1, 1, 1) for values in (recipe.mean, recipe.deviation))
-        return self._pooled(self._features(((scaled - mean) / deviation).to(dtype)).float())
+        scaled /= deviation * (255 if images.dtype == torch.uint8 else 1)
+        if any(recipe.mean):
+            scaled -= mean / deviation
+        return self._pooled(self._features(scaled.to(dtype)).float())
 
     def digest(self) -> str:
         """Of the weights as loaded, so that it does not depend on the file's format."""
