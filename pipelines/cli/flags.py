@@ -1,12 +1,12 @@
 """Command-line flags, derived from a settings class. Needs no Beam, so --help is quick."""
 
 import argparse
-import inspect
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from imaging_io.errors import UsageError
+from transforms.core.like import declaring_class
 from transforms.core.settings import Declaration, Settings, declarations
 
 _EPILOG = (
@@ -77,6 +77,5 @@ def _attach_values(argv: Sequence[str] | None, settings_class: type) -> list[str
 
 def _topic(settings_class: type, name: str) -> str:
     """The heading in --help: that of the class which first declared the setting."""
-    first = next(base for base in reversed(settings_class.__mro__) if name in inspect.get_annotations(base))
-    topic = first.__name__.removesuffix("Settings").lower()
+    topic = declaring_class(settings_class, name).__name__.removesuffix("Settings").lower()
     return f"{'job' if topic in ('dataset', 'scan') else topic} options"

@@ -67,7 +67,15 @@ def parse_flags(
     from pipelines.cli.beam_options import beam_options  # only now, so that --help does not wait for Beam
 
     options = beam_options(rest, known=list(declarations(settings_class)))
+    if ours.get("like"):  # the settings themselves read that dataset
+        configure_storage(beam_options(rest))  # a copy, since the options are read once and are not yet complete
     return settings_class(**ours), options
+
+
+def configure_storage(options: "PipelineOptions") -> None:
+    from transforms.core.step import storage_options
+
+    storage.configure(storage_options(options))
 
 
 def leave(status: int) -> NoReturn:
@@ -85,7 +93,6 @@ def new_pipeline(settings: JobSettings, options: "PipelineOptions") -> "beam.Pip
     from apache_beam.options.pipeline_options import DirectOptions, StandardOptions
 
     from pipelines.local_runner import LocalRunner
-    from transforms.core.step import storage_options
 
     name = options.view_as(StandardOptions).runner or ""
     if name.lower() in _LOCAL_RUNNERS or getattr(settings, "plan_only", False):
@@ -96,7 +103,7 @@ def new_pipeline(settings: JobSettings, options: "PipelineOptions") -> "beam.Pip
 
         runner = cluster.prepare(options, settings.paths())
     pipeline = beam.Pipeline(runner, options)
-    storage.configure(storage_options(pipeline.options))
+    configure_storage(pipeline.options)
     return pipeline
 
 

@@ -16,6 +16,7 @@ from typing import Any, ClassVar, Literal
 
 from imaging_io import storage
 from imaging_io.errors import UsageError
+from transforms.core.like import with_recipe
 
 # records: shapes the records, so a change never mixes with old shards and `append` refuses it.
 # remedy: shapes them too, but mends or selects sources, so `append` allows a change.
@@ -140,10 +141,12 @@ class _ResolvesDefaults(type):
         for name, declaration in declared.items():
             if declaration.required and given.get(name) in (None, "", ()):
                 raise UsageError(f"--{name} is required: {declaration.help}.")
-        implied = {name: declared[name].convert(value) for name, value in cls.implied(given).items()}
-        settings = super().__call__(**(implied | given))
-        # dataclasses.replace gives every setting, and so says nothing of what the user gave.
-        object.__setattr__(settings, "given", frozenset(given if len(given) < len(declared) else ()))
+        # dataclasses.replace gives every setting. It says nothing of what the user gave, and may run on a worker.
+        is_copy = len(given) == len(declared)
+        chosen = with_recipe(cls, declared, given) if given.get("like") and not is_copy else given
+        implied = {name: declared[name].convert(value) for name, value in cls.implied(chosen).items()}
+        settings = super().__call__(**(implied | chosen))
+        object.__setattr__(settings, "given", frozenset(() if is_copy else given))
         settings.check()
         return settings
 

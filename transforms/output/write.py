@@ -14,6 +14,7 @@ from transforms.core.job_settings import DatasetSettings
 from transforms.core.run import Branch, Run
 from transforms.output.append.checks import check_appendable
 from transforms.output.commit import FinishDataset
+from transforms.output.likeness import check_like
 from transforms.output.parts import Written
 from transforms.output.provenance import Provenance, describe_pixels
 from transforms.output.shards import write_unit
@@ -50,6 +51,7 @@ class WriteDataset(beam.PTransform):
         settings, steps = chain.settings_applied(self._settings), chain.names()
         run = Run.of(batches.pipeline, self._settings)
         provenance = Provenance(settings, steps, describe_pixels(run, chain))
+        check_like(self._settings, provenance)
         check_appendable(run, chain.run, provenance)
         chain.run.add_branch(Branch(run, step_kinds(steps)))
         return batches | WriteShards(self._settings, step_kinds(steps)) | FinishDataset(self._settings, provenance)
