@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,8 @@ from imaging_io.dataset.encodings import AXES, PICTURE_ENCODINGS, EncodedArray, 
 from imaging_io.dataset.index import REMOTE_THREADS
 from imaging_io.dataset.manifest import IMAGE, Feature, Features, location_columns
 from imaging_io.dataset.shards import read_arrays
+
+T = TypeVar("T")
 
 # The size of one fetch. Locally it fits the CPU's cache; on an object store it hides the latency.
 _LOCAL_FETCH_BYTES, _REMOTE_FETCH_BYTES = 8 * 2**20, 32 * 2**20
@@ -43,14 +45,19 @@ class FetchedArrays(NamedTuple):
 
 def decoded_arrays(folder: str, rows: pa.Table, arrays: Features) -> Iterator[tuple[np.ndarray, ...]]:
     """For each index row, its `arrays` in their order. Raw ones share a few megabytes with their neighbours."""
-    for _, fetched in fetch_arrays(folder, rows, arrays):
-        yield from zip(*(one.decoded() for one in fetched.values()), strict=True)
+    for some, fetched in fetch_arrays(folder, rows, arrays):
+        yield from by_record([one.decoded() for one in fetched.values()], some.stop - some.start)
 
 
 def encoded_arrays(folder: str, rows: pa.Table, arrays: Features) -> Iterator[tuple[EncodedArray, ...]]:
     """For each index row, its `arrays` in their order, as they are stored."""
-    for _, fetched in fetch_arrays(folder, rows, arrays):
-        yield from zip(*(one.encoded() for one in fetched.values()), strict=True)
+    for some, fetched in fetch_arrays(folder, rows, arrays):
+        yield from by_record([one.encoded() for one in fetched.values()], some.stop - some.start)
+
+
+def by_record(columns: Sequence[Iterable[T]], records: int) -> Iterator[tuple[T, ...]]:
+    """Zips a column for each array. Records without arrays still get a tuple each."""
+    return zip(*columns, strict=True) if columns else itertools.repeat((), records)
 
 
 def fetch_arrays(
@@ -60,7 +67,7 @@ def fetch_arrays(
     paths = list(map(functools.cache(functools.partial(storage.join, folder)), rows["shard"].to_pylist()))
     exact = {name: _exact_features(rows, name, feature) for name, feature in arrays.items()}
     locations = {name: [rows[column].to_numpy().tolist() for column in location_columns(name)] for name in arrays}
-    sizes = list(map(sum, zip(*(lengths for _, lengths, _ in locations.values()), strict=True)))
+    sizes = list(map(sum, by_record([lengths for _, lengths, _ in locations.values()], len(rows))))
     for some in _slices(sizes, _REMOTE_FETCH_BYTES if storage.is_remote(folder) else local_bytes):
         fetched, by_shard = {}, defaultdict(list)
         for name, (offsets, lengths, checksums) in locations.items():

@@ -4,20 +4,33 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
+import fastcrc
 import numpy as np
 import pyarrow as pa
 
 from imaging_io.dataset.arrays import encoded_arrays
-from imaging_io.dataset.encodings import AXES, decode_array
+from imaging_io.dataset.encodings import AXES, decode_array, encode_image
 from imaging_io.dataset.index import read_index_file
-from imaging_io.dataset.manifest import IMAGE, INDEX_COLUMNS, Manifest
+from imaging_io.dataset.manifest import IMAGE, INDEX_COLUMNS, PIXEL_HASH, Manifest
 
 # In a scan, noise makes most neighbouring pixels differ. In air or glass, only those at the rim of the field do.
 _LEAST_DETAIL = 0.05
+KEY_COLUMNS = ("crc32c", "length", PIXEL_HASH)  # `pixel_keys` needs those of them that the index has
+
+
+def pixel_hash(image: np.ndarray) -> int:
+    """Stands in for an image that is not stored. It has 63 bits, since no bytes are left to confirm a match with.
+
+    It is negative for a blank image.
+    """
+    checksum = fastcrc.crc64.xz(encode_image(image, "raw")) >> 1
+    return ~checksum if _is_blank(image) else checksum
 
 
 def pixel_keys(rows: pa.Table) -> np.ndarray:
-    """A number for each index row, which is the same for the same stored image."""
+    """A number for each index row, which is the same for the same image."""
+    if "crc32c" not in rows.column_names:
+        return rows[PIXEL_HASH].to_numpy()
     return rows["crc32c"].to_numpy() | rows["length"].to_numpy() << 32
 
 
@@ -43,7 +56,7 @@ def _suspects(folder: str, manifest: Manifest, apart: Sequence[str]) -> pa.Table
     """The index rows whose image has the checksum of one in a record that differs in the columns `apart`."""
     keys, sides, numbers = [np.empty(0, np.int64)], [np.empty(0, np.int32)], dict[tuple[object, ...], int]()
     for name in manifest.index:
-        rows = read_index_file(folder, manifest, name, [*apart, "crc32c", "length"])
+        rows = read_index_file(folder, manifest, name, [*apart, *KEY_COLUMNS])
         values = zip(*(rows[column].to_pylist() for column in apart), strict=True)
         sides.append(np.array([numbers.setdefault(side, len(numbers)) for side in values], np.int32))
         keys.append(pixel_keys(rows))
@@ -52,12 +65,15 @@ def _suspects(folder: str, manifest: Manifest, apart: Sequence[str]) -> pa.Table
     shared = np.unique(key[1:][(key[1:] == key[:-1]) & (side[1:] != side[:-1])])
     if not len(shared):
         return pa.table({})
-    tables = (read_index_file(folder, manifest, name, ["group", *AXES, *INDEX_COLUMNS]) for name in manifest.index)
+    columns = ["group", *AXES, *INDEX_COLUMNS, *KEY_COLUMNS]
+    tables = (read_index_file(folder, manifest, name, columns) for name in manifest.index)
     return pa.concat_tables(rows.filter(np.isin(pixel_keys(rows), shared)) for rows in tables).combine_chunks()
 
 
 def _alike(folder: str, manifest: Manifest, suspects: pa.Table, rows: list[int]) -> list[list[int]]:
     """Sets of these rows whose images are not blank and have the same bytes. Checksums alone may agree by chance."""
+    if IMAGE not in manifest.features:
+        return [rows] if suspects[PIXEL_HASH][rows[0]].as_py() >= 0 else []
     arrays = {IMAGE: manifest.features[IMAGE]}
     images = (image for row in rows for (image,) in encoded_arrays(folder, suspects.slice(row, 1), arrays))
     first = next(images)
@@ -71,5 +87,10 @@ def _alike(folder: str, manifest: Manifest, suspects: pa.Table, rows: list[int])
 
 def _is_blank(image: np.ndarray) -> bool:
     planes = image if image.ndim == 4 else image[None]
-    changes = ((plane[:, 1:] != plane[:, :-1]).any(axis=-1) for plane in planes)
-    return all(changed.sum() <= _LEAST_DETAIL * changed.size for changed in changes)
+    changes = (plane[:, 1:] != plane[:, :-1] for plane in planes)
+    # The first test is implied by the second, and settles nearly every image many times sooner.
+    return all(_is_rare(changed) and _is_rare(changed.any(axis=-1)) for changed in changes)
+
+
+def _is_rare(changed: np.ndarray) -> bool:
+    return bool(np.count_nonzero(changed) <= _LEAST_DETAIL * changed.size)

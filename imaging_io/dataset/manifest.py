@@ -13,7 +13,8 @@ MANIFEST_NAME = "dataset.json"
 WORK_FOLDER = "_work"
 MARKER = f"{WORK_FOLDER}/microtome"  # claims a folder for a dataset, from the start of its first run
 
-IMAGE = "image"
+IMAGE, EMBEDDING = "image", "embedding"
+PIXEL_HASH = "pixel_hash"  # the feature that stands in for an image which is not stored
 
 # How an array is resampled and stored. Labels are never interpolated, and a vector is not resampled at all.
 Role = Literal["intensities", "labels", "vector"]
@@ -79,9 +80,9 @@ def indexed_features(features: Features) -> dict[str, Feature]:
 
 
 def merge_features(*groups: Features) -> dict[str, Feature]:
-    """The features of several groups of records together. Groups that have arrays must all have the same ones."""
-    names = [set(arrays) for features in groups if (arrays := array_features(features))]
-    if odd := next((other for other in names if other != names[0]), None):
+    """The features of several groups of records together. Those with arrays or ids must have the same arrays."""
+    names = [set(arrays) for features in groups if (arrays := array_features(features)) or "id" in features]
+    if (odd := next((other for other in names if other != names[0]), None)) is not None:
         raise UsageError(
             f"Some records have the arrays {sorted(names[0])} and others {sorted(odd)}. Give every record the same "
             "arrays, also in an append: an empty mask is all zeros."
@@ -217,7 +218,7 @@ INDEX_COLUMNS = index_columns([IMAGE])  # reserved in every dataset
 
 def check_array_names(arrays: Collection[str], features: Iterable[str]) -> None:
     """Refuses an array whose name, or one of whose columns in the index, is taken. Spark ignores a name's case."""
-    taken = {name.lower() for name in (*features, IMAGE, *INDEX_COLUMNS)}
+    taken = {name.lower() for name in (*features, IMAGE, PIXEL_HASH, *INDEX_COLUMNS)}
     for array in sorted(set(arrays) - {IMAGE}):
         names = {array, *location_columns(array)}
         if clashes := names & taken:

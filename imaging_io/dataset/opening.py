@@ -47,7 +47,7 @@ def open_dataset(path: str | os.PathLike[str], *, accept_failed: bool = False) -
 class Dataset:
     """All of a dataset's records, or a selection of them.
 
-    A record is a dict of its features, with `image` and any other array decoded, lists as arrays too,
+    A record is a dict of its features, with each stored array (such as `image`) decoded, lists as arrays too,
     and None for an absent feature.
     """
 

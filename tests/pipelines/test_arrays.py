@@ -275,7 +275,7 @@ def test_arrays_that_do_not_fit_are_refused(inputs, tmp_path, step, message):
 
 
 def test_pca_takes_the_dataset_or_its_parquet_files_embeddings(slides, tmp_path):
-    run_job(pca, tmp_path / "images", input=slides["parquet"])
+    run_job(pca, tmp_path / "images", input=slides["parquet"], features="descriptor")
     run_job(pca, tmp_path / "vectors", input=slides["parquet"] / "train", columns="embedding")
     scores = pd.read_parquet(tmp_path / "images" / "scores")
     assert len(scores) == 20 and not [name for name in scores if "mask" in name]

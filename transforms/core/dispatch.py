@@ -11,6 +11,7 @@ import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
 from imaging_io import storage
+from imaging_io.dataset.manifest import EMBEDDING, IMAGE
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.guard import working_on
 from transforms.core.batch import Batch, Unit
@@ -23,6 +24,8 @@ from transforms.core.split_names import UNLABELLED
 PROBLEMS_SHOWN = 20
 # Encoded bytes for each byte of pixels, as measured on H&E. Only for estimates.
 _ENCODED_SHARE = {"jpeg": 0.25, "png": 0.7, "raw": 1.0, "vector": 1.0}
+# Guesses at a record without an image: its features, and a vector of 1,024 numbers.
+_FEATURE_BYTES, _EMBEDDING_BYTES = 300, 4096
 
 
 @dataclass
@@ -67,7 +70,7 @@ class DispatchUnits(beam.PTransform):
 
     def expand(self, units: beam.PCollection[Unit]) -> beam.PCollection[Unit]:
         run = Run.of(units.pipeline, self._settings)
-        totals = units | "Measure" >> beam.ParDo(_Measure(self._settings.encoding)).with_output_types(Any)
+        totals = units | "Measure" >> beam.ParDo(_Measure(self._settings)).with_output_types(Any)
         go_ahead = totals | "Check" >> run.gather(_check_plan)
         return units | beam.Reshuffle() | "Gate" >> run.step(_gate, beam.pvalue.AsSingleton(go_ahead), yields=Unit)
 
@@ -104,25 +107,31 @@ def _added(one: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
 class _Measure(beam.DoFn):
     """Gives each bundle's totals."""
 
-    def __init__(self, encoding: str) -> None:
-        self._encoded_share = _ENCODED_SHARE[encoding]
+    def __init__(self, settings: DatasetSettings) -> None:
+        self._settings = settings
 
     def start_bundle(self) -> None:
         self._total = Totals()
 
     def process(self, unit: Unit) -> None:
-        self._total += _plan_of(unit, self._encoded_share)
+        self._total += _plan_of(unit, self._settings)
 
     def finish_bundle(self) -> Iterator[Any]:
         yield GlobalWindows.windowed_value(self._total)
 
 
-def _plan_of(unit: Unit, encoded_share: float) -> Totals:
+def _guessed_bytes(unit: Unit, settings: DatasetSettings) -> float:
+    if settings.stores(IMAGE):
+        return unit.pixel_bytes * _ENCODED_SHARE[settings.encoding]
+    return unit.records * (_FEATURE_BYTES + _EMBEDDING_BYTES * settings.stores(EMBEDDING))
+
+
+def _plan_of(unit: Unit, settings: DatasetSettings) -> Totals:
     sources: dict[str, float] = {}
     for outcome in unit.batch.outcomes:
         sources[outcome.status] = sources.get(outcome.status, 0) + 1 / outcome.units
     problems = [[o.status, o.source, o.detail] for o in unit.batch.outcomes if o.status in ("failed", "empty")]
-    size = unit.encoded_bytes or unit.pixel_bytes * encoded_share
+    size = unit.encoded_bytes or _guessed_bytes(unit, settings)
     splits = {unit.batch.split: unit.records} if unit.batch.split else {}
     return Totals(int(unit.work is not None), unit.records, size, sources, splits, problems)
 
@@ -159,8 +168,9 @@ def _check_disk(run: Run, plan: Totals) -> None:
         return
     written = sum(1 for _ in storage.walk(receipt_folder(run)))
     needed, free = plan.bytes * (1 - written / plan.units), shutil.disk_usage(run.folder).free
-    # Compressed sizes are a guess, so refuse only what cannot fit at half of it.
-    if needed * (0.5 if run.settings.encoding in ("jpeg", "png") else 1) > free:
+    # Only the size of raw images is known. Of a guess, refuse only what cannot fit at half of it.
+    is_known = run.settings.stores(IMAGE) and run.settings.encoding not in ("jpeg", "png")
+    if needed * (1 if is_known else 0.5) > free:
         raise UsageError(
             f"The dataset needs about {needed / 1e6:,.0f} MB, but the disk of {run.folder} has {free / 1e6:,.0f} MB "
             "free. Free some space, or use another --output."

@@ -1,10 +1,13 @@
 """The settings that every job, and every job that writes a dataset, has in common."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from imaging_io.errors import UsageError
-from transforms.core.settings import Settings, setting
+from transforms.core.settings import Settings, setting, suggestion
+
+_NO_ARRAYS = "none"
 
 
 def split_paths(text: str) -> list[str]:
@@ -50,8 +53,29 @@ class DatasetSettings(JobSettings):
         None, help="names the code of a custom pipeline, which resumes only under an unchanged name"
     )
 
+    def __post_init__(self) -> None:
+        # One spelling, so that case and order do not matter to a resume or an append.
+        object.__setattr__(self, "store", tuple(sorted({name.lower() for name in self.store})))
+
+    def stores(self, array: str) -> bool:
+        return not self.store or array in self.store
+
+    def stored_among(self, arrays: Collection[str], holder: str) -> list[str]:
+        """Those of `holder`'s arrays that --store keeps. Refuses a name that is not among them."""
+        if self.store == (_NO_ARRAYS,):
+            return []
+        for name in self.store:
+            if name not in arrays:
+                raise UsageError(
+                    f"--store names {name}, but {holder} has no such array. It has: {', '.join(arrays) or 'none'}."
+                    f"{suggestion(name, arrays) or ' Leave that name out, or add the step that makes it.'}"
+                )
+        return [name for name in arrays if self.stores(name)]
+
     def check(self) -> None:
         super().check()
+        if _NO_ARRAYS in self.store and len(self.store) > 1:
+            raise UsageError(f"--store={','.join(self.store)} both names arrays and says none. Give one or the other.")
         if self.encoding == "vector" and self.format != "parquet":
             raise UsageError(f"--encoding=vector needs --format=parquet, not {self.format}. Use --encoding=raw.")
         if self.layout == "chw" and self.encoding in ("jpeg", "png"):
@@ -64,6 +88,9 @@ class ScanSettings(DatasetSettings):
 
     exclude: tuple[str, ...] = setting((), help="globs of files to leave out", scope="run", split=split_paths)
     like: str | None = setting(
-        None, help="take the whole recipe from this dataset, but not its inputs, labels or splits", scope="run", path=True
+        None,
+        help="take the whole recipe from this dataset, but not its inputs, labels or splits",
+        scope="run",
+        path=True,
     )
     limit: int | None = setting(None, help="take only this many slides or series, for a trial", scope="run", minimum=1)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from imaging_io.dataset.copies import find_copies, pixel_keys
+from imaging_io.dataset.copies import KEY_COLUMNS, find_copies, pixel_keys
 from imaging_io.dataset.index import count_records, read_index_file
 from imaging_io.dataset.ledger import Row
 from imaging_io.dataset.link import Link
@@ -17,7 +17,7 @@ from transforms.core.run import Run
 from transforms.core.split_names import FOLD, TRAIN
 from transforms.output.contents import as_indexed, without_sources
 
-_COLUMNS = ("group", "source", "shard", "id", "crc32c", "length")
+_COLUMNS = ("group", "source", "shard", "id", *KEY_COLUMNS)
 
 
 def placement_columns(manifest: Manifest) -> list[str]:

@@ -3,7 +3,7 @@
 import json
 
 from imaging_io import storage
-from imaging_io.dataset.manifest import Manifest
+from imaging_io.dataset.manifest import Manifest, array_features
 from imaging_io.dataset.shards import SHARD_FORMATS
 from transforms.core.run import Run
 
@@ -22,5 +22,6 @@ def write_readme(run: Run, manifest: Manifest) -> None:
         taken.add(name)
         pattern = f"{split}/{split}-*{SHARD_FORMATS[manifest.format].suffix}"
         lines += [f"  - split: {json.dumps(name)}", f"    path: {json.dumps(pattern)}"]
-    about = f"A Microtome dataset of {manifest.records():,} records. `dataset.json` describes it."
+    arrays = ", ".join(f"`{name}`" for name in array_features(manifest.features)) or "none"
+    about = f"A Microtome dataset of {manifest.records():,} records. Arrays: {arrays}. `dataset.json` describes it."
     storage.write_bytes(path, "\n".join([*lines, "---", _MARK, "", about, ""]).encode())

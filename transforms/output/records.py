@@ -7,8 +7,17 @@ from typing import Any, Self
 
 import numpy as np
 
+from imaging_io.dataset.copies import pixel_hash
 from imaging_io.dataset.encodings import AXES, EncodedArray, encode_array
-from imaging_io.dataset.manifest import IMAGE, INDEX_COLUMNS, Feature, Features, check_array_names, merge_features
+from imaging_io.dataset.manifest import (
+    IMAGE,
+    INDEX_COLUMNS,
+    PIXEL_HASH,
+    Feature,
+    Features,
+    check_array_names,
+    merge_features,
+)
 from imaging_io.dataset.shards import EncodedRecord
 from imaging_io.errors import SourceError, UsageError
 from transforms.core.batch import Batch
@@ -17,8 +26,8 @@ from transforms.core.job_settings import DatasetSettings
 from transforms.core.sample import Array, Sample
 
 _TYPES = {"b": "int64", "i": "int64", "u": "int64", "f": "float", "U": "bytes"}
-# What every record has, so no label column may be named so.
-COMMON_FEATURES = ("id", IMAGE, "height", "width", "channels", "group")
+# What the writer gives records, so no label column may be named so.
+COMMON_FEATURES = ("id", IMAGE, "height", "width", "channels", "group", PIXEL_HASH)
 
 
 @dataclass(frozen=True)
@@ -37,17 +46,14 @@ class EncodedBatch(Batch):
 
 def to_records(batch: Batch, settings: DatasetSettings) -> tuple[list[EncodedRecord], dict[str, Feature]]:
     """The batch's records, each with a value for every feature, and those features."""
-    samples = streaming(batch.samples)
-    encoded = batch.records if isinstance(batch, EncodedBatch) else [_encode(one, settings) for one in samples]
+    encoded, features = (batch.records, {}) if isinstance(batch, EncodedBatch) else _encode_all(batch, settings)
     if not encoded:
         return [], {}
     described = ({name: array.feature for name, array in record.arrays.items()} for record in encoded)
     arrays = merge_features(*(features for features, _ in itertools.groupby(described)))
-    axes = AXES[-len(arrays[IMAGE].shape) :]
-    features = {"id": Feature("bytes"), **dict.fromkeys(axes, Feature("int64")), "group": Feature("bytes")}
     features |= batch.features
     blank = dict.fromkeys(features) | {"group": batch.group}
-    rows = [{**blank, **one.values, **dict(zip(axes, one.arrays[IMAGE].feature.shape, strict=True))} for one in encoded]
+    rows = [{**blank, **one.values} for one in encoded]
     names = set[str]().union(*rows)
     check_array_names(arrays, names)
     for name in sorted(names - features.keys()):
@@ -56,11 +62,26 @@ def to_records(batch: Batch, settings: DatasetSettings) -> tuple[list[EncodedRec
     return records, {"id": features["id"], **arrays, **features}
 
 
-def _encode(sample: Sample, settings: DatasetSettings) -> EncodedRecord:
-    arrays = {IMAGE: encode_array(sample.image, "intensities", settings.encoding, settings.layout)}
-    for name in sorted(sample.arrays):
-        arrays[name] = _encode_beside_image(name, sample.arrays[name], sample)
-    return EncodedRecord(sample.features, arrays, sample.source)
+def _encode_all(batch: Batch, settings: DatasetSettings) -> tuple[list[EncodedRecord], dict[str, Feature]]:
+    """A record for each sample, and the features that the writer gives them."""
+    records, measured = [], dict[str, int]()
+    for sample in streaming(batch.samples):
+        arrays = _encode(sample, settings)
+        own = dict(zip(AXES[-sample.image.ndim :], sample.image.shape, strict=True))
+        if IMAGE not in arrays:
+            own[PIXEL_HASH] = pixel_hash(sample.image)
+        records.append(EncodedRecord({**sample.features, **own}, arrays, sample.source))
+        measured |= own
+    return records, {"id": Feature("bytes"), **dict.fromkeys(measured, Feature("int64")), "group": Feature("bytes")}
+
+
+def _encode(sample: Sample, settings: DatasetSettings) -> dict[str, EncodedArray]:
+    return {
+        name: encode_array(sample.image, "intensities", settings.encoding, settings.layout)
+        if name == IMAGE
+        else _encode_beside_image(name, sample.arrays[name], sample)
+        for name in settings.stored_among([IMAGE, *sorted(sample.arrays)], f"the sample {sample.features.get('id')}")
+    }
 
 
 def _encode_beside_image(name: str, array: Array, sample: Sample) -> EncodedArray:
@@ -80,7 +101,7 @@ def _encode_beside_image(name: str, array: Array, sample: Sample) -> EncodedArra
 
 def _adopt(name: str, rows: Sequence[dict[str, Any]]) -> Features:
     """Describes a feature that a user's step added, and makes its values plain Python."""
-    if name in (IMAGE, *INDEX_COLUMNS):
+    if name in (IMAGE, PIXEL_HASH, *INDEX_COLUMNS):
         raise UsageError(f"A feature cannot be named {name!r}, which is the image or a column of the index. Rename it.")
     arrays = [np.asarray(row[name]) for row in rows if row.get(name) is not None]
     types = {_TYPES.get(array.dtype.kind) for array in arrays}

@@ -14,7 +14,6 @@ from imaging_io.errors import UsageError
 from imaging_io.listing import list_files, obstacle_error
 from imaging_io.names import loose
 from transforms.core.step import Gather, Step
-from transforms.kernels.descriptors import pixel_names
 from transforms.pca import output
 from transforms.pca.chunks import Chunk, Source
 from transforms.pca.dataset_source import DatasetSource
@@ -55,7 +54,8 @@ def open_source(settings: PCASettings) -> Source:
                 f"gives {count} ({source.columns.names[0]}...). Give data of the same kind, or fit a new model."
             )
     elif count > MAX_COLUMNS:
-        raise UsageError(f"--input gives {count:,} columns, and the limit is {MAX_COLUMNS:,}. Choose fewer --columns.")
+        remedy = "Choose other --features" if isinstance(source, DatasetSource) else "Choose fewer --columns"
+        raise UsageError(f"--input gives {count:,} columns, and the limit is {MAX_COLUMNS:,}. {remedy}.")
     elif components > count:
         raise UsageError(f"--components={components} is more than the {count} column(s). Ask for {count} or fewer.")
     return source
@@ -67,8 +67,7 @@ def _source(settings: PCASettings, asked: Sequence[str]) -> Source:
     if any(map(storage.stat, marks)):
         if len(settings.input) > 1 or settings.columns:
             raise UsageError(f"{folder} is a dataset, so it must be the only --input, and takes no --columns.")
-        fitted_on_pixels = [*asked[:1]] == pixel_names(1)[:1]
-        return DatasetSource(folder, settings, settings.features == "pixels" if settings.features else fitted_on_pixels)
+        return DatasetSource(folder, settings, asked)
     if settings.features:
         raise UsageError(
             f"--features is for a dataset, and {folder} has no {MANIFEST_NAME}. For a table, use --columns."

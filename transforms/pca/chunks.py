@@ -111,6 +111,10 @@ class Source(Protocol):
         """A piece as Parquet; written to `staged_path`, unless it is Parquet already."""
 
 
+def vector_names(column: str, width: int) -> list[str]:
+    return [f"{column}[{number}]" for number in range(width)]
+
+
 def bad_cell(where: str, cause: str) -> UsageError:
     return UsageError(f"{where}: the cell {cause}. Mend it, pass --missing=drop, or choose other --columns.")
 

@@ -27,8 +27,10 @@ class PCASettings(JobSettings):
         (), help="a table's feature columns; a Parquet list is a vector (default: all numeric ones but --color_by)"
     )
     header: bool | None = setting(None, help="whether a CSV's first row names its columns (default: as it looks)")
-    features: Literal["descriptor", "pixels"] | None = setting(
-        None, help="what a dataset's record gives: colour and texture, or a 16 x 16 image (default: descriptor)"
+    features: Literal["embedding", "descriptor", "pixels"] | None = setting(
+        None,
+        help="what a dataset's record gives: its vector, colour and texture, or a 16 x 16 image "
+        "(default: embedding where there is one, else descriptor)",
     )
     missing: Literal["error", "drop"] = setting("error", help="what to do with a row that lacks a number")
     standardize: bool = setting(True, help="divide by the sample standard deviation; false only centres")

@@ -13,7 +13,7 @@ from imaging_io.tables import cells
 from imaging_io.tables.columns import names_an_id
 from imaging_io.tables.layout import TableLayout, inspect_table
 from imaging_io.tables.rows import TextBlock, cut_table, read_blocks
-from transforms.pca.chunks import Chunk, Columns, bad_cell, is_list, is_numeric, open_parquet, stage
+from transforms.pca.chunks import Chunk, Columns, bad_cell, is_list, is_numeric, open_parquet, stage, vector_names
 from transforms.pca.settings import PCASettings
 
 _PIECE_BYTES = 16 * 2**20
@@ -42,7 +42,7 @@ class ParquetSource:
         ]
         chosen, carried = _choose(schema.names, numeric, asked, settings, paths[0])
         widths = {name: self._width(schema.field(name)) for name in chosen}
-        names = [f"{name}[{n}]" if width else name for name, width in widths.items() for n in range(width or 1)]
+        names = [one for name, width in widths.items() for one in (vector_names(name, width) if width else [name])]
         self.columns = Columns(names, widths, pa.schema(map(schema.field, carried)), settings.missing == "drop")
 
     def pieces(self) -> Iterator[Chunk]:

@@ -1,6 +1,6 @@
 """A record's arrays on their way from one dataset to another."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -17,7 +17,7 @@ from imaging_io.dataset.encodings import (
     encode_array,
     stored_dtype,
 )
-from imaging_io.dataset.manifest import IMAGE, Features, Manifest, array_features, location_columns
+from imaging_io.dataset.manifest import IMAGE, Feature, Features, Manifest, array_features, location_columns
 from transforms.repack.settings import RepackSettings
 
 _TRIAL_BYTES = 8 * 2**20  # of the input, encoded anew to see how large it comes out
@@ -26,7 +26,10 @@ _TRIAL_RECORDS = 16
 
 @dataclass(frozen=True)
 class Recoding:
-    """The arrays of the dataset in `folder`, as they are and as they will be. Only the image can differ."""
+    """The arrays of the dataset in `folder`: all that it has, and those that will be written, in their new form.
+
+    Only the image's form can differ.
+    """
 
     folder: str
     old: Features
@@ -35,24 +38,36 @@ class Recoding:
     @classmethod
     def of(cls, manifest: Manifest, settings: RepackSettings) -> Self:
         old = array_features(manifest.features)
-        image = replace(old[IMAGE], encoding=settings.encoding, layout=settings.layout)
-        check_encoding(str(image.encoding), image.type, image.shape)
-        return cls(settings.folder, old, old | {IMAGE: image})
+        new = {name: old[name] for name in settings.stored_among(old, settings.folder)}
+        if IMAGE in new:
+            image = new[IMAGE] = replace(old[IMAGE], encoding=settings.encoding, layout=settings.layout)
+            check_encoding(str(image.encoding), image.type, image.shape)
+        return cls(settings.folder, old, new)
 
-    def arrays(self, rows: pa.Table) -> Iterator[dict[str, EncodedArray]]:
-        """The arrays of these index rows in their new form. One that keeps its form is not decoded."""
-        changed = {name: new for name, new in self.new.items() if new != self.old[name]}
-        for stored in encoded_arrays(self.folder, rows, self.old):
-            arrays = dict(zip(self.old, stored, strict=True))
-            for name, new in changed.items():
-                values = decode_array(arrays[name])
-                arrays[name] = encode_array(values, "intensities", str(new.encoding), str(new.layout))
-            yield arrays
+    @property
+    def drops_image(self) -> bool:
+        return IMAGE in self.old and IMAGE not in self.new
+
+    def read(self, rows: pa.Table) -> Iterator[dict[str, EncodedArray]]:
+        """The stored arrays that these index rows' new records need. An image that is dropped still gives its hash."""
+        needed = {name: feature for name, feature in self.old.items() if name in self.new or name == IMAGE}
+        return (dict(zip(needed, stored, strict=True)) for stored in encoded_arrays(self.folder, rows, needed))
+
+    def written(self, arrays: Mapping[str, EncodedArray]) -> dict[str, EncodedArray]:
+        """Those of a record's arrays that are kept, in their new form. One that keeps its form is not decoded."""
+        kept = {name: arrays[name] for name in self.new}
+        if image := self._recoded_image:
+            kept[IMAGE] = encode_array(decode_array(kept[IMAGE]), "intensities", str(image.encoding), str(image.layout))
+        return kept
 
     def lengths(self, rows: pa.Table) -> dict[str, np.ndarray]:
         """The bytes of each new array: exact, but for a new JPEG or PNG, where a trial gives a generous guess."""
-        lengths = {name: rows[location_columns(name)[1]].to_numpy() for name in self.old}
-        return lengths if self.old == self.new else lengths | {IMAGE: self._new_image_lengths(rows, lengths[IMAGE])}
+        lengths = {name: rows[location_columns(name)[1]].to_numpy() for name in self.new}
+        return lengths | {IMAGE: self._new_image_lengths(rows, lengths[IMAGE])} if self._recoded_image else lengths
+
+    @property
+    def _recoded_image(self) -> Feature | None:
+        return None if self.new.get(IMAGE) == self.old.get(IMAGE) else self.new.get(IMAGE)
 
     def _new_image_lengths(self, rows: pa.Table, old: np.ndarray) -> np.ndarray:
         image = self.new[IMAGE]
@@ -61,5 +76,5 @@ class Recoding:
             return numbers * stored_dtype(image.type, image.encoding).itemsize
         count = np.clip(_TRIAL_BYTES // old.max(), 1, _TRIAL_RECORDS)
         trial = np.unique(np.linspace(0, len(rows) - 1, count).astype(int))
-        growth = np.array([len(arrays[IMAGE].data) for arrays in self.arrays(rows.take(trial))]) / old[trial]
+        growth = np.array([len(self.written(one)[IMAGE].data) for one in self.read(rows.take(trial))]) / old[trial]
         return np.ceil(old * (growth.mean() + growth.std()) * 1.05).astype(int)

@@ -12,10 +12,18 @@ import numpy as np
 import pyarrow as pa
 
 from imaging_io import storage
+from imaging_io.dataset.arrays import by_record
 from imaging_io.dataset.copies import find_copies
 from imaging_io.dataset.index import CHUNK_ROWS, count_records, recoded
 from imaging_io.dataset.link import FORMAT_1_FACTS, Link
-from imaging_io.dataset.manifest import Feature, Manifest, check_array_names, index_columns, indexed_features
+from imaging_io.dataset.manifest import (
+    PIXEL_HASH,
+    Feature,
+    Manifest,
+    check_array_names,
+    index_columns,
+    indexed_features,
+)
 from imaging_io.dataset.shards import SHARD_FORMATS
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.names import find_column
@@ -71,6 +79,12 @@ def plan_units(run: Run[RepackSettings], labels: Labels, manifest: Manifest, rec
     if settings.row_numbers and find_column(ROW, features):
         raise UsageError(f"--row_numbers stores {ROW}, but {settings.folder} has a feature of that name. Leave it out.")
     stored = features | ({ROW: Feature("int64")} if settings.row_numbers else {})
+    if recoding.drops_image:
+        if find_column(PIXEL_HASH, features):
+            raise UsageError(
+                f"{settings.folder} has a feature {PIXEL_HASH}, so its image must stay. Add it to --store."
+            )
+        stored[PIXEL_HASH] = Feature("int64")
     check_array_names(recoding.new, stored)
     origin = digest(
         manifest.facts.get("runs"), [[vars(s) for s in shards] for shards in manifest.splits.values()], labels.version
@@ -144,10 +158,11 @@ def _record_sizes(rows: pa.Table, recoding: Recoding, settings: RepackSettings) 
     """The writer's own bound on each record's bytes, so that it never has to cut a planned shard in two."""
     size_bound = SHARD_FORMATS[str(settings.format)].size_bound
     row = {ROW: 10**12} if settings.row_numbers else {}  # longer than any row's number
+    row |= {PIXEL_HASH: -(2**63)} if recoding.drops_image else {}
     batches = rows.drop_columns(list(index_columns(recoding.old))).to_batches(_SIZED_ROWS)
     records = (record for batch in batches for record in batch.to_pylist())
-    lengths = zip(*(column.tolist() for column in recoding.lengths(rows).values()), strict=True)
-    by_array = (dict(zip(recoding.old, one, strict=True)) for one in lengths)
+    lengths = by_record([column.tolist() for column in recoding.lengths(rows).values()], len(rows))
+    by_array = (dict(zip(recoding.new, one, strict=True)) for one in lengths)
     return np.array([size_bound(record | row, one) for record, one in zip(records, by_array, strict=True)])
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from imaging_io.dataset.copies import find_copies
 from imaging_io.dataset.link import Link
-from imaging_io.dataset.manifest import Feature, Manifest
+from imaging_io.dataset.manifest import IMAGE, PIXEL_HASH, Feature, Manifest
 from imaging_io.dataset.shards import arrow_schema
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.names import find_column
@@ -78,7 +78,7 @@ class Regrouping:
         self._join: Join | None = None
         self._table_rows: TableRows = lambda rows: np.full(len(rows), -1)
         if table:
-            reserved = [*kept, "image", *([ROW] if settings.row_numbers else [])]
+            reserved = [*kept, IMAGE, PIXEL_HASH, *([ROW] if settings.row_numbers else [])]
             self._join, self._table_rows = join_records(table, chunks, link, reserved, settings.patient_regex)
         subjects = self._subjects(self._survey(chunks))
         placements, self._new_features, self.facts, new = self._place(subjects)

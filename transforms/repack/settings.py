@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from imaging_io import storage
-from imaging_io.dataset.manifest import Manifest, finished_manifest
+from imaging_io.dataset.manifest import IMAGE, Feature, Manifest, finished_manifest
 from imaging_io.errors import UsageError
 from transforms.cohort.settings import CohortSettings
 from transforms.core.settings import setting
 
 ROW = "row"
+_NO_IMAGE = Feature("uint8", encoding="raw", layout="hwc")  # gives the settings values, which nothing then uses
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +62,7 @@ class RepackSettings(CohortSettings):
         """These settings, checked against the input, with what was left open taken from it."""
         manifest = finished_manifest(self.folder)
         self._check_input(manifest)
-        image = manifest.features["image"]
+        image = manifest.features.get(IMAGE, _NO_IMAGE)
         format_name = self.format or manifest.format
         encoding = self.encoding or (
             "raw" if image.encoding == "vector" and format_name != "parquet" else image.encoding

@@ -8,8 +8,10 @@ import apache_beam as beam
 import numpy as np
 
 from imaging_io import storage
+from imaging_io.dataset.copies import pixel_hash
+from imaging_io.dataset.encodings import decode_array
 from imaging_io.dataset.ledger import Row, read_ledger
-from imaging_io.dataset.manifest import finished_manifest, index_columns
+from imaging_io.dataset.manifest import IMAGE, PIXEL_HASH, finished_manifest, index_columns
 from imaging_io.dataset.shards import EncodedRecord
 from transforms.cohort.labels import ReadLabels
 from transforms.core.batch import Batch, Outcome, Unit
@@ -61,7 +63,11 @@ def _fetch_records(batch: Batch, plan: ShardPlan) -> EncodedBatch:
     if ROW in batch.features.keys() - set(rows.column_names):
         for number, row in enumerate(values, plan.first_row):
             row[ROW] = number
-    records = tuple(map(EncodedRecord, values, plan.recoding.arrays(rows), sources))
+    records = []
+    for row, arrays, source in zip(values, plan.recoding.read(rows), sources, strict=True):
+        if plan.recoding.drops_image:
+            row[PIXEL_HASH] = pixel_hash(decode_array(arrays[IMAGE]))
+        records.append(EncodedRecord(row, plan.recoding.written(arrays), source))
     return EncodedBatch.of(replace(batch, outcomes=tuple(map(Outcome, dict.fromkeys(sources)))), records)
 
 

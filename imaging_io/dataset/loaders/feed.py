@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from imaging_io.dataset.manifest import IMAGE, Feature, Features, array_features, indexed_features
+from imaging_io.dataset.manifest import EMBEDDING, IMAGE, Feature, Features, array_features, indexed_features
 from imaging_io.errors import UsageError
 
 _ABSENT = {"int64": -1, "float": np.nan, "bytes": ""}
@@ -18,6 +18,7 @@ class Feed:
     """One process's share of the records in the index `rows`. The features `sometimes_absent` get a has_NAME.
 
     label:            yield (image, label) pairs, of the records that have this feature or array, rather than dicts.
+                      Where no image is stored, the embedding takes its place.
     shuffle:          a new order at each pass, drawn from all shards. By default on for the train split only.
     seed:             of that order. Give every rank the same.
     rank, world_size: this process's share. No two ranks see the same record.
@@ -43,10 +44,15 @@ class Feed:
             raise UsageError(f"rank must be at least 0 and below world_size={world_size}, not {rank}.")
         if not features:
             raise UsageError(f"{folder} holds no records. sources.csv says why.")
+        self._input = IMAGE if IMAGE in features else EMBEDDING
         if label is not None:
             if label not in features:
                 raise UsageError(f"{folder} has no feature {label!r}. It has: {', '.join(features)}.")
-            features, sometimes_absent = {name: features[name] for name in (IMAGE, label)}, ()
+            if self._input not in array_features(features):
+                raise UsageError(
+                    f"{folder} stores no image or embedding to pair with {label!r}. Leave out label=, to get dicts."
+                )
+            features, sometimes_absent = {name: features[name] for name in (self._input, label)}, ()
             if not features[label].role:  # every record has every array
                 rows = rows.filter(pc.field(label).is_valid()).combine_chunks()
         self.folder, self.rows = folder, rows
@@ -89,7 +95,7 @@ class Feed:
 
     def example(self, record: Mapping[str, Any]) -> Any:
         """What the loader yields for a record, or for a batch of them."""
-        return record if self._label is None else (record[IMAGE], record[self._label])
+        return record if self._label is None else (record[self._input], record[self._label])
 
 
 def tensor_type(feature: Feature) -> str:

@@ -5,7 +5,7 @@ from importlib import resources
 from typing import TYPE_CHECKING
 
 from imaging_io import storage
-from imaging_io.dataset.manifest import Manifest
+from imaging_io.dataset.manifest import IMAGE, Manifest, array_features
 from transforms.core.run import Run
 from transforms.output.report.sources import review_sources
 from transforms.output.report.splits import review_splits
@@ -33,6 +33,7 @@ def write_report(run: Run, manifest: Manifest) -> None:
     page = page_template().render(
         name=run.folder.rpartition("/")[2],
         manifest=manifest,
+        stored=_stored(manifest),
         sources=review_sources(run, manifest),
         splits=review_splits(run.folder, manifest),
     )
@@ -44,6 +45,12 @@ def readable_size(size: float) -> str:
     while size >= 1000 and len(units) > 1:
         size, units = size / 1000, units[1:]
     return f"{size:,.{int(size < 10 and units[0] != 'bytes')}f} {units[0]}"
+
+
+def _stored(manifest: Manifest) -> str:
+    """The image by its encoding, and other arrays by their names."""
+    arrays = array_features(manifest.features)
+    return ", ".join(str(one.encoding) if name == IMAGE else name for name, one in arrays.items()) or "no arrays"
 
 
 def _share(part: float, whole: float) -> str:
