@@ -14,7 +14,7 @@ import pytest
 import pipelines
 from imaging_io import open_dataset
 from imaging_io.errors import JobError, UsageError
-from pipelines import dicom, wsi
+from pipelines import dicom, repack, wsi
 from tests.commands import run_command, wait_for
 from tests.dicom_files import write_series
 from tests.encoders import plain_vectors, save_timm
@@ -63,6 +63,24 @@ def test_windowed_slices_get_vectors(tmp_path, capsys):
     images = arrays(out, "image")
     assert images.shape == (4, 32, 32, 1)
     np.testing.assert_allclose(arrays(out, "embedding"), plain_vectors(model, images), atol=1e-4)
+
+
+def test_repack_embeds_a_stored_dataset_and_new_slides_get_the_same_vectors(tmp_path, slides, capsys):
+    model, tiles, out = save_timm(tmp_path / "model"), tmp_path / "tiles", tmp_path / "out"
+    assert wsi.main([f"--input={slides}", f"--output={tiles}", *PLAIN[:2], "--sample_size=32", "--stain=none"]) == 0
+    encoder = f"--encoder={tmp_path / 'model'}"
+    assert repack.main([f"--input={tiles}", f"--output={out}", encoder, "--shard_mb=0.03"]) == 0
+    assert "image" not in open_dataset(out).features
+    assert all(path.stat().st_size <= 30_000 for path in out.glob("train/*"))
+    np.testing.assert_allclose(arrays(out, "embedding"), plain_vectors(model, arrays(tiles, "image") / 255), atol=1e-4)
+    assert repack.main([f"--input={out}", f"--output={tmp_path / 'again'}", encoder]) == 2
+    assert "stores no images" in capsys.readouterr().err
+
+    new = [record["embedding"] for record in pipelines.preprocess(slides / "1.svs", like=out)]
+    np.testing.assert_allclose(new, [record["embedding"] for record in open_dataset(out).slide("1")], atol=1e-5)
+    save_timm(tmp_path / "model", seed=1)
+    with pytest.raises(UsageError, match="had other contents"):
+        pipelines.preprocess(slides / "1.svs", like=out)
 
 
 def run_own(slides, out, model, step=lambda sample: sample, **more):

@@ -92,8 +92,9 @@ def _overridden(
 def _check_one_encoding(folder: str, manifest: Manifest) -> None:
     is_jpeg = [job["encoding"] == "jpeg" for job in job_settings(manifest)]
     losses = sum(now and not before for before, now in zip([False, *is_jpeg], is_jpeg, strict=False))
-    if losses > 1 or (losses and manifest.settings["layout"] != "hwc"):
+    is_embedded_late = any(job.get("encoder") and any(is_jpeg[:at]) for at, job in enumerate(job_settings(manifest)))
+    if losses > 1 or is_embedded_late or (losses and manifest.settings["layout"] != "hwc"):
         raise UsageError(
-            f"--like={folder} was JPEG, and was then repacked as --layout=chw or compressed again, which no single job "
-            f"repeats. Use --like={manifest.facts['repacked_from'][0]['path']}, and repack the result in the same way."
+            f"--like={folder} was JPEG, and was then embedded, repacked as --layout=chw or compressed again, which "
+            f"no single job repeats. Use --like={manifest.facts['repacked_from'][0]['path']}, and repack the result in the same way."
         )

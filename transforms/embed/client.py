@@ -37,6 +37,7 @@ class Facts(NamedTuple):
 
     weights: str  # a digest
     pooling: Pooling
+    length: int | None = None  # of a vector; unknown for a model that takes images of any size
 
 
 class ModelClient:

@@ -131,7 +131,8 @@ def _start(spec: ModelSpec, waiting: _Waiting) -> Facts:
     for name in names:
         device = _Device(encoder if name == names[-1] else copy.deepcopy(encoder), name, spec)
         if size := spec.recipe.size:
-            device.run(np.full((1, size, size, 3), 200, np.uint8))  # so that a model that cannot run stops no work
+            trial = device.run(np.full((1, size, size, 3), 200, np.uint8))  # a model that cannot run must stop no work
+            facts = facts._replace(length=trial.shape[1])
         threading.Thread(target=device.serve, args=(waiting,), daemon=True).start()
     return facts
 

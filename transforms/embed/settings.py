@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from imaging_io.errors import UsageError
-from transforms.core.settings import Settings, setting
+from transforms.core.job_settings import DatasetSettings
+from transforms.core.settings import setting
 from transforms.embed.hub import find_recipe
 from transforms.embed.recipe import PRESETS
 
@@ -13,7 +14,7 @@ EMBEDDING = "embedding"
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbedSettings(Settings):
+class EmbedSettings(DatasetSettings):
     # An append goes by the recipe and the weights themselves, wherever they lie.
     encoder: str | None = setting(
         None,
@@ -47,5 +48,7 @@ class EmbedSettings(Settings):
 
     def check(self) -> None:
         super().check()
+        if self.encoder and not self.stores(EMBEDDING):
+            raise UsageError(f"--store leaves out {EMBEDDING}, which --encoder makes. Add it, or leave out --encoder.")
         if self.encoder_weights and not self.encoder:
             raise UsageError("--encoder_weights needs --encoder, which says how to build the model.")

@@ -86,9 +86,8 @@ def plan_units(run: Run[RepackSettings], labels: Labels, manifest: Manifest, rec
             )
         stored[PIXEL_HASH] = Feature("int64")
     check_array_names(recoding.new, stored)
-    origin = digest(
-        manifest.facts.get("runs"), [[vars(s) for s in shards] for shards in manifest.splits.values()], labels.version
-    )
+    old_shards = [[vars(shard) for shard in shards] for shards in manifest.splits.values()]
+    origin = digest(manifest.facts.get("runs"), old_shards, labels.version, recoding.encoder)
     done = 0
     for number, (split, rows) in enumerate(
         _shards(subset(chunks, features, settings), manifest, stored, recoding, settings)

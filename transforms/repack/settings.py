@@ -8,14 +8,16 @@ from imaging_io import storage
 from imaging_io.dataset.manifest import IMAGE, Feature, Manifest, finished_manifest
 from imaging_io.errors import UsageError
 from transforms.cohort.settings import CohortSettings
+from transforms.core.like import job_settings
 from transforms.core.settings import setting
+from transforms.embed.settings import EmbedSettings
 
 ROW = "row"
 _NO_IMAGE = Feature("uint8", encoding="raw", layout="hwc")  # gives the settings values, which nothing then uses
 
 
 @dataclass(frozen=True, kw_only=True)
-class RepackSettings(CohortSettings):
+class RepackSettings(EmbedSettings, CohortSettings):
     input: tuple[str, ...] = setting(
         help="the dataset's folder, which is only read", scope="run", split=lambda text: [text]
     )
@@ -80,6 +82,14 @@ class RepackSettings(CohortSettings):
             )
         if not manifest.records():
             raise UsageError(f"{self.folder} holds no records. Its sources.csv says why.")
+        if self.encoder and IMAGE not in manifest.features:
+            raise UsageError(
+                f"{self.folder} stores no images to embed. Give --encoder to the job that reads the scans."
+            )
+        if self.encoder and job_settings(manifest)[0].get("center", "0") != "0":
+            raise UsageError(
+                f"--encoder takes values from 0 to 1, but {self.folder} was made with --center. Rebuild it."
+            )
         if manifest.too_many_failed and not self.accept_failed:
             raise UsageError(
                 f"{self.folder} lacks {manifest.sources['failed']} failed source(s), more than its run allowed. "
