@@ -15,6 +15,7 @@ JOBS = {
     "dicom": "DicomSettings",
     "pca": "PCASettings",
     "repack": "RepackSettings",
+    "export": "ExportSettings",
 }
 
 _LOCAL_ONLY = ("workers", "plan_only")  # a launcher must write a job, and these would run one on its own machine

@@ -1,0 +1,1 @@
+"""Writes a finished dataset in the layouts that other tools read."""

@@ -1,0 +1,34 @@
+"""The flags of the export job."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from imaging_io import storage
+from imaging_io.errors import UsageError
+from transforms.core.job_settings import JobSettings
+from transforms.core.settings import setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings(JobSettings):
+    input: tuple[str, ...] = setting(
+        help="the folder of a dataset of slides with embeddings", scope="run", split=lambda text: [text], path=True
+    )
+    to: Literal["trident", "clam", "stamp"] = setting(help="the tool whose layout to write")
+    label: str | None = setting(
+        None, help="for clam, the column that becomes `label` (default: the only one, or that of --stratify)"
+    )
+    mode: Literal["error", "overwrite"] = setting(
+        "error", help="what to do with a finished export in --output", scope="run"
+    )
+
+    @property
+    def folder(self) -> str:
+        return storage.absolute(self.input[0])
+
+    def check(self) -> None:
+        super().check()
+        if len(self.input) > 1:
+            raise UsageError("--input must be one dataset. Export each to a folder of its own.")
+        if self.label and self.to != "clam":
+            raise UsageError(f"--label is for --to=clam; the tables of {self.to} hold every label. Leave it out.")
