@@ -119,7 +119,7 @@ def test_clam(bags, tmp_path, capsys):
 
 
 def test_stamp(bags, tmp_path, capsys):
-    run_job(export, tmp_path, input=bags, to="stamp")
+    run_job(export, tmp_path, input=bags, to="stamp", label="grade")
     vectors, corners = expected(bags, "c")
     with h5py.File(tmp_path / "custom/c.h5") as file:
         np.testing.assert_array_equal(file["feats"][:], vectors.astype(np.float16), strict=True)
@@ -132,7 +132,7 @@ def test_stamp(bags, tmp_path, capsys):
     assert [row["PATIENT"] for row in rows(tmp_path / "clini_test.csv")] == [patients["f.h5"]]
     first, second = json.loads((tmp_path / "splits.json").read_text())["splits"]
     assert first["train_patients"] == second["test_patients"]
-    assert sorted(first["train_patients"] + first["test_patients"]) == sorted(grades)
+    assert sorted(first["train_patients"] + first["test_patients"]) == sorted([patients["c.h5"], patients["d.h5"]])
 
 
 def test_a_repacked_dataset_keeps_its_grid_and_its_recipe(bags, tmp_path):
@@ -194,7 +194,7 @@ def test_an_output_inside_the_input_is_refused(bags, tmp_path, capsys):
         (lambda m: m["features"]["x"].update(label=True), {"to": "trident"}, "differ in x"),
         (lambda m: None, {"to": "clam"}, "Choose one with --label"),
         (lambda m: None, {"to": "clam", "label": "grades"}, "Did you mean grade?"),
-        (lambda m: None, {"to": "stamp", "label": "grade"}, "--label is for --to=clam"),
+        (lambda m: None, {"to": "trident", "label": "grade"}, "--label is for clam and stamp"),
     ],
 )
 def test_refusals_write_nothing(bags, tmp_path, capsys, change, flags, message):

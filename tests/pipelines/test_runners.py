@@ -87,7 +87,8 @@ def test_a_flex_launchers_call_writes_a_job_and_does_not_wait(dataflow, tmp_path
 def test_flex_metadata_is_current(job):
     stored = json.loads((ROOT / "flex" / f"{job}.json").read_text())
     assert stored == flex.metadata(job), "Run: python -m pipelines.flex flex"
-    assert [each["name"] for each in stored["parameters"] if not each["isOptional"]] == ["input", "output"]
+    required = [each["name"] for each in stored["parameters"] if not each["isOptional"]]
+    assert required == ["input", "output", *["to"] * (job == "export")]
 
 
 def test_the_dockerfile_passes_a_linter_and_has_our_beam():

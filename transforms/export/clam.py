@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from imaging_io.errors import UsageError
-from imaging_io.names import find_column, require_column
 from transforms.core.split_names import TRAIN
 from transforms.export.containers import hdf5_file, torch_file
 from transforms.export.layout import ToolLayout, ToolTables
@@ -25,7 +24,10 @@ class Clam(ToolLayout):
         yield torch_file(vectors)
 
     def tables(self, slides: Sequence[ExportedSlide]) -> ToolTables:
-        label = self._label()
+        label = self.label
+        if self.source.labels and not label:
+            choices = ", ".join(self.source.labels)
+            raise UsageError(f"CLAM learns one label, and {self.source.folder} has {choices}. Choose one with --label.")
         others = [name for name in self.source.labels if name != label]
         labels = [label, *others] if label else []
         # CLAM stops at a row whose label is empty.
@@ -47,13 +49,3 @@ class Clam(ToolLayout):
         if listed and all(slide.id.isdecimal() for slide in listed):
             tables.notes.append("Every slide id is a number. Have CLAM read slide_id as text, or it misreads them.")
         return tables
-
-    def _label(self) -> str | None:
-        labels, folder = self.source.labels, self.source.folder
-        if self.settings.label:
-            return require_column(self.settings.label, labels, "--label", folder)
-        if len(labels) < 2:
-            return next(iter(labels), None)
-        if stratified := find_column(self.source.setting("stratify") or "", labels):
-            return stratified
-        raise UsageError(f"CLAM learns one label, and {folder} has {', '.join(labels)}. Choose one with --label.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from imaging_io.names import find_column, require_column
 from transforms.export.settings import ExportSettings
 from transforms.export.source import BagSource, ExportedSlide
 
@@ -32,6 +33,14 @@ class ToolLayout(ABC):
     @abstractmethod
     def tables(self, slides: Sequence[ExportedSlide]) -> ToolTables:
         """The files that describe all slides."""
+
+    @property
+    def label(self) -> str | None:
+        """The column to learn, where that is known."""
+        labels = self.source.labels
+        if self.settings.label:
+            return require_column(self.settings.label, labels, "--label", self.source.folder)
+        return labels[0] if len(labels) == 1 else find_column(self.source.setting("stratify") or "", labels)
 
     @property
     def provenance(self) -> dict[str, str]:

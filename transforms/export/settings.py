@@ -16,7 +16,7 @@ class ExportSettings(JobSettings):
     )
     to: Literal["trident", "clam", "stamp"] = setting(help="the tool whose layout to write")
     label: str | None = setting(
-        None, help="for clam, the column that becomes `label` (default: the only one, or that of --stratify)"
+        None, help="the column that clam or stamp is to learn (default: the only one, or that of --stratify)"
     )
     mode: Literal["error", "overwrite"] = setting(
         "error", help="what to do with a finished export in --output", scope="run"
@@ -30,5 +30,5 @@ class ExportSettings(JobSettings):
         super().check()
         if len(self.input) > 1:
             raise UsageError("--input must be one dataset. Export each to a folder of its own.")
-        if self.label and self.to != "clam":
-            raise UsageError(f"--label is for --to=clam; the tables of {self.to} hold every label. Leave it out.")
+        if self.label and self.to == "trident":
+            raise UsageError("--label is for clam and stamp; the table of trident holds every label. Leave it out.")

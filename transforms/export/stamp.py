@@ -39,7 +39,7 @@ class StampTool(ToolLayout):
         yield hdf5_file({"feats": halves, "coords": (corners * slide.slide_mpp).astype(np.float32)}, {"/": attributes})
 
     def tables(self, slides: Sequence[ExportedSlide]) -> ToolTables:
-        labels = self.source.labels
+        labels, learnt = self.source.labels, self.label
         rows = ([slide.patient, f"{slide.id}.h5", *slide.labels.values()] for slide in slides)
         tables = ToolTables({"slide.csv": csv_file(["PATIENT", "FILENAME"], labels, rows)})
         by_split = defaultdict[str, dict[str, list[ExportedSlide]]](dict)
@@ -58,7 +58,17 @@ class StampTool(ToolLayout):
                     "slide.csv has each slide's value."
                 )
         if folds := training_folds(slides):
-            fold_of = {patient: own[0].fold for patient, own in by_split[TRAIN].items()}
+            # STAMP refuses a file of splits with a patient who lacks the label that it learns.
+            patients = by_split[TRAIN]
+            needed = [learnt] if learnt else labels
+            fold_of = {
+                patient: own[0].fold
+                for patient, own in patients.items()
+                if all(_agreed(own, label) is not None for label in needed)
+            }
+            if left_out := len(patients) - len(fold_of):
+                lacking = learnt or "a label; name the one to learn with --label"
+                tables.notes.append(f"splits.json leaves out {left_out:,} patient(s) who lack {lacking}.")
             splits = [
                 {
                     "train_patients": [patient for patient, own in fold_of.items() if own != fold],
