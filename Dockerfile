@@ -21,7 +21,7 @@ COPY requirements-dev.txt ./
 RUN if [ "$EMBED" = true ]; then pip install --no-cache-dir --constraint requirements-dev.txt "/opt/microtome[embed]"; fi
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
-# Which job the launcher starts: wsi, dicom, pca or repack. Workers are the same for all.
+# Which job the launcher starts: wsi, dicom, pca, repack or export. Workers are the same for all.
 ARG PIPELINE=wsi
 ENV FLEX_TEMPLATE_PYTHON_PY_FILE=/opt/microtome/pipelines/${PIPELINE}.py
 

@@ -11,6 +11,8 @@ _EXPORTS = {
     "Batch": "core.batch",
     "DicomSettings": "dicom.settings",
     "Embed": "embed.transform",
+    "ExportBags": "export.write",
+    "ExportSettings": "export.settings",
     "FitPCA": "pca.fit",
     "HounsfieldRescale": "dicom.rescale",
     "ListInputs": "core.inputs",

@@ -32,10 +32,10 @@ def write_sources_csv(stream: BinaryIO, rows: Iterable[Row], extra_columns: Sequ
     text = io.TextIOWrapper(stream, encoding="utf-8", errors="backslashreplace", newline="")
     writer = csv.writer(text)
     writer.writerow(columns)
-    writer.writerows([_as_text(row.get(column)) for column in columns] for row in rows)
+    writer.writerows([as_cell(row.get(column)) for column in columns] for row in rows)
     text.detach()  # flushes, and leaves closing to the caller
 
 
-def _as_text(cell: Any) -> Any:
+def as_cell(cell: Any) -> Any:
     """Keeps a spreadsheet from running a cell as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell

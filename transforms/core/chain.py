@@ -19,7 +19,7 @@ S = TypeVar("S", bound=Settings)
 Pixels = Literal["stored values", "Hounsfield units", "windowed values", "RGB", "normalised RGB"]
 
 # The branches of one pipeline may differ in these, and in what their own steps apply.
-_WRITER_SETTINGS = ("format", "encoding", "layout", "shard_mb", "recipe_version")
+_WRITER_SETTINGS = ("format", "encoding", "layout", "store", "shard_mb", "recipe_version")
 
 
 @dataclass(frozen=True)

@@ -96,5 +96,6 @@ def _check_one_encoding(folder: str, manifest: Manifest) -> None:
     if losses > 1 or is_embedded_late or (losses and manifest.settings["layout"] != "hwc"):
         raise UsageError(
             f"--like={folder} was JPEG, and was then embedded, repacked as --layout=chw or compressed again, which "
-            f"no single job repeats. Use --like={manifest.facts['repacked_from'][0]['path']}, and repack the result in the same way."
+            f"no single job repeats. Use --like={manifest.facts['repacked_from'][0]['path']}, and repack the result "
+            "in the same way."
         )

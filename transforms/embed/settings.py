@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from imaging_io.dataset.manifest import EMBEDDING
 from imaging_io.errors import UsageError
 from transforms.core.job_settings import DatasetSettings
 from transforms.core.settings import setting
 from transforms.embed.hub import find_recipe
 from transforms.embed.recipe import PRESETS
-
-EMBEDDING = "embedding"
 
 
 @dataclass(frozen=True, kw_only=True)

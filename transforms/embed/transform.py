@@ -11,6 +11,7 @@ import numpy as np
 from apache_beam.internal.cloudpickle import cloudpickle
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
+from imaging_io.dataset.manifest import EMBEDDING
 from imaging_io.errors import UsageError
 from transforms.core.batch import Batch
 from transforms.core.chain import Chain, PixelStep
@@ -19,7 +20,7 @@ from transforms.core.step import Step
 from transforms.embed.client import Facts, ModelClient, ModelSpec
 from transforms.embed.hub import find_recipe
 from transforms.embed.recipe import EncoderRecipe
-from transforms.embed.settings import EMBEDDING, EmbedSettings
+from transforms.embed.settings import EmbedSettings
 
 
 class Embed(PixelStep[EmbedSettings]):

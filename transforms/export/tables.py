@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from imaging_io.dataset.ledger import _as_text
+from imaging_io.dataset.ledger import as_cell
 from transforms.core.split_names import TRAIN
 from transforms.export.source import ExportedSlide
 
@@ -22,7 +22,7 @@ def csv_file(ours: Sequence[str], labels: Sequence[str], rows: Iterable[Sequence
             name = f"input_{name}"
         header.append(name)
     text = io.StringIO()
-    csv.writer(text).writerows(map(_as_text, row) for row in (header, *rows))
+    csv.writer(text).writerows(map(as_cell, row) for row in (header, *rows))
     return text.getvalue().encode()
 
 

@@ -17,8 +17,7 @@ from imaging_io.dataset.encodings import (
     encode_array,
     stored_dtype,
 )
-from imaging_io.dataset.manifest import IMAGE, Feature, Features, Manifest, array_features, location_columns
-from transforms.embed.settings import EMBEDDING
+from imaging_io.dataset.manifest import EMBEDDING, IMAGE, Feature, Features, Manifest, array_features, location_columns
 from transforms.repack.settings import RepackSettings
 
 _TRIAL_BYTES = 8 * 2**20  # of the input, encoded anew to see how large it comes out

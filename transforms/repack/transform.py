@@ -13,13 +13,12 @@ from imaging_io import storage
 from imaging_io.dataset.copies import pixel_hash
 from imaging_io.dataset.encodings import EncodedArray, decode_array
 from imaging_io.dataset.ledger import Row, read_ledger
-from imaging_io.dataset.manifest import IMAGE, PIXEL_HASH, finished_manifest, index_columns
+from imaging_io.dataset.manifest import EMBEDDING, IMAGE, PIXEL_HASH, finished_manifest, index_columns
 from imaging_io.dataset.shards import EncodedRecord
 from transforms.cohort.labels import ReadLabels
 from transforms.core.batch import BATCH_BYTES, Batch, Outcome, Unit
 from transforms.core.dispatch import DecodeUnits, DispatchUnits
 from transforms.core.run import Run
-from transforms.embed.settings import EMBEDDING
 from transforms.embed.transform import CheckedModel, Embedder
 from transforms.output.commit import FinishDataset
 from transforms.output.contents import as_indexed
