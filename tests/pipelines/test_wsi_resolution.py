@@ -26,6 +26,17 @@ def test_a_stated_power_beats_the_flag_and_the_table_beats_both(tmp_path):
     }
 
 
+@pytest.mark.parametrize(("mpp", "side"), [(0.5, 128), (0.25, 256), (0.3, 213)])
+def test_records_and_sources_place_a_sample_on_the_slide(tmp_path, mpp, side):
+    path = write_svs(tmp_path / "one.svs", picture(600, 300), mpp=mpp)
+    out = run_job(wsi, tmp_path / "out", input=path, **AS_STORED)
+    names = "level0_size", "level0_width", "level0_height"
+    assert {tuple(int(row[name]) for name in names) for row in (*out.records, out.sources["one.svs"])} == {
+        (side, 600, 300)
+    }
+    assert sorted({record["x"] for record in out.records})[:2] == [0, side]
+
+
 def test_a_scan_is_enlarged_by_up_to_a_tenth(tmp_path):
     (slides := tmp_path / "slides").mkdir()
     pixels, resolutions = picture(480, 240), {"near": 0.515, "limit": 0.55, "beyond": 0.56}

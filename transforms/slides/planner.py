@@ -65,7 +65,9 @@ def _survey(run: Run[SlideSettings], slide: Slide, plan: SlidePlan, scale: Scale
 
 
 def _describe(plan: SlidePlan, slide: Slide, scale: Scale) -> SlidePlan:
-    plan = replace(plan, scale=scale, features={**plan.features, "mpp": scale.sample_mpp})
+    width, height = map(int, slide.size)
+    sizes = {"level0_size": scale.level0_size, "level0_width": width, "level0_height": height}
+    plan = replace(plan, scale=scale, features={**plan.features, **sizes, "mpp": scale.sample_mpp}).with_facts(**sizes)
     plan = plan.with_facts(slide_mpp=round(scale.slide_mpp[0], 6), mpp_origin=scale.origin, reader=slide.reader)
     return plan.with_facts(icc="sRGB") if slide.icc_applied else plan
 

@@ -29,6 +29,11 @@ class Scale(NamedTuple):
     def sample_mpp(self) -> float:
         return float(np.multiply(self.slide_mpp, self.grid.downsample).dot(self.grid.scale)) / 2
 
+    @property
+    def level0_size(self) -> int:
+        """A sample's side in level-0 pixels; the mean of its two, where those pixels are not square."""
+        return round(self.grid.sample_size * float(np.dot(self.grid.downsample, self.grid.scale)) / 2)
+
 
 def choose_scale(slide: Slide, table_mpp: float | None, settings: SlideSettings) -> Scale:
     mpp, origin = _resolution(slide, table_mpp, settings.assume_mpp)
