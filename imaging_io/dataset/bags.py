@@ -1,2 +1,182 @@
-class Bags:
-    pass
+"""A dataset's vectors, a slide, series or patient at a time, as multiple-instance learning takes them."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from imaging_io.dataset.manifest import Feature, Features, array_features, index_columns, indexed_features
+from imaging_io.dataset.vectors import VectorReader
+from imaging_io.errors import UsageError
+from imaging_io.storage.probes import crc32c
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+    import torch
+
+COORDINATES = "coordinates"
+_KEYS = {"slide": "slide_id", "series": "series_uid", "patient": "group"}
+_OF_PATIENT = ("group", "split", "fold")
+_OF_SCAN = {
+    "slide_id": ("slide_id", "source", "level0_size", "level0_width", "level0_height"),
+    "series_uid": ("series_uid", "study_uid"),
+}
+_SLICE_ORDER = ("series_uid", "stack", "slice_index")
+
+
+class Bags(Sequence[dict[str, Any]]):
+    """The index `rows` as bags, in order of their names. A bag is a dict of vectors, their coordinates, and labels.
+
+    by:         slide, series or patient. By default whichever of the first two the dataset has.
+    array:      the array of vectors.
+    labels:     the features to give once a bag, which must not differ within one. By default every label.
+    per_record: the features to give for each vector instead.
+    max_size:   a larger bag gives a random draw of this many, in their order.
+    seed:       of that draw, which otherwise depends on the bag alone.
+    """
+
+    def __init__(
+        self,
+        folder: str,
+        features: Features,
+        rows: pa.Table,
+        *,
+        by: str | None = None,
+        array: str = "embedding",
+        labels: Sequence[str] | None = None,
+        per_record: Sequence[str] = (),
+        max_size: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        if max_size is not None and operator.index(max_size) < 1:
+            raise UsageError(f"max_size must be at least 1, or None for whole bags, not {max_size}.")
+        if operator.index(seed) < 0:
+            raise UsageError(f"seed must be at least 0, not {seed}.")
+        self.folder, self.array, self.seed, self._max_size = folder, array, seed, max_size
+        vectors = _vector_feature(folder, features, array)
+        self.width, self.key = vectors.shape[0], _key(folder, features, by)
+        self.shared, self.per_record = _chosen(folder, features, self.key, labels, per_record)
+        order = dict.fromkeys((self.key, *(name for name in _SLICE_ORDER if name in features)))
+        rows = rows.sort_by([(name, "ascending") for name in order]).combine_chunks()
+        self._bounds = np.append(np.flatnonzero(_changes(rows[self.key])), len(rows))
+        for name in self.shared:
+            self._check_shared(rows, name)
+        self.index = rows.select(list(self.shared)).take(self._bounds[:-1])  # row n describes bags[n]
+        self.records = rows.select(list(self.per_record))
+        self.coordinates = _coordinates(rows)
+        self._values = self.index.to_pylist()
+        self._columns = {name: self.records[name].to_numpy() for name in self.per_record}
+        self._vectors = VectorReader(folder, rows, array, vectors)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return f"Bags({self.folder!r}, {len(self)} by {self.key})"
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, position: Any) -> Any:
+        if isinstance(position, slice):
+            raise TypeError("Bags are indexed by one position. To choose some, call dataset.filter(...).bags().")
+        return self.read(position, self._columns) | self._values[position]
+
+    def read(self, position: int, columns: dict[str, np.ndarray], epoch: int = 0) -> dict[str, np.ndarray]:
+        """A bag's vectors and coordinates, and its part of `columns`, which have an item for each of `records`."""
+        if not -len(self) <= operator.index(position) < len(self):
+            raise IndexError(f"There is no bag {position} among {len(self)}.")
+        position %= len(self)
+        members = np.arange(*self._bounds[position : position + 2])
+        if self._max_size and len(members) > self._max_size:
+            name = crc32c(self._values[position][self.key].encode())
+            members = np.sort(np.random.default_rng([self.seed, epoch, name]).choice(members, self._max_size, False))
+        if self.coordinates is not None:
+            columns = {COORDINATES: self.coordinates, **columns}
+        parts = {name: column.take(members, axis=0) for name, column in columns.items()}
+        return {self.array: self._vectors.read(members), **parts}
+
+    def to_torch(self) -> "torch.utils.data.Dataset":
+        """The bags by position, for a DataLoader with batch_size=None."""
+        from imaging_io.dataset.loaders.torch_bags import TorchBags
+
+        return TorchBags(self)
+
+    def to_tensorflow(self, *, shuffle: bool = False) -> "tf.data.Dataset":
+        """A bag at a time. With `shuffle`, each pass has a new order, and a new draw for `max_size`."""
+        from imaging_io.dataset.loaders.tensorflow_bags import tensorflow_bags
+
+        return tensorflow_bags(self, shuffle)
+
+    def _check_shared(self, rows: pa.Table, name: str) -> None:
+        differs = _changes(rows[name])
+        differs[self._bounds[:-1]] = False
+        if differs.any():
+            at = int(differs.argmax())
+            before, after = rows[name][at - 1 : at + 1].to_pylist()
+            raise UsageError(
+                f"In {self.folder}, {name!r} is both {before!r} and {after!r} in the bag of {self.key} "
+                f"{rows[self.key][at].as_py()!r}. Pass per_record=[{name!r}] for each vector's own value, name only "
+                "the labels that you need in labels=[...], or filter the dataset first."
+            )
+
+
+def _vector_feature(folder: str, features: Features, array: str) -> Feature:
+    vectors = {name: feature for name, feature in array_features(features).items() if feature.role == "vector"}
+    if array not in vectors:
+        remedy = f"Pass array= one of: {', '.join(vectors)}." if vectors else "Make the dataset with --encoder."
+        raise UsageError(f"{folder} has no array of vectors named {array!r}. {remedy}")
+    if not vectors[array].shape[0]:
+        raise UsageError(f"The vectors {array!r} of {folder} differ in length. Make them all with one encoder.")
+    return vectors[array]
+
+
+def _key(folder: str, features: Features, by: str | None) -> str:
+    known = {word: key for word, key in _KEYS.items() if key in features}
+    if by is None:
+        by = next((word for word in known if word != "patient"), None)
+    if by not in known:
+        raise UsageError(f"{folder} has no bags by={by!r}. Pass one of: {', '.join(known)}.")
+    return known[by]
+
+
+def _chosen(
+    folder: str, features: Features, key: str, labels: Sequence[str] | None, per_record: Sequence[str]
+) -> tuple[dict[str, Feature], dict[str, Feature]]:
+    """The features that a bag has once, and those that it has for each vector."""
+    indexed = indexed_features(features) | index_columns(())
+    single = {name: feature for name, feature in indexed.items() if not feature.shape and name != COORDINATES}
+    if isinstance(labels, str) or isinstance(per_record, str):
+        raise UsageError('labels and per_record take lists of names, as in labels=["diagnosis"].')
+    if labels is None:
+        labels = [name for name, feature in single.items() if feature.label]
+    for name in (*labels, *per_record):
+        if name not in single:
+            raise UsageError(f"{folder} has no feature {name!r} of one value a record. It has: {', '.join(single)}.")
+    of_scan = [name for scan, names in _OF_SCAN.items() if scan in features for name in names]
+    each = [*per_record, *(of_scan if key == _KEYS["patient"] else ())]
+    once = [name for name in (*of_scan, *_OF_PATIENT, *labels) if name not in each]
+    return (
+        {name: single[name] for name in (key, *once) if name in single},
+        {name: single[name] for name in each if name in single and name != key},
+    )
+
+
+def _changes(column: pa.ChunkedArray) -> np.ndarray:
+    """Where a value is not the one before it. Being absent counts as a value."""
+    return (
+        np.diff(column.combine_chunks().dictionary_encode(null_encoding="encode").indices.to_numpy(), prepend=-1) != 0
+    )
+
+
+def _coordinates(rows: pa.Table) -> np.ndarray | None:
+    if "slide_id" in rows.column_names and {"x", "y"} <= set(rows.column_names):
+        return np.column_stack([rows["x"].to_numpy(), rows["y"].to_numpy()])
+    if "image_position" in rows.column_names:
+        positions = rows["image_position"].combine_chunks()
+        found = np.full((len(rows), 3), np.nan, np.float32)
+        found[positions.is_valid().to_numpy(zero_copy_only=False)] = positions.flatten().to_numpy().reshape(-1, 3)
+        return found
+    return None
