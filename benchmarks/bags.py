@@ -2,7 +2,7 @@
 
     python -m benchmarks.bags
 
-All files are in the page cache. HDF5 is timed at its quickest, as one contiguous array, and with a chunk for each vector.
+Files are in the page cache. HDF5 is timed at its quickest, as one contiguous array, and with a chunk for each vector.
 """
 
 import tempfile

@@ -26,7 +26,7 @@ _OF_SCAN = {
 _SLICE_ORDER = ("series_uid", "stack", "slice_index")
 
 
-class Bags(Sequence[dict[str, Any]]):
+class Bags:
     """The index `rows` as bags, in order of their names. A bag is a dict of vectors, their coordinates, and labels.
 
     by:         slide, series or patient. By default whichever of the first two the dataset has.

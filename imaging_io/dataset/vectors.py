@@ -1,7 +1,6 @@
 """Reads the vectors of many records as one matrix, with no Python work for each where they lie close together."""
 
 import itertools
-import mmap
 
 import numpy as np
 import pyarrow as pa
@@ -12,9 +11,9 @@ from imaging_io.dataset.checksums import joined_crc32c
 from imaging_io.dataset.manifest import Feature, location_columns
 from imaging_io.storage.probes import crc32c
 
-_BLOCK_BYTES = 2**19  # copied and checked while still in the CPU's cache
-_MOST_SPREAD = 8  # bytes of a shard for each one wanted; beyond it, the kernel would read ahead through images
-_LEAST_RUN = 16  # records from one shard that repay mapping it
+_BLOCK_BYTES = 2**20  # read, copied and checked while still in the CPU's cache
+_GAP_BYTES = 2**14  # between two vectors; more than this is quicker to skip than to read
+_LEAST_BLOCK = 4  # vectors in the average block, below which reading them singly is quicker
 
 
 class VectorReader:
@@ -33,35 +32,37 @@ class VectorReader:
         """float32, a row for each position, checked against the checksums."""
         # Arrow's memory is aligned as TensorFlow wants it, and reused without new page faults.
         found = np.frombuffer(pa.allocate_buffer(len(positions) * self._length), np.uint8).reshape(-1, self._length)
-        if storage.is_remote(self._folder) or not self._copy_mapped(positions, found):
+        if storage.is_remote(self._folder) or not self._read_blocks(positions, found):
             # One by one. This also names the shard that is missing or damaged.
             for some, fetched in fetch_arrays(self._folder, self._rows.take(positions), self._arrays):
                 (vectors,) = fetched.values()
                 found[some] = np.frombuffer(vectors.buffer, np.uint8).reshape(-1, self._length)
         return found.view("<f4")
 
-    def _copy_mapped(self, positions: np.ndarray, found: np.ndarray) -> bool:
-        """Fills `found` from mapped shards. False where that does not pay, cannot be done, or gives wrong bytes."""
-        shards, offsets = self._shards[positions], self._offsets[positions]
-        starts = [0, *(np.flatnonzero(np.diff(shards)) + 1).tolist()]
-        spread = np.sum(np.maximum.reduceat(offsets, starts) - np.minimum.reduceat(offsets, starts))
-        if len(starts) * _LEAST_RUN > len(positions) or spread > _MOST_SPREAD * found.size:
+    def _read_blocks(self, positions: np.ndarray, found: np.ndarray) -> bool:
+        """Fills `found` with many vectors to a read. False where that does not pay, or gives the wrong bytes."""
+        shards, offsets, length = self._shards[positions], self._offsets[positions], self._length
+        steps = np.diff(offsets)
+        apart = (np.diff(shards) != 0) | (steps < length) | (steps > length + _GAP_BYTES)
+        starts = np.flatnonzero(apart | (np.diff(offsets // _BLOCK_BYTES) != 0)) + 1
+        if (len(starts) + 1) * _LEAST_BLOCK > len(positions):
             return False
-        crc, step = 0, max(1, _BLOCK_BYTES // self._length)
-        try:
-            for start, end in itertools.pairwise([*starts, len(positions)]):
-                windows = _windows(self._paths[shards[start]], self._length)
-                for at in range(start, end, step):
-                    some = slice(at, min(at + step, end))
-                    found[some] = block = windows[offsets[some]]
-                    crc = crc32c(block.ravel().data, crc)
-        except (OSError, ValueError, IndexError):
-            return False
-        return crc == joined_crc32c(self._checksums[positions], self._length)
-
-
-def _windows(path: str, length: int) -> np.ndarray:
-    """A view of a file whose row n is the `length` bytes from offset n on."""
-    with open(path, "rb", buffering=0) as file:
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    return np.ndarray((len(mapped) - length + 1, length), np.uint8, mapped, strides=(1, 1))
+        scratch, crc = np.empty(_BLOCK_BYTES + length, np.uint8), 0
+        windows = np.ndarray((_BLOCK_BYTES, length), np.uint8, scratch, strides=(1, 1))  # row n starts at byte n
+        for start, end in itertools.pairwise([0, *starts.tolist(), len(positions)]):
+            block, first = found[start:end], int(offsets[start])
+            size, flat = int(offsets[end - 1]) + length - first, block.ravel().data
+            target = flat if size == len(flat) else scratch.data[:size]
+            try:
+                (filled,) = storage.read_into(self._paths[shards[start]], [(first, target)])
+            except OSError:
+                return False
+            if len(filled) < size:
+                return False
+            if target is not flat:
+                within = steps[start : end - 1]
+                is_even = within.tobytes() == within[:1].tobytes() * len(within)
+                # A slice spares the copy that indexing by an array makes.
+                block[:] = windows[: size - length + 1 : within[0]] if is_even else windows[offsets[start:end] - first]
+            crc = crc32c(flat, crc)
+        return crc == joined_crc32c(self._checksums[positions], length)

@@ -72,6 +72,7 @@ def test_checksums_join_into_that_of_the_whole(count, length):
 @pytest.mark.parametrize("format", ["tfrecord", "parquet", "webdataset"])
 def test_a_bag_holds_its_slides_records_without_fetching_them_one_by_one(folders, format, monkeypatch):
     monkeypatch.delattr(vectors, "fetch_arrays")
+    monkeypatch.setattr(vectors, "_BLOCK_BYTES", 2**15)  # so that a shard takes several
     dataset = open_dataset(folders[format])
     bags = dataset.bags()
     assert [(bag["slide_id"], bag["diagnosis"]) for bag in bags] == [
