@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from imaging_io.dataset.loaders.bag_feed import BagFeed, Columns, tensor_columns
 from imaging_io.dataset.manifest import Feature, Features, array_features, index_columns, indexed_features
 from imaging_io.dataset.vectors import VectorReader
 from imaging_io.errors import UsageError
@@ -54,27 +55,27 @@ class Bags:
             raise UsageError(f"max_size must be at least 1, or None for whole bags, not {max_size}.")
         if operator.index(seed) < 0:
             raise UsageError(f"seed must be at least 0, not {seed}.")
-        self.folder, self.array, self.seed, self._max_size = folder, array, seed, max_size
+        self.folder, self._array, self._seed, self._max_size = folder, array, seed, max_size
         vectors = _vector_feature(folder, features, array)
-        self.width, self.key = vectors.shape[0], _key(folder, features, by)
-        self.shared, self.per_record = _chosen(folder, features, self.key, labels, per_record)
-        order = dict.fromkeys((self.key, *(name for name in _SLICE_ORDER if name in features)))
+        self._width, self._key = vectors.shape[0], _key(folder, features, by)
+        self._shared, self._per_record = _chosen(folder, features, self._key, labels, per_record)
+        order = dict.fromkeys((self._key, *(name for name in _SLICE_ORDER if name in features)))
         rows = rows.sort_by([(name, "ascending") for name in order]).combine_chunks()
-        self._bounds = np.append(np.flatnonzero(_changes(rows[self.key])), len(rows))
-        for name in self.shared:
+        self._bounds = np.append(np.flatnonzero(_changes(rows[self._key])), len(rows))
+        for name in self._shared:
             self._check_shared(rows, name)
-        self.index = rows.select(list(self.shared)).take(self._bounds[:-1])  # row n describes bags[n]
-        self.records = rows.select(list(self.per_record))
-        self.coordinates = _coordinates(rows)
+        self.index = rows.select(list(self._shared)).take(self._bounds[:-1])  # row n describes bags[n]
+        self._rows = rows
+        self._coordinates = {} if (found := _coordinates(rows)) is None else {COORDINATES: found}
         self._values = self.index.to_pylist()
-        self._columns = {name: self.records[name].to_numpy() for name in self.per_record}
+        self._columns = self._coordinates | {name: rows[name].to_numpy() for name in self._per_record}
         self._vectors = VectorReader(folder, rows, array, vectors)
 
     def __len__(self) -> int:
         return len(self._values)
 
     def __repr__(self) -> str:
-        return f"Bags({self.folder!r}, {len(self)} by {self.key})"
+        return f"Bags({self.folder!r}, {len(self)} by {self._key})"
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return map(self.__getitem__, range(len(self)))
@@ -82,33 +83,36 @@ class Bags:
     def __getitem__(self, position: Any) -> Any:
         if isinstance(position, slice):
             raise TypeError("Bags are indexed by one position. To choose some, call dataset.filter(...).bags().")
-        return self.read(position, self._columns) | self._values[position]
+        return self._read(position, self._columns, 0) | self._values[position]
 
-    def read(self, position: int, columns: dict[str, np.ndarray], epoch: int = 0) -> dict[str, np.ndarray]:
-        """A bag's vectors and coordinates, and its part of `columns`, which have an item for each of `records`."""
+    def _read(self, position: int, columns: Columns, epoch: int) -> Columns:
+        """A bag's vectors, and its part of `columns`, which have an item for each record."""
         if not -len(self) <= operator.index(position) < len(self):
             raise IndexError(f"There is no bag {position} among {len(self)}.")
         position %= len(self)
         members = np.arange(*self._bounds[position : position + 2])
         if self._max_size and len(members) > self._max_size:
-            name = crc32c(self._values[position][self.key].encode())
-            members = np.sort(np.random.default_rng([self.seed, epoch, name]).choice(members, self._max_size, False))
-        if self.coordinates is not None:
-            columns = {COORDINATES: self.coordinates, **columns}
+            name = crc32c(self._values[position][self._key].encode())
+            members = np.sort(np.random.default_rng([self._seed, epoch, name]).choice(members, self._max_size, False))
         parts = {name: column.take(members, axis=0) for name, column in columns.items()}
-        return {self.array: self._vectors.read(members), **parts}
+        return {self._array: self._vectors.read(members), **parts}
 
     def to_torch(self) -> "torch.utils.data.Dataset":
         """The bags by position, for a DataLoader with batch_size=None."""
         from imaging_io.dataset.loaders.torch_bags import TorchBags
 
-        return TorchBags(self)
+        return TorchBags(self._feed())
 
     def to_tensorflow(self, *, shuffle: bool = False) -> "tf.data.Dataset":
         """A bag at a time. With `shuffle`, each pass has a new order, and a new draw for `max_size`."""
         from imaging_io.dataset.loaders.tensorflow_bags import tensorflow_bags
 
-        return tensorflow_bags(self, shuffle)
+        return tensorflow_bags(self._feed(), self._array, self._width, shuffle, self._seed)
+
+    def _feed(self) -> BagFeed:
+        shared = tensor_columns(self.folder, self._shared, self._rows.take(self._bounds[:-1]))
+        per_record = tensor_columns(self.folder, self._per_record, self._rows)
+        return BagFeed(shared, self._coordinates | per_record, self._read)
 
     def _check_shared(self, rows: pa.Table, name: str) -> None:
         differs = _changes(rows[name])
@@ -117,8 +121,8 @@ class Bags:
             at = int(differs.argmax())
             before, after = rows[name][at - 1 : at + 1].to_pylist()
             raise UsageError(
-                f"In {self.folder}, {name!r} is both {before!r} and {after!r} in the bag of {self.key} "
-                f"{rows[self.key][at].as_py()!r}. Pass per_record=[{name!r}] for each vector's own value, name only "
+                f"In {self.folder}, {name!r} is both {before!r} and {after!r} in the bag of {self._key} "
+                f"{rows[self._key][at].as_py()!r}. Pass per_record=[{name!r}] for each vector's own value, name only "
                 "the labels that you need in labels=[...], or filter the dataset first."
             )
 

@@ -6,15 +6,14 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from imaging_io.dataset.bags import Bags
 from imaging_io.dataset.loaders.bag_feed import BagFeed
 
 
 class TorchBags(Dataset):
     """Indexed by position, so the DataLoader's own shuffling and samplers work."""
 
-    def __init__(self, bags: Bags) -> None:
-        self._feed = BagFeed(bags)
+    def __init__(self, feed: BagFeed) -> None:
+        self._feed = feed
         # Shared, since a DataLoader's workers hold copies of this object.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
 
@@ -23,7 +22,7 @@ class TorchBags(Dataset):
         self._epoch.fill_(epoch)
 
     def __len__(self) -> int:
-        return len(self._feed.bags)
+        return len(self._feed)
 
     def __getitem__(self, position: int) -> dict[str, Any]:
         return {name: _tensor(value) for name, value in self._feed.read(position, int(self._epoch)).items()}
