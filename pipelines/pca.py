@@ -1,4 +1,4 @@
-"""Standardises a table's columns, or a dataset's images, and projects them on their principal components."""
+"""Projects a table's columns, or a dataset's embeddings or images, on their principal components."""
 
 import functools
 import importlib
