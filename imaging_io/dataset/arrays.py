@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -43,10 +43,12 @@ class FetchedArrays(NamedTuple):
         return decode_raw(self.buffer, feature.encoding, feature.layout, feature.type, feature.shape)
 
 
-def decoded_arrays(folder: str, rows: pa.Table, arrays: Features) -> Iterator[tuple[np.ndarray, ...]]:
+def decoded_arrays(
+    folder: str, rows: pa.Table, arrays: Features, convert: Callable[[np.ndarray], np.ndarray] = np.asarray
+) -> Iterator[tuple[np.ndarray, ...]]:
     """For each index row, its `arrays` in their order. Raw ones share a few megabytes with their neighbours."""
     for some, fetched in fetch_arrays(folder, rows, arrays):
-        yield from by_record([one.decoded() for one in fetched.values()], some.stop - some.start)
+        yield from by_record([map(convert, one.decoded()) for one in fetched.values()], some.stop - some.start)
 
 
 def encoded_arrays(folder: str, rows: pa.Table, arrays: Features) -> Iterator[tuple[EncodedArray, ...]]:

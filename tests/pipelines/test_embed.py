@@ -4,6 +4,8 @@ import http.server
 import os
 import shutil
 import stat
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -15,7 +17,7 @@ import pipelines
 from imaging_io import open_dataset
 from imaging_io.errors import JobError, UsageError
 from pipelines import dicom, repack, wsi
-from tests.commands import run_command, wait_for
+from tests.commands import ROOT, run_command, wait_for
 from tests.dicom_files import write_series
 from tests.encoders import plain_vectors, save_timm
 from tests.slide_files import picture, write_svs
@@ -81,6 +83,16 @@ def test_repack_embeds_a_stored_dataset_and_new_slides_get_the_same_vectors(tmp_
     save_timm(tmp_path / "model", seed=1)
     with pytest.raises(UsageError, match="had other contents"):
         pipelines.preprocess(slides / "1.svs", like=out)
+
+
+def test_neither_the_launcher_nor_a_worker_imports_torch(tmp_path, slides):
+    save_timm(tmp_path / "model")
+    flags = [f"--input={slides}", f"--output={tmp_path / 'out'}", f"--encoder={tmp_path / 'model'}", *PLAIN]
+    command = [sys.executable, "-X", "importtime", "-m", "pipelines.wsi", *flags]  # forked workers report too
+    printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stderr
+    imported = {line.rpartition("|")[2].strip() for line in printed.splitlines()}
+    assert "threadpoolctl" in imported and "torch" not in imported
+    assert arrays(tmp_path / "out", "embedding").shape == (240, 24)
 
 
 def run_own(slides, out, model, step=lambda sample: sample, **more):

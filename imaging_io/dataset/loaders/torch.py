@@ -52,10 +52,11 @@ class TorchDataset(IterableDataset):
         feed = self._feed
         for rows in take_blocks(feed.rows, positions):
             columns = {name: _items(column) for name, column in feed.columns(rows).items()}
-            for at, arrays in enumerate(decoded_arrays(feed.folder, rows, feed.arrays)):
+            # Converted as it is decoded, each image frees its first buffer at once, for the next to reuse.
+            for at, arrays in enumerate(decoded_arrays(feed.folder, rows, feed.arrays, planar)):
                 record = {name: column[at] for name, column in columns.items()}
                 for name, values in zip(feed.arrays, arrays, strict=True):
-                    record[name] = torch.from_numpy(planar(values))
+                    record[name] = torch.from_numpy(values)
                 yield feed.example(record)
 
 
