@@ -123,7 +123,12 @@ def test_pca_on_the_cluster(hosts, tmp_path):
     assert spark["explained_variance_ratio"] == local["explained_variance_ratio"]
 
 
+def model_folders():
+    return set(Path(tempfile.gettempdir()).glob("microtome-model-*"))
+
+
 def test_embeddings_on_local_spark(tmp_path):
+    earlier = model_folders()  # a model that is killed leaves its own behind
     folder, _ = demo_slides.write_cohort(tmp_path / "in", patients=2)
     save_timm(tmp_path / "model")
     flags = [f"--input={folder}", f"--encoder={tmp_path / 'model'}", "--max_samples_per_slide=50"]
@@ -132,4 +137,4 @@ def test_embeddings_on_local_spark(tmp_path):
     local, spark = ([record["embedding"] for record in open_dataset(tmp_path / name)] for name in ("local", "spark"))
     assert len(local) >= 100
     np.testing.assert_allclose(spark, local, atol=1e-5)
-    wait_for(lambda: not list(Path(tempfile.gettempdir()).glob("microtome-model-*")), seconds=10)
+    wait_for(lambda: model_folders() <= earlier, seconds=10)
