@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from imaging_io.dataset.loaders.bag_feed import BagFeed, Columns, tensor_columns
-from imaging_io.dataset.manifest import Feature, Features, array_features, index_columns, indexed_features
+from imaging_io.dataset.manifest import EMBEDDING, Feature, Features, array_features, index_columns, indexed_features
 from imaging_io.dataset.vectors import VectorReader
 from imaging_io.errors import UsageError
 from imaging_io.storage.probes import crc32c
@@ -24,7 +24,7 @@ _OF_SCAN = {
     "slide_id": ("slide_id", "source", "level0_size", "level0_width", "level0_height"),
     "series_uid": ("series_uid", "study_uid"),
 }
-_SLICE_ORDER = ("series_uid", "stack", "slice_index")
+SLICE_ORDER = ("series_uid", "stack", "slice_index")
 
 
 class Bags:
@@ -45,7 +45,7 @@ class Bags:
         rows: pa.Table,
         *,
         by: str | None = None,
-        array: str = "embedding",
+        array: str = EMBEDDING,
         labels: Sequence[str] | None = None,
         per_record: Sequence[str] = (),
         max_size: int | None = None,
@@ -59,7 +59,7 @@ class Bags:
         vectors = _vector_feature(folder, features, array)
         self._width, self._key = vectors.shape[0], _key(folder, features, by)
         self._shared, self._per_record = _chosen(folder, features, self._key, labels, per_record)
-        order = dict.fromkeys((self._key, *(name for name in _SLICE_ORDER if name in features)))
+        order = dict.fromkeys((self._key, *(name for name in SLICE_ORDER if name in features)))
         rows = rows.sort_by([(name, "ascending") for name in order]).combine_chunks()
         self._bounds = np.append(np.flatnonzero(_changes(rows[self._key])), len(rows))
         for name in self._shared:

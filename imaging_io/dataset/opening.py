@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from imaging_io import storage
 from imaging_io.dataset.arrays import decoded_arrays
-from imaging_io.dataset.bags import Bags
+from imaging_io.dataset.bags import SLICE_ORDER, Bags
 from imaging_io.dataset.encodings import PICTURE_ENCODINGS, planar
 from imaging_io.dataset.index import read_index, take_blocks
 from imaging_io.dataset.loaders.feed import Feed
@@ -112,7 +112,7 @@ class Dataset:
     def series(self, series_uid: str) -> "Dataset":
         """The records of one DICOM series, stack by stack, with slices in order."""
         rows = self._having("series_uid", series_uid).index
-        order = [(name, "ascending") for name in ("series_uid", "stack", "slice_index") if name in self.features]
+        order = [(name, "ascending") for name in SLICE_ORDER if name in self.features]
         return Dataset(self.folder, self.manifest, rows.sort_by(order))
 
     def bags(self, split: str | None = None, **options: Any) -> Bags:

@@ -11,14 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from imaging_io import storage
-from imaging_io.dataset.arrays import fetch_arrays
 from imaging_io.dataset.index import read_index_file
 from imaging_io.dataset.ledger import read_ledger
-from imaging_io.dataset.manifest import Manifest, finished_manifest, location_columns
+from imaging_io.dataset.manifest import EMBEDDING, Manifest, finished_manifest, location_columns
+from imaging_io.dataset.vectors import VectorReader
 from imaging_io.errors import UsageError
+from transforms.core.like import job_settings
 from transforms.core.split_names import FOLD
 
-EMBEDDING = "embedding"
 _GEOMETRY = ("mpp", "level0_size", "level0_width", "level0_height")
 _UNNAMED_ENCODER = "custom"
 
@@ -59,8 +59,7 @@ class BagSource:
 
     def setting(self, name: str) -> Any:
         """As the latest job that had it gave it. A repacked dataset keeps the settings of those before it."""
-        earlier = [one["settings"] for one in self.manifest.facts.get("repacked_from", ())]
-        return next((one[name] for one in (self.manifest.settings, *earlier[::-1]) if one.get(name)), None)
+        return next((one[name] for one in reversed(job_settings(self.manifest)) if one.get(name)), None)
 
     @property
     def encoder(self) -> str:
@@ -99,10 +98,8 @@ class BagSource:
         tables = (read_index_file(self.folder, self.manifest, name, columns) for name in slide.index_files)
         rows = pa.concat_tables(table.filter(pc.field("slide_id") == slide.id) for table in tables)
         rows = rows.sort_by([(name, "ascending") for name in ("y", "x", "shard", "position")])
-        feature = self.manifest.features[EMBEDDING]
-        vectors = np.empty((len(rows), feature.shape[0] or 0), "<f4")
-        for some, fetched in fetch_arrays(self.folder, rows, {EMBEDDING: feature}):
-            vectors[some] = np.asarray(fetched[EMBEDDING].decoded())
+        reader = VectorReader(self.folder, rows, EMBEDDING, self.manifest.features[EMBEDDING])
+        vectors = reader.read(np.arange(len(rows)))
         return vectors, np.stack([rows["x"].to_numpy(), rows["y"].to_numpy()], axis=1)
 
     def _distinct_rows(self) -> Iterator[tuple[str, dict[str, Any]]]:
