@@ -67,7 +67,7 @@ def test_a_browser_shows_names_as_text_and_decodes_every_picture(dataset, tmp_pa
     flags += ["no-sandbox"] if os.geteuid() == 0 else []
     command = ["chromium", *(f"--{flag}" for flag in flags), (tmp_path / "probe.html").as_uri()]
     shown = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
-    assert f"<body>{7 * 5 + 1},0,true,true</body>" in shown  # each slide has a thumbnail and two samples, twice
+    assert f"<body>{7 * 9 + 1},0,true,true</body>" in shown  # each slide has a thumbnail and four patches, twice
 
 
 def test_a_large_cohort_gets_a_bounded_page_with_the_worst_in_it(dataset, tmp_path):
