@@ -1,0 +1,60 @@
+"""Reads a NIfTI or NRRD file, on a disk or an object store. Its content tells which, whatever its name."""
+
+import bz2
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from imaging_io import storage
+from imaging_io.errors import SourceError, blame_source
+from imaging_io.nifti.header import VolumeHeader
+from imaging_io.nifti.nifti import LONGEST_HEADER, parse_nifti
+from imaging_io.nifti.nrrd import parse_nrrd
+
+_REMEDY = "Copy or export the file again."
+_BLOCK_BYTES = 1 << 20  # stays in the processor's cache while it is converted
+
+
+def read_header(path: str) -> VolumeHeader:
+    with blame_source("unreadable", _REMEDY), storage.open_read(path) as file:
+        magic = file.read(4)
+        file.seek(0)
+        if magic == b"NRRD":
+            return parse_nrrd(file)
+        compression = "gzip" if magic.startswith(b"\x1f\x8b") else ""
+        with _decompressed(file, compression) as stream:
+            return parse_nifti(stream.read(LONGEST_HEADER), compression)
+
+
+def read_blocks(path: str, header: VolumeHeader) -> Iterator[tuple[slice, np.ndarray]]:
+    """A few planes at a time, and which they are. The values are as stored, with no scaling, and are read-only."""
+    dtype, (depth, *plane) = np.dtype(header.dtype), header.shape
+    plane_bytes = math.prod(plane) * dtype.itemsize
+    step = max(_BLOCK_BYTES // plane_bytes, 1)
+    with blame_source("unreadable", _REMEDY), storage.open_read(path) as file:
+        file.seek(header.stream_start)
+        with _decompressed(file, header.compression) as stream:
+            stream.read(header.voxels_start)
+            for first in range(0, depth, step):
+                count = min(step, depth - first)
+                if len(data := stream.read(count * plane_bytes)) < count * plane_bytes:
+                    done = first + len(data) // plane_bytes
+                    raise SourceError("unreadable", f"It ends after {done:,} of its {depth:,} planes. {_REMEDY}")
+                block = np.frombuffer(data, dtype).reshape(count, *plane)
+                yield slice(first, first + count), block.astype(dtype.newbyteorder("="), copy=False)
+            stream.read(1)  # gzip checks its checksum only on reaching the end
+
+
+def scaled(stored: np.ndarray, header: VolumeHeader) -> np.ndarray:
+    return stored if (header.slope, header.intercept) == (1, 0) else stored * header.slope + header.intercept
+
+
+def _decompressed(file: BinaryIO, compression: str) -> AbstractContextManager[Any]:
+    if compression == "gzip":
+        from isal import igzip
+
+        return igzip.open(file)
+    return bz2.open(file) if compression else nullcontext(file)
