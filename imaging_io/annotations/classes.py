@@ -4,13 +4,24 @@ import fnmatch
 import glob
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from imaging_io.errors import UsageError
 from imaging_io.names import caseless
 
+if TYPE_CHECKING:
+    import numpy as np
+
 BACKGROUND = "background"  # the class of a mask's 0
 MAX_MASK_CLASSES = 255
+
+
+class Painted(NamedTuple):
+    """The pixels of a plane that a region covers, within a box."""
+
+    top: int
+    left: int
+    inside: "np.ndarray"  # of bool
 
 
 @dataclass(frozen=True)
@@ -40,9 +51,12 @@ class RegionClasses:
         matching = (one for one, patterns in self.rules[::-1] if any(fnmatch.fnmatchcase(name, p) for p in patterns))
         return next(matching, None)
 
-    def of_mask(self, found: Iterable[str]) -> tuple[str, ...]:
-        """The class of each value of a mask, from 0. Where classes overlap, the later one wins."""
-        names = [name for name, _ in self.rules] or sorted(set(found))
+    def of_mask(self, found: Iterable[str], known: Sequence[str] = ()) -> tuple[str, ...]:
+        """The class of each value of a mask, from 0. Where classes overlap, the later one wins.
+
+        Without rules, the `known` classes of an earlier dataset keep their values.
+        """
+        names = [name for name, _ in self.rules] or [*known, *sorted(set(found).difference(known))]
         if len(names) > MAX_MASK_CLASSES:
             raise UsageError(
                 f"A mask holds up to {MAX_MASK_CLASSES} classes, not {len(names):,}. Choose or merge them with "

@@ -23,6 +23,7 @@ class Preview:
     histogram: Sequence[int] = ()  # equal bins over `histogram_range`
     histogram_range: Sequence[float] = ()
     histogram_unit: str = ""
+    legend: Mapping[str, str] = field(default_factory=dict)  # the CSS colour of each class that is drawn
 
     def save(self, run: Run, source: str) -> None:
         """Files the card under one of its sources. That source's row decides whether the report shows it."""
