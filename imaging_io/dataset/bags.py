@@ -1,8 +1,8 @@
 """A dataset's vectors, a slide, series or patient at a time, as multiple-instance learning takes them."""
 
 import operator
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -62,8 +62,13 @@ class Bags:
         order = dict.fromkeys((self._key, *(name for name in SLICE_ORDER if name in features)))
         rows = rows.sort_by([(name, "ascending") for name in order]).combine_chunks()
         self._bounds = np.append(np.flatnonzero(_changes(rows[self._key])), len(rows))
-        for name in self._shared:
-            self._check_shared(rows, name)
+        if found := find_disagreement(rows, self._key, self._shared):
+            bag, name, (one, other) = found
+            raise UsageError(
+                f"In {folder}, {name!r} is both {one!r} and {other!r} in the bag of {self._key} {bag!r}. Pass "
+                f"per_record=[{name!r}] for each vector's own value, name only the labels that you need in "
+                "labels=[...], or filter the dataset first."
+            )
         self.index = rows.select(list(self._shared)).take(self._bounds[:-1])  # row n describes bags[n]
         self._rows = rows
         self._coordinates = {} if (found := _coordinates(rows)) is None else {COORDINATES: found}
@@ -114,17 +119,21 @@ class Bags:
         per_record = tensor_columns(self.folder, self._per_record, self._rows)
         return BagFeed(shared, self._coordinates | per_record, self._read)
 
-    def _check_shared(self, rows: pa.Table, name: str) -> None:
-        differs = _changes(rows[name])
-        differs[self._bounds[:-1]] = False
-        if differs.any():
+
+class Disagreement(NamedTuple):
+    bag: str
+    feature: str
+    values: list[Any]  # two of them
+
+
+def find_disagreement(rows: pa.Table, key: str, features: Iterable[str]) -> Disagreement | None:
+    """The first of these features that differs within a bag. The rows are sorted by `key`, which names their bags."""
+    continues_bag = ~_changes(rows[key])
+    for name in features:
+        if (differs := _changes(rows[name]) & continues_bag).any():
             at = int(differs.argmax())
-            before, after = rows[name][at - 1 : at + 1].to_pylist()
-            raise UsageError(
-                f"In {self.folder}, {name!r} is both {before!r} and {after!r} in the bag of {self._key} "
-                f"{rows[self._key][at].as_py()!r}. Pass per_record=[{name!r}] for each vector's own value, name only "
-                "the labels that you need in labels=[...], or filter the dataset first."
-            )
+            return Disagreement(rows[key][at].as_py(), name, rows[name][at - 1 : at + 1].to_pylist())
+    return None
 
 
 def _vector_feature(folder: str, features: Features, array: str) -> Feature:

@@ -1,11 +1,26 @@
 """A job's --output folder, in which it must never overwrite or delete a file that it did not write."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from imaging_io import storage
 from imaging_io.errors import UsageError
+from imaging_io.storage.local import TEMPORARY_SUFFIX
+
+_TEMPORARY = re.compile(rf"\.\w+{re.escape(TEMPORARY_SUFFIX)}$")
+
+
+def final_name(name: str) -> str:
+    """The name that a half-written file was to get. Any other name stays as it is."""
+    return _TEMPORARY.sub("", name)
+
+
+def lies_within(path: str, folder: str) -> bool:
+    """Whether a path is the folder or lies below it, once links are followed."""
+    inner, outer = (one if storage.is_remote(one) else os.path.realpath(one) for one in (path, folder))
+    return f"{inner}/".startswith(f"{outer.rstrip('/')}/")
 
 
 def refuse_foreign_files(folder: str, is_ours: Callable[[str], bool]) -> None:

@@ -1,29 +1,25 @@
 """An export's folder. export.json lists its files before they are written, so that no other is ever replaced."""
 
 import json
-import os
-import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from imaging_io import storage
 from imaging_io.errors import UsageError
-from transforms.core.folder import delete_files, list_files, refuse_foreign_files
+from transforms.core.folder import delete_files, final_name, lies_within, list_files, refuse_foreign_files
 from transforms.core.step import refusal_path
 from transforms.export.settings import ExportSettings
 
 RECEIPT_NAME = "export.json"
 _VERSION_KEY = "microtome_export"
-_TEMPORARY = re.compile(r"\.\w+\.partial$")
 
 
 def check_output(settings: ExportSettings) -> None:
     output, folder = settings.output, settings.folder
-    inner, outer = (path if storage.is_remote(path) else os.path.realpath(path) for path in (output, folder))
-    if f"{inner}/".startswith(f"{outer}/"):
+    if lies_within(output, folder):
         raise UsageError(f"--output: {output} lies inside the dataset {folder}. Name a folder outside it.")
     ours = _claimed(output)
-    refuse_foreign_files(output, lambda name: _TEMPORARY.sub("", name) in ours or name.endswith(".DS_Store"))
+    refuse_foreign_files(output, lambda name: final_name(name) in ours or name.endswith(".DS_Store"))
     if is_finished(output) and settings.mode == "error":
         raise UsageError(f"{output} already holds an export. Pass --mode=overwrite to replace it.")
 
@@ -39,7 +35,7 @@ def claim(output: str, files: Collection[str]) -> None:
 
 def finish(output: str, files: Collection[str], facts: Mapping[str, Any]) -> None:
     ours, stale = _claimed(output), list_files(output) - {*files, RECEIPT_NAME}
-    delete_files([storage.join(output, name) for name in sorted(stale) if _TEMPORARY.sub("", name) in ours])
+    delete_files([storage.join(output, name) for name in sorted(stale) if final_name(name) in ours])
     _write_receipt(output, files, {"finished": True, **facts})
 
 

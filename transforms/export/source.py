@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from imaging_io import storage
+from imaging_io.dataset.bags import find_disagreement
 from imaging_io.dataset.index import read_index_file
 from imaging_io.dataset.ledger import read_ledger
 from imaging_io.dataset.manifest import EMBEDDING, Manifest, finished_manifest, location_columns
@@ -80,16 +81,18 @@ class BagSource:
         """In the order of their ids."""
         ledger = read_ledger(storage.join(self.folder, self.manifest.ledger))
         stated = {row.get("slide_id"): row["slide_mpp"] for row in ledger if row["records"] and "slide_mpp" in row}
-        rows: dict[str, dict[str, Any]] = {}
+        tables = list(map(self._distinct_rows, self.manifest.index))
+        rows = pa.concat_tables(tables).sort_by("slide_id")
+        if found := find_disagreement(rows, "slide_id", rows.column_names):
+            raise UsageError(
+                f"The records of slide {found.bag!r} in {self.folder} differ in {found.feature}, but a bag has one "
+                "value of it. Make the dataset again without the step that changes it."
+            )
         slides: dict[str, ExportedSlide] = {}
-        for index_file, row in self._distinct_rows():
-            name = row["slide_id"]
-            if varying := [column for column, value in rows.setdefault(name, row).items() if row[column] != value]:
-                raise UsageError(
-                    f"The records of slide {name!r} in {self.folder} differ in {varying[0]}, but a bag has one value "
-                    "of it. Make the dataset again without the step that changes it."
-                )
-            slides.setdefault(name, self._slide(row, stated.get(name))).index_files.append(index_file)
+        for index_file, table in zip(self.manifest.index, tables, strict=True):
+            for row in table.to_pylist():
+                name = row["slide_id"]
+                slides.setdefault(name, self._slide(row, stated.get(name))).index_files.append(index_file)
         return [slides[name] for name in sorted(slides)]
 
     def bag(self, slide: ExportedSlide) -> tuple[np.ndarray, np.ndarray]:
@@ -102,12 +105,10 @@ class BagSource:
         vectors = reader.read(np.arange(len(rows)))
         return vectors, np.stack([rows["x"].to_numpy(), rows["y"].to_numpy()], axis=1)
 
-    def _distinct_rows(self) -> Iterator[tuple[str, dict[str, Any]]]:
+    def _distinct_rows(self, index_file: str) -> pa.Table:
         columns = {"slide_id", "group", "split", FOLD, *_GEOMETRY, *self.labels}
-        for name in self.manifest.index:
-            table = read_index_file(self.folder, self.manifest, name, columns)
-            for row in table.group_by(table.column_names, use_threads=False).aggregate([]).to_pylist():
-                yield name, row
+        table = read_index_file(self.folder, self.manifest, index_file, columns)
+        return table.group_by(table.column_names, use_threads=False).aggregate([])
 
     def _slide(self, row: Mapping[str, Any], slide_mpp: float | None) -> ExportedSlide:
         if lacking := [name for name in _GEOMETRY if row.get(name) is None]:
