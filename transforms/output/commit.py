@@ -9,6 +9,7 @@ from typing import Any
 import apache_beam as beam
 
 from imaging_io import storage
+from imaging_io.annotations.tally import LEFT_OUT, left_out_notes
 from imaging_io.dataset.ledger import COLUMNS, SOURCES_NAME, STATUSES, Row, read_ledger, write_ledger, write_sources_csv
 from imaging_io.dataset.manifest import MANIFEST_NAME, Manifest, Shard, merge_features
 from imaging_io.errors import StorageError, UsageError
@@ -120,13 +121,15 @@ def _assemble(run: Run, parts: Sequence[Part], provenance: Provenance, accounts:
 
 
 def _with_accounts(run: Run, manifest: Manifest, rows: Iterable[Row]) -> Manifest:
-    statuses = Counter[str]()
+    statuses, left_out = Counter[str](), Counter[str]()
 
     def tally(row: Row) -> Row:
         statuses[row["status"]] += 1
+        left_out.update({name: count for name, count in row.items() if name.startswith(LEFT_OUT)})
         return row
 
     write_ledger(run.path(manifest.ledger), map(tally, rows))
+    manifest.facts["notes"].extend(left_out_notes(left_out))
     failures = statuses["failed"] - manifest.facts.get("inherited_failures", 0)  # repack's input has answered for those
     return replace(
         manifest,
