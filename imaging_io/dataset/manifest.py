@@ -49,7 +49,7 @@ class Feature:
             raise UsageError(
                 f"{name!r} has the role {self.role} in some records and {other.role} in others. Give it one throughout."
             )
-        if self.role and self.classes != other.classes:
+        if self.role and not _same_values(self.classes, other.classes):
             raise UsageError(
                 f"The array {name!r} has the classes {self.classes} in some records and {other.classes} in others. "
                 "Give every record the same classes in the same order, also in an append."
@@ -57,6 +57,8 @@ class Feature:
         shape = tuple(mine if mine == theirs else None for mine, theirs in zip(self.shape, other.shape, strict=True))
         known = self.classes is not None and other.classes is not None
         classes = tuple(dict.fromkeys((*(self.classes or ()), *(other.classes or ())))) if known else None
+        if self.role:  # a value is a position, and so a name that repeats must stay
+            classes = max(self.classes, other.classes, key=lambda names: len(names or ()))
         return replace(self, shape=shape, classes=classes)
 
     def to_json(self) -> dict[str, Any]:
@@ -69,6 +71,18 @@ class Feature:
 
 
 Features = Mapping[str, Feature]
+
+
+def _same_values(mine: Sequence[Any] | None, theirs: Sequence[Any] | None) -> bool:
+    """Whether each value of two masks means one class. Either may have further classes after the other's last."""
+    if mine is None or theirs is None:
+        return mine is theirs
+    return all(one == other for one, other in zip(mine, theirs, strict=False))
+
+
+def has_boxes(features: Features) -> bool:
+    """Whether `boxes` is a job's, four numbers to a box. A user's own feature of that name has no declared classes."""
+    return BOXES in features and BOX_CLASSES in features and features[BOX_CLASSES].classes is not None
 
 
 def array_features(features: Features) -> dict[str, Feature]:

@@ -18,7 +18,17 @@ from imaging_io.dataset.bags import SLICE_ORDER, Bags
 from imaging_io.dataset.encodings import PICTURE_ENCODINGS, planar
 from imaging_io.dataset.index import read_index, take_blocks
 from imaging_io.dataset.loaders.feed import Feed
-from imaging_io.dataset.manifest import Feature, Features, Manifest, array_features, finished_manifest, indexed_features
+from imaging_io.dataset.manifest import (
+    BOX_CLASSES,
+    BOXES,
+    Feature,
+    Features,
+    Manifest,
+    array_features,
+    finished_manifest,
+    has_boxes,
+    indexed_features,
+)
 from imaging_io.dataset.shards import measure_shard
 from imaging_io.errors import UsageError
 
@@ -157,6 +167,7 @@ class Dataset:
     def _records(self, positions: np.ndarray) -> Iterator[dict[str, Any]]:
         arrays, indexed = array_features(self.features), indexed_features(self.features)
         lists = [name for name, feature in indexed.items() if feature.shape]
+        with_boxes = has_boxes(indexed)
         for rows in take_blocks(self.index, positions):
             decoded = decoded_arrays(self.folder, rows, arrays)
             for values, row in zip(decoded, rows.select(list(indexed)).to_pylist(), strict=True):
@@ -164,6 +175,8 @@ class Dataset:
                 record.update(row)
                 for name in lists:
                     record[name] = None if row[name] is None else np.array(row[name])
+                if with_boxes and row[BOXES] is not None:
+                    record[BOXES], record[BOX_CLASSES] = record[BOXES].reshape(-1, 4), np.array(row[BOX_CLASSES], str)
                 yield record
 
     def _having(self, name: str, value: str) -> "Dataset":

@@ -1,13 +1,25 @@
 """What the framework loaders share: which records a process takes, in what order, and features as plain arrays."""
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from imaging_io.dataset.manifest import EMBEDDING, IMAGE, Feature, Features, array_features, indexed_features
+from imaging_io.dataset.manifest import (
+    BOX_CLASSES,
+    BOXES,
+    EMBEDDING,
+    IMAGE,
+    Feature,
+    Features,
+    array_features,
+    has_boxes,
+    indexed_features,
+)
 from imaging_io.errors import UsageError
 
 _ABSENT = {"int64": -1, "float": np.nan, "bytes": ""}
@@ -18,7 +30,8 @@ class Feed:
     """One process's share of the records in the index `rows`. The features `sometimes_absent` get a has_NAME.
 
     label:            yield (image, label) pairs, of the records that have this feature or array, rather than dicts.
-                      Where no image is stored, the embedding takes its place.
+                      Where no image is stored, the embedding takes its place. For `boxes` the label is a dict, as
+                      detection models take it: `boxes`, and their classes from 1 as `labels`.
     shuffle:          a new order at each pass, drawn from all shards. By default on for the train split only.
     seed:             of that order. Give every rank the same.
     rank, world_size: this process's share. No two ranks see the same record.
@@ -45,6 +58,16 @@ class Feed:
         if not features:
             raise UsageError(f"{folder} holds no records. sources.csv says why.")
         self._input = IMAGE if IMAGE in features else EMBEDDING
+        self.has_boxes = has_boxes(features) and label in (None, BOXES)
+        if self.has_boxes:
+            features = {
+                **features,
+                BOXES: replace(features[BOXES], shape=(None, 4)),
+                # A dataset without a single box has no classes, and must still give numbers.
+                BOX_CLASSES: replace(
+                    features[BOX_CLASSES], shape=(None,), classes=features[BOX_CLASSES].classes or ("",)
+                ),
+            }
         if label is not None:
             if label not in features:
                 raise UsageError(f"{folder} has no feature {label!r}. It has: {', '.join(features)}.")
@@ -52,7 +75,8 @@ class Feed:
                 raise UsageError(
                     f"{folder} stores no image or embedding to pair with {label!r}. Leave out label=, to get dicts."
                 )
-            features, sometimes_absent = {name: features[name] for name in (self._input, label)}, ()
+            wanted = (self._input, BOXES, BOX_CLASSES) if self.has_boxes else (self._input, label)
+            features, sometimes_absent = {name: features[name] for name in wanted}, ()
             if not features[label].role:  # every record has every array
                 rows = rows.filter(pc.field(label).is_valid()).combine_chunks()
         self.folder, self.rows = folder, rows
@@ -95,7 +119,11 @@ class Feed:
 
     def example(self, record: Mapping[str, Any]) -> Any:
         """What the loader yields for a record, or for a batch of them."""
-        return record if self._label is None else (record[self._input], record[self._label])
+        if self._label is None:
+            return record
+        if self.has_boxes:
+            return record[self._input], {BOXES: record[BOXES], "labels": record[BOX_CLASSES] + 1}
+        return record[self._input], record[self._label]
 
 
 def tensor_type(feature: Feature) -> str:
@@ -107,11 +135,10 @@ def _column(values: pa.Array, feature: Feature) -> Any:
     if not feature.shape:
         return _filled(values, feature)
     items = _filled(values.flatten(), feature)
-    ends = np.cumsum(values.value_lengths().fill_null(0).to_numpy())
-    lists = np.split(items, ends)[:-1]
-    if None in feature.shape:
-        return lists
     shape: Any = feature.shape
+    if None in shape:
+        ends = np.cumsum(values.value_lengths().fill_null(0).to_numpy()) // math.prod(shape[1:])
+        return np.split(items.reshape(-1, *shape[1:]), ends)[:-1]
     dense = np.full((len(values), *shape), _ABSENT[tensor_type(feature)], items.dtype)
     dense[values.is_valid().to_numpy(zero_copy_only=False)] = items.reshape(-1, *shape)
     return dense

@@ -12,6 +12,7 @@ from imaging_io.dataset.arrays import decoded_arrays
 from imaging_io.dataset.encodings import planar
 from imaging_io.dataset.index import take_blocks
 from imaging_io.dataset.loaders.feed import Feed
+from imaging_io.dataset.manifest import BOX_CLASSES, BOXES
 
 _WORKER_SLOTS = 256  # counters of passes, one for each of a DataLoader's workers
 
@@ -52,6 +53,8 @@ class TorchDataset(IterableDataset):
         feed = self._feed
         for rows in take_blocks(feed.rows, positions):
             columns = {name: _items(column) for name, column in feed.columns(rows).items()}
+            for name in (BOXES, BOX_CLASSES) if feed.has_boxes else ():  # ragged, so no collate makes tensors of them
+                columns[name] = list(map(torch.from_numpy, columns[name]))
             # Converted as it is decoded, each image frees its first buffer at once, for the next to reuse.
             for at, arrays in enumerate(decoded_arrays(feed.folder, rows, feed.arrays, planar)):
                 record = {name: column[at] for name, column in columns.items()}
