@@ -1,4 +1,4 @@
-"""Writes a dataset's embeddings, labels and splits in the layout of TRIDENT, CLAM or STAMP."""
+"""Writes a dataset with its labels and splits for another tool: TRIDENT, CLAM, STAMP, nnU-Net, or as NIfTI."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -11,14 +11,14 @@ if TYPE_CHECKING:
     import apache_beam as beam
     from apache_beam.options.pipeline_options import PipelineOptions
 
-    from transforms.export.write import ExportBags
+    from transforms.export.write import ExportDataset
 
 
-def build(pipeline: "beam.Pipeline", settings: ExportSettings) -> "ExportBags":
+def build(pipeline: "beam.Pipeline", settings: ExportSettings) -> "ExportDataset":
     # Imported here, so that --help does not wait for Beam.
-    from transforms.export.write import ExportBags
+    from transforms.export.write import ExportDataset
 
-    export = ExportBags(settings)
+    export = ExportDataset(settings)
     pipeline | export
     return export
 
@@ -33,7 +33,8 @@ def run(settings: ExportSettings, options: "PipelineOptions") -> int:
     if launch.run_pipeline(pipeline):
         if not is_finished(settings.output):
             raise JobError(f"The job left no export in {settings.output}. Every worker must see that same folder.")
-        print(f"Wrote {len(export.slides):,} slide(s) and {', '.join(export.tables.files)} to {settings.output}")
+        items = f"{len(export.items):,} {export.layout.noun}(s)"
+        print(f"Wrote {items} and {', '.join(export.tables.files)} to {settings.output}")
     return launch.EXIT_OK
 
 

@@ -12,13 +12,14 @@ import numpy as np
 import pytest
 
 import pipelines
-from imaging_io import open_dataset
+from imaging_io import open_dataset, storage
 from pipelines import export, repack
 from tests.commands import ROOT
 from tests.jobs import run_job
+from tests.object_stores import object_store, upload
 from tests.slide_files import picture, write_svs
 from transforms import ListInputs, MapSamples, ReadSlide, SlideSettings, TileAndFilter, WriteDataset
-from transforms.export.source import ExportedSlide
+from transforms.export.bag_source import ExportedSlide
 from transforms.export.tables import csv_file, rounds
 
 TABLE = """slide,patient,split,grade,note
@@ -195,6 +196,7 @@ def test_an_output_inside_the_input_is_refused(bags, tmp_path, capsys):
         (lambda m: None, {"to": "clam"}, "Choose one with --label"),
         (lambda m: None, {"to": "clam", "label": "grades"}, "Did you mean grade?"),
         (lambda m: None, {"to": "trident", "label": "grade"}, "--label is for clam and stamp"),
+        (lambda m: None, {"to": "nifti"}, "holds slides"),
     ],
 )
 def test_refusals_write_nothing(bags, tmp_path, capsys, change, flags, message):
@@ -239,3 +241,16 @@ def test_without_a_test_split_each_fold_is_tested_once():
 
 def test_a_label_never_takes_a_column_of_the_tool():
     assert csv_file(["label"], ["label", "input_label", "@x"], []) == b"label,input_input_label,input_label,'@x\r\n"
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_bags_are_read_from_a_bucket_and_exported_to_one(bags, tmp_path, scheme):
+    with object_store(scheme) as store:
+        source, out = f"{store.root}/bags", f"{store.root}/out"
+        upload(bags, source)
+        np.testing.assert_equal(list(open_dataset(source).bags()), list(open_dataset(bags).bags()))
+        run_job(export, out, input=source, to="trident", **store.options)
+        run_job(export, out, expect=2, input=source, to="stamp", **store.options)
+        run_job(export, out, input=source, to="stamp", mode="overwrite", **store.options)
+        found = {file.path.removeprefix(f"{out}/"): storage.read_bytes(file.path) for file in storage.walk(out)}
+    assert found == contents(run_job(export, tmp_path, input=bags, to="stamp").folder)

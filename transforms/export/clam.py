@@ -7,15 +7,16 @@ import numpy as np
 
 from imaging_io.errors import UsageError
 from transforms.core.split_names import TRAIN
+from transforms.export.bag_layout import BagLayout
+from transforms.export.bag_source import ExportedSlide
 from transforms.export.containers import hdf5_file, torch_file
-from transforms.export.layout import ToolLayout, ToolTables
-from transforms.export.source import ExportedSlide
+from transforms.export.layout import ToolTables
 from transforms.export.tables import TEST, VAL, csv_file, rounds
 
 _ROLES = (TRAIN, VAL, TEST)
 
 
-class Clam(ToolLayout):
+class Clam(BagLayout):
     def paths(self, slide: ExportedSlide) -> list[str]:
         return [f"h5_files/{slide.id}.h5", f"pt_files/{slide.id}.pt"]
 

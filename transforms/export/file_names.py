@@ -1,7 +1,9 @@
-"""Checks that slide ids can name files, since the tools find a slide's file by the id in their tables."""
+"""The names of slides' and volumes' files. Tools find a file by the name in their tables."""
 
+import hashlib
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from imaging_io.errors import UsageError
 from imaging_io.names import caseless
@@ -9,6 +11,9 @@ from imaging_io.names import caseless
 _MAX_BYTES = 230  # of 255, leaving room for the extension and a temporary file's suffix
 # A table cannot guard a leading =, +, - or @ against spreadsheets without changing the id.
 _UNSAFE = re.compile(r"[/\\\x00-\x1f\x7f]|^\s*[=+\-@]|^\.|^\s*$")
+_CASE_LENGTH = 160  # of a longer id, a case keeps this much
+# nnU-Net would take a case that ends in _seg for another's mask.
+_NOT_IN_CASE = re.compile(r"[^A-Za-z0-9_.-]|^[.-]|(?<=_se)g\Z")
 _REMEDY = "Rename the slide's file and make the dataset again, or leave the slide out with pipelines.repack."
 
 
@@ -25,3 +30,18 @@ def check_slide_ids(ids: Iterable[str], folder: str) -> None:
                 f"The slides {other!r} and {name!r} of {folder} would share one file on a disk that ignores letter "
                 f"case. {_REMEDY}"
             )
+
+
+def case_names(ids: Sequence[str], folder: str) -> list[str]:
+    """Each volume's id where that can name a file on any disk, and else a plain form of it with a hash."""
+    if repeated := [one for one, count in Counter(ids).items() if count > 1]:
+        raise UsageError(f"Several volumes of {folder} have the id {repeated[0]!r}. Have your step give each its own.")
+    spellings = Counter(map(caseless, ids))
+
+    def case_name(record_id: str) -> str:
+        plain = _NOT_IN_CASE.sub("_", record_id)[:_CASE_LENGTH]
+        if plain and plain == record_id and spellings[caseless(record_id)] == 1:
+            return plain
+        return f"{plain}_{hashlib.sha256(record_id.encode()).hexdigest()[:12]}"
+
+    return list(map(case_name, ids))

@@ -1,14 +1,15 @@
 """What a tool's layout must say."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, TypeVar
 
-import numpy as np
-
-from imaging_io.names import find_column, require_column
+from imaging_io import storage
 from transforms.export.settings import ExportSettings
-from transforms.export.source import BagSource, ExportedSlide
+from transforms.export.source import ExportSource
+
+Item = TypeVar("Item")  # what one worker writes at a time: a slide or a volume
 
 
 @dataclass
@@ -17,32 +18,32 @@ class ToolTables:
     notes: list[str] = field(default_factory=list)  # what the user should know before training
 
 
-@dataclass(frozen=True)
-class ToolLayout(ABC):
-    source: BagSource
-    settings: ExportSettings
+class ToolLayout(ABC, Generic[Item]):
+    noun: ClassVar[str]  # for an item
+    source: ExportSource
+
+    def __init__(self, settings: ExportSettings) -> None:
+        self.settings = settings
 
     @abstractmethod
-    def paths(self, slide: ExportedSlide) -> list[str]:
-        """The slide's files, within the output."""
+    def items(self) -> list[Item]:
+        """Raises UsageError for whatever the index can show to be wrong."""
 
     @abstractmethod
-    def contents(self, slide: ExportedSlide, vectors: np.ndarray, corners: np.ndarray) -> Iterator[bytes]:
-        """The bytes of each of its `paths`."""
+    def paths(self, item: Item, /) -> list[str]:
+        """The item's files, within the output."""
 
     @abstractmethod
-    def tables(self, slides: Sequence[ExportedSlide]) -> ToolTables:
-        """The files that describe all slides."""
+    def write(self, item: Item, /) -> int:
+        """Writes those files, and returns how many records they hold."""
 
-    @property
-    def label(self) -> str | None:
-        """The column to learn, where that is known."""
-        labels = self.source.labels
-        if self.settings.label:
-            return require_column(self.settings.label, labels, "--label", self.source.folder)
-        return labels[0] if len(labels) == 1 else find_column(self.source.setting("stratify") or "", labels)
+    @abstractmethod
+    def tables(self, items: Sequence[Item], /) -> ToolTables:
+        """The files that describe all items."""
 
-    @property
-    def provenance(self) -> dict[str, str]:
-        """For the root of every HDF5 file, since tools give one encoder's name to different vectors."""
-        return {"encoder": self.source.encoder, "encoder_recipe": self.source.recipe}
+    def facts(self, records: int) -> dict[str, Any]:
+        """For export.json."""
+        return {}
+
+    def in_output(self, path: str) -> str:
+        return storage.join(self.settings.output, path)

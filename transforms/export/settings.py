@@ -12,9 +12,14 @@ from transforms.core.settings import setting
 @dataclass(frozen=True, kw_only=True)
 class ExportSettings(JobSettings):
     input: tuple[str, ...] = setting(
-        help="the folder of a dataset of slides with embeddings", scope="run", split=lambda text: [text], path=True
+        help="the folder of a dataset: of slides with embeddings, or of volumes",
+        scope="run",
+        split=lambda text: [text],
+        path=True,
     )
-    to: Literal["trident", "clam", "stamp"] = setting(help="the tool whose layout to write")
+    to: Literal["trident", "clam", "stamp", "nifti", "nnunet"] = setting(
+        help="the layout to write: trident, clam or stamp for slides, nifti or nnunet for volumes"
+    )
     label: str | None = setting(
         None, help="the column that clam or stamp is to learn (default: the only one, or that of --stratify)"
     )
@@ -30,5 +35,5 @@ class ExportSettings(JobSettings):
         super().check()
         if len(self.input) > 1:
             raise UsageError("--input must be one dataset. Export each to a folder of its own.")
-        if self.label and self.to == "trident":
-            raise UsageError("--label is for clam and stamp; the table of trident holds every label. Leave it out.")
+        if self.label and self.to not in ("clam", "stamp"):
+            raise UsageError(f"--label is for clam and stamp; the table of {self.to} holds every label. Leave it out.")

@@ -1,127 +1,22 @@
-"""A dataset of slides with embeddings, seen as one bag of vectors for each slide."""
+"""The dataset that is exported."""
 
-import json
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-
-from imaging_io import storage
-from imaging_io.dataset.bags import find_disagreement
-from imaging_io.dataset.index import read_index_file
-from imaging_io.dataset.ledger import read_ledger
-from imaging_io.dataset.manifest import EMBEDDING, Manifest, finished_manifest, location_columns
-from imaging_io.dataset.vectors import VectorReader
+from imaging_io.dataset.manifest import finished_manifest
 from imaging_io.errors import UsageError
 from transforms.core.like import job_settings
-from transforms.core.split_names import FOLD
-
-_GEOMETRY = ("mpp", "level0_size", "level0_width", "level0_height")
-_UNNAMED_ENCODER = "custom"
 
 
-@dataclass(frozen=True)
-class ExportedSlide:
-    id: str
-    patient: str
-    split: str
-    fold: int | None
-    labels: Mapping[str, Any]
-    slide_mpp: float  # at level 0
-    mpp: float  # of its samples
-    level0_size: int
-    level0_width: int
-    level0_height: int
-    index_files: list[str] = field(default_factory=list)  # those that list its records
-
-
-@dataclass(frozen=True)
-class BagSource:
-    folder: str
-    manifest: Manifest
-
-    @classmethod
-    def open(cls, folder: str) -> "BagSource":
-        manifest = finished_manifest(folder)
-        if manifest.kind != "slides":
-            raise UsageError(f"{folder} holds {manifest.kind} scans, but these layouts are for slides. Name another.")
-        if not manifest.records():
+class ExportSource:
+    def __init__(self, folder: str) -> None:
+        self.folder, self.manifest = folder, finished_manifest(folder)
+        if not self.manifest.records():
             raise UsageError(f"{folder} has no records to export. Its sources.csv says why.")
-        feature = manifest.features.get(EMBEDDING)
-        if feature is None or feature.role != "vector":
-            raise UsageError(f"{folder} has no vector named {EMBEDDING}. Add one with pipelines.repack --encoder.")
-        if None in feature.shape:
-            raise UsageError(f"The embeddings of {folder} differ in length. Make them again with one encoder.")
-        return cls(folder, manifest)
 
     def setting(self, name: str) -> Any:
         """As the latest job that had it gave it. A repacked dataset keeps the settings of those before it."""
         return next((one[name] for one in reversed(job_settings(self.manifest)) if one.get(name)), None)
 
     @property
-    def encoder(self) -> str:
-        """The end of the preset, hub id or folder, as a folder's name."""
-        name = str(self.setting("encoder") or "").rstrip("/").rpartition("/")[2]
-        return re.sub(r"[^A-Za-z0-9_.-]+", "_", name).strip("._") or _UNNAMED_ENCODER
-
-    @property
-    def recipe(self) -> str:
-        """What made the vectors, as JSON: null for a step of the user's own."""
-        return json.dumps(self.manifest.pixels.get("encoder"), sort_keys=True)
-
-    @property
     def labels(self) -> list[str]:
         return [name for name, feature in self.manifest.features.items() if feature.label]
-
-    def slides(self) -> list[ExportedSlide]:
-        """In the order of their ids."""
-        ledger = read_ledger(storage.join(self.folder, self.manifest.ledger))
-        stated = {row.get("slide_id"): row["slide_mpp"] for row in ledger if row["records"] and "slide_mpp" in row}
-        tables = list(map(self._distinct_rows, self.manifest.index))
-        rows = pa.concat_tables(tables).sort_by("slide_id")
-        if found := find_disagreement(rows, "slide_id", rows.column_names):
-            raise UsageError(
-                f"The records of slide {found.bag!r} in {self.folder} differ in {found.feature}, but a bag has one "
-                "value of it. Make the dataset again without the step that changes it."
-            )
-        slides: dict[str, ExportedSlide] = {}
-        for index_file, table in zip(self.manifest.index, tables, strict=True):
-            for row in table.to_pylist():
-                name = row["slide_id"]
-                slides.setdefault(name, self._slide(row, stated.get(name))).index_files.append(index_file)
-        return [slides[name] for name in sorted(slides)]
-
-    def bag(self, slide: ExportedSlide) -> tuple[np.ndarray, np.ndarray]:
-        """The vectors, and their samples' (x, y) in level-0 pixels, row by row of the slide."""
-        columns = ("slide_id", "x", "y", "shard", "position", *location_columns(EMBEDDING))
-        tables = (read_index_file(self.folder, self.manifest, name, columns) for name in slide.index_files)
-        rows = pa.concat_tables(table.filter(pc.field("slide_id") == slide.id) for table in tables)
-        rows = rows.sort_by([(name, "ascending") for name in ("y", "x", "shard", "position")])
-        reader = VectorReader(self.folder, rows, EMBEDDING, self.manifest.features[EMBEDDING])
-        vectors = reader.read(np.arange(len(rows)))
-        return vectors, np.stack([rows["x"].to_numpy(), rows["y"].to_numpy()], axis=1)
-
-    def _distinct_rows(self, index_file: str) -> pa.Table:
-        columns = {"slide_id", "group", "split", FOLD, *_GEOMETRY, *self.labels}
-        table = read_index_file(self.folder, self.manifest, index_file, columns)
-        return table.group_by(table.column_names, use_threads=False).aggregate([])
-
-    def _slide(self, row: Mapping[str, Any], slide_mpp: float | None) -> ExportedSlide:
-        if lacking := [name for name in _GEOMETRY if row.get(name) is None]:
-            raise UsageError(
-                f"Slide {row['slide_id']!r} of {self.folder} has no {lacking[0]}, which an earlier release did not "
-                "store. Make the dataset again with pipelines.wsi."
-            )
-        return ExportedSlide(
-            row["slide_id"],
-            row["group"],
-            row["split"],
-            row.get(FOLD),
-            {name: row[name] for name in self.labels},
-            slide_mpp or row["mpp"] * self.setting("sample_size") / row["level0_size"],
-            **{name: row[name] for name in _GEOMETRY},
-        )

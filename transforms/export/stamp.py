@@ -9,13 +9,14 @@ import numpy as np
 
 from imaging_io.errors import UsageError
 from transforms.core.split_names import FOLD, TRAIN
+from transforms.export.bag_layout import BagLayout
+from transforms.export.bag_source import ExportedSlide
 from transforms.export.containers import hdf5_file
-from transforms.export.layout import ToolLayout, ToolTables
-from transforms.export.source import ExportedSlide
+from transforms.export.layout import ToolTables
 from transforms.export.tables import csv_file, training_folds
 
 
-class StampTool(ToolLayout):
+class StampTool(BagLayout):
     def paths(self, slide: ExportedSlide) -> list[str]:
         return [f"{self.source.encoder}/{slide.id}.h5"]
 

@@ -3,14 +3,23 @@
 import csv
 import io
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from imaging_io.dataset.ledger import as_cell
 from transforms.core.split_names import TRAIN
-from transforms.export.source import ExportedSlide
 
 VAL, TEST = "val", "test"
 _ROLES = {TRAIN: TRAIN, TEST: TEST} | dict.fromkeys((VAL, "valid", "validation"), VAL)
+
+
+class InSplit(Protocol):
+    """A slide or a volume."""
+
+    @property
+    def split(self) -> str: ...
+
+    @property
+    def fold(self) -> int | None: ...
 
 
 def csv_file(ours: Sequence[str], labels: Sequence[str], rows: Iterable[Sequence[Any]]) -> bytes:
@@ -26,11 +35,11 @@ def csv_file(ours: Sequence[str], labels: Sequence[str], rows: Iterable[Sequence
     return text.getvalue().encode()
 
 
-def training_folds(slides: Iterable[ExportedSlide]) -> list[int]:
-    return sorted({slide.fold for slide in slides if slide.split == TRAIN and slide.fold is not None})
+def training_folds(items: Iterable[InSplit]) -> list[int]:
+    return sorted({item.fold for item in items if item.split == TRAIN and item.fold is not None})
 
 
-def rounds(slides: Sequence[ExportedSlide], needs_val: bool = False) -> list[list[str | None]]:
+def rounds(slides: Sequence[InSplit], needs_val: bool = False) -> list[list[str | None]]:
     """For each fold of the train split, or just once, each slide's role: train, val, test or None.
 
     The fold is held out as test, or as val where the dataset has a test split, which is never trained on.

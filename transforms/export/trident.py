@@ -4,15 +4,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from transforms.export.bag_layout import BagLayout
+from transforms.export.bag_source import ExportedSlide
 from transforms.export.containers import hdf5_file
-from transforms.export.layout import ToolLayout, ToolTables
-from transforms.export.source import ExportedSlide
+from transforms.export.layout import ToolTables
 from transforms.export.tables import csv_file, rounds
 
 _MPP_AT_1X = 10
 
 
-class Trident(ToolLayout):
+class Trident(BagLayout):
     def paths(self, slide: ExportedSlide) -> list[str]:
         grid = "{target_magnification:g}x_{patch_size}px_{overlap}px_overlap".format(**self._grid())
         return [f"{grid}/features_{self.source.encoder}/{slide.id}.h5"]

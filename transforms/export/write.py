@@ -1,69 +1,69 @@
-"""Writes each slide's files in parallel, and then the tables."""
+"""Writes each slide's or volume's files in parallel, and then the tables."""
 
-import json
+import pkgutil
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import apache_beam as beam
 
 from imaging_io import storage
 from transforms.core.step import Gather, Step
 from transforms.export import output
-from transforms.export.clam import Clam
-from transforms.export.file_names import check_slide_ids
-from transforms.export.layout import ToolLayout
+from transforms.export.layout import Item, ToolLayout
 from transforms.export.settings import ExportSettings
-from transforms.export.source import BagSource, ExportedSlide
-from transforms.export.stamp import StampTool
-from transforms.export.trident import Trident
 
-_LAYOUTS: dict[str, type[ToolLayout]] = {"trident": Trident, "clam": Clam, "stamp": StampTool}
+# By name, so that a job imports only its own layout's libraries.
+_LAYOUTS = {
+    "trident": "trident:Trident",
+    "clam": "clam:Clam",
+    "stamp": "stamp:StampTool",
+    "nifti": "nifti:NiftiFiles",
+    "nnunet": "nnunet:NnUNet",
+}
 
 
-class ExportBags(beam.PTransform):
+class ExportDataset(beam.PTransform):
     """Applied to the pipeline. What the index can show to be wrong is refused here, before anything is written."""
 
     def __init__(self, settings: ExportSettings) -> None:
         super().__init__()
-        source = BagSource.open(settings.folder)
+        self.layout: ToolLayout[Any] = pkgutil.resolve_name(f"transforms.export.{_LAYOUTS[settings.to]}")(settings)
         output.check_output(settings)
-        self.slides = source.slides()
-        check_slide_ids((slide.id for slide in self.slides), source.folder)
-        self._layout = _LAYOUTS[settings.to](source, settings)
-        self.tables = self._layout.tables(self.slides)
-        if failed := source.manifest.sources.get("failed"):
+        self.items = self.layout.items()
+        self.tables = self.layout.tables(self.items)
+        if failed := self.layout.source.manifest.sources.get("failed"):
             self.tables.notes.append(f"The dataset lacks {failed:,} failed source(s); see its sources.csv.")
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection[None]:
-        layout, folder = self._layout, self._layout.settings.output
-        files = [*self.tables.files, *(path for slide in self.slides for path in layout.paths(slide))]
+        layout, folder = self.layout, self.layout.settings.output
+        files = [*self.tables.files, *(path for item in self.items for path in layout.paths(item))]
         return (
             begin
             | beam.Impulse()
-            | "Claim" >> Step(folder, _claim, folder, files, self.slides)
+            | "Claim" >> Step(folder, _claim, folder, files, self.items)
             | beam.Reshuffle()
             | "Write" >> Step(folder, _write, layout)
             | "Finish" >> Gather(folder, _finish, layout, files, self.tables.files)
         )
 
 
-def _claim(_: bytes, folder: str, files: Sequence[str], slides: Sequence[ExportedSlide]) -> Iterator[ExportedSlide]:
+ExportBags = ExportDataset
+
+
+def _claim(_: bytes, folder: str, files: Sequence[str], items: Sequence[Any]) -> Iterator[Any]:
     output.claim(folder, files)
-    yield from slides
+    yield from items
 
 
-def _write(slide: ExportedSlide, layout: ToolLayout) -> Iterator[int]:
-    vectors, corners = layout.source.bag(slide)
-    for path, data in zip(layout.paths(slide), layout.contents(slide, vectors, corners), strict=True):
-        storage.write_bytes(storage.join(layout.settings.output, path), data)
-    yield len(vectors)
+def _write(item: Item, layout: ToolLayout[Item]) -> Iterator[int]:
+    yield layout.write(item)
 
 
 def _finish(
-    counts: Sequence[int], layout: ToolLayout, files: Sequence[str], tables: Mapping[str, bytes]
+    counts: Sequence[int], layout: ToolLayout[Any], files: Sequence[str], tables: Mapping[str, bytes]
 ) -> Iterator[None]:
-    folder, source = layout.settings.output, layout.source
     for name, data in tables.items():
-        storage.write_bytes(storage.join(folder, name), data)
-    facts = {"to": layout.settings.to, "encoder": source.encoder, "encoder_recipe": json.loads(source.recipe)}
-    output.finish(folder, files, facts | {"slides": len(counts), "vectors": sum(counts)})
+        storage.write_bytes(layout.in_output(name), data)
+    facts = {"to": layout.settings.to, f"{layout.noun}s": len(counts), **layout.facts(sum(counts))}
+    output.finish(layout.settings.output, files, facts)
     yield None
