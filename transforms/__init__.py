@@ -14,7 +14,7 @@ _EXPORTS = {
     "ExportBags": "export.write",
     "ExportSettings": "export.settings",
     "FitPCA": "pca.fit",
-    "HounsfieldRescale": "dicom.rescale",
+    "HounsfieldRescale": "volumes.rescale",
     "ListInputs": "core.inputs",
     "MapBatches": "core.own_steps",
     "MapSamples": "core.own_steps",

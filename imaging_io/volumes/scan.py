@@ -15,12 +15,13 @@ class Scan(NamedTuple):
     affine: Sequence[float] | None = None  # on that grid
     air: float | None = None  # the value of air, while the values are Hounsfield units
     shown: bool = False  # Window has run, so higher values are brighter
+    patches: Sequence[tuple[int, ...]] | None = None  # the corners of those to cut, where planning thinned them
 
     def on_grid(self, grid: tuple[int, ...], affine: Sequence[float] | None) -> "Scan":
         return Scan(*self[:3], grid, affine, *self[5:])
 
     def with_values(self, air: float | None, shown: bool) -> "Scan":
-        return Scan(*self[:5], air, shown)
+        return Scan(*self[:5], air, shown, self.patches)
 
     @property
     def calibration(self) -> Calibration:

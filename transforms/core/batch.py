@@ -67,6 +67,10 @@ class Outcome:
     def stopped(self, error: SourceError) -> Self:
         return replace(self, status=error.status, reason=error.reason, detail=error.detail)
 
+    def warned(self, warning: str) -> Self:
+        warnings = filter(None, [self.facts.get("warning"), warning])
+        return replace(self, facts={**self.facts, "warning": "; ".join(map(str, warnings))})
+
 
 @dataclass(frozen=True)
 class Batch:

@@ -8,7 +8,7 @@ from imaging_io.dataset.manifest import Manifest, finished_manifest
 from imaging_io.errors import UsageError
 
 # What these classes declare concerns one cohort's own files, and says nothing of how a scan becomes records.
-_COHORT_CLASSES = ("LabelSettings", "SplitSettings", "RegionSettings")
+_COHORT_CLASSES = ("LabelSettings", "SplitSettings", "RegionSettings", "AnnotationSettings", "ScanRegionSettings")
 _ALTERNATIVES = {"mpp": "magnification", "magnification": "mpp"}
 _STORAGE = ("format", "encoding", "layout")
 
@@ -68,12 +68,28 @@ def with_recipe(settings_class: Any, declared: Mapping[str, Any], given: Mapping
         found = settings_class.implied({other: value for other, value in values.items() if other != name})
         return declared[name].convert(found[name]) if name in found else declared[name].default
 
-    values = _overridden(stored_recipe(manifest, settings_class, declared), given, implied)
+    recipe = stored_recipe(manifest, settings_class, declared)
+    values = _overridden(recipe | _mask_recipe(manifest, recipe, declared, given), given, implied)
     if values.get("center", "").lower() == "mean":
         if "mean" not in manifest.facts:
             raise UsageError(f"--center=mean takes the mean of --like={folder}, which stores none. Give a number.")
         values["center"] = repr(manifest.facts["mean"])
     return values
+
+
+def _mask_recipe(
+    manifest: Manifest, recipe: Mapping[str, Any], declared: Mapping[str, Any], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A cohort with annotations gets masks whose values mean the same. A new scan without any has no mask to store."""
+    first, found = job_settings(manifest)[0], dict[str, Any]()
+    finds_its_own = manifest.kind == "nifti"  # label maps lie among the scans
+    if not (first.get("annotations") or finds_its_own):
+        return found
+    if not given.get("annotations") and "mask" in recipe.get("store", ()):
+        found["store"] = tuple(name for name in recipe["store"] if name != "mask")
+    if (given.get("annotations") or finds_its_own) and (manifest.kind != "slides" or first["roi"] in ("mask", "boxes")):
+        found |= {name: declared[name].convert(first[name]) for name in ("roi", "roi_classes")}
+    return found
 
 
 def _overridden(

@@ -14,13 +14,13 @@ from transforms.core.chain import Reading
 from transforms.core.run import Run
 from transforms.dicom.decode import decode_unit
 from transforms.dicom.plan import plan_series
-from transforms.dicom.rescale import HounsfieldRescale
 from transforms.dicom.series import ChunkFiles, order_series, read_headers
 from transforms.dicom.settings import DicomSettings
 from transforms.dicom.settle import choose_key, count_matches, settle, summarise
 from transforms.dicom.units import cut_units
 from transforms.embed.transform import Embed
 from transforms.volumes.mean import decode_scans
+from transforms.volumes.rescale import HounsfieldRescale
 from transforms.volumes.resize import Resize
 from transforms.volumes.window import Window
 

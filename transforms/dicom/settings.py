@@ -8,9 +8,8 @@ from typing import Any, ClassVar, Literal
 from imaging_io.errors import UsageError
 from transforms.cohort.settings import CohortSettings
 from transforms.core.settings import setting, suggestion
-from transforms.core.split_names import TRAIN
 from transforms.embed.settings import EmbedSettings
-from transforms.volumes.settings import WINDOWS, VolumeSettings, parse_number, window_names
+from transforms.volumes.settings import VolumeSettings, window_names
 
 _MODALITY_CODES = {"MRI": "MR", "PET": "PT", "SPECT": "NM", "XRAY": "DX,CR", "X-RAY": "DX,CR"}
 _RSNA = {"size": "224", "interpolation": "linear", "aspect": "stretch", "floor": -1000, "window": "-1000:400"}
@@ -56,20 +55,14 @@ class DicomSettings(EmbedSettings, CohortSettings, VolumeSettings):
             preset["center"] = "0.25"
         if preset and len(windows) <= 1 and not given.get("neighbors"):
             preset["channels"] = 3
-        other_modality = {name.upper() for name in given.get("modality", ())} - {"CT"}
-        if windows and is_picture:
-            preset["dtype"] = "uint8"
-        elif preset or windows or other_modality or parse_number(given.get("center", "0")) != 0:
-            preset["dtype"] = "float32"
+        is_ct = {name.upper() for name in given.get("modality", ())} <= {"CT"}
+        preset |= cls.implied_dtype(given, windows, keeps_hounsfield=is_ct and not preset)
         return super().implied(given) | cls.encoder_size(given, "size") | preset
 
     def check(self) -> None:
         super().check()
         self._check_selection()
-        if self.encoder:
-            self._check_for_encoder()
-        if self.fixed_center() is None and TRAIN not in self.shares():
-            raise UsageError("--center=mean goes by the split named train, but --splits has none.")
+        self.check_for_job(self.modalities(), self.shares(), self.encoder)
 
     def modalities(self) -> tuple[str, ...]:
         return tuple(name.upper() for name in self.modality)
@@ -80,20 +73,11 @@ class DicomSettings(EmbedSettings, CohortSettings, VolumeSettings):
             (keyword.strip(), pattern) for keyword, _, pattern in (f.partition(":") for f in self.series_filter)
         )
 
-    def _check_for_encoder(self) -> None:
-        if not self.windows() or self.fixed_center() != 0:
-            raise UsageError("--encoder scales its own input, so it needs a --window, such as lung, and no --center.")
-        if self.unit == "volume" or self.channel_count() not in (1, 3):
-            raise UsageError("--encoder takes slices of one or three channels. Change --unit, --window or --neighbors.")
-
     def _check_selection(self) -> None:
         if not self.modality:
             raise UsageError("--modality needs at least one, such as CT.")
         if named := [name for name in self.modalities() if name in _MODALITY_CODES]:
             raise UsageError(f"--modality takes DICOM's codes: {_MODALITY_CODES[named[0]]} for {named[0]}.")
-        others = sorted(set(self.modalities()) - {"CT"})
-        if others and (named := [name for name in window_names(self.window) if name in WINDOWS]):
-            raise UsageError(f"--window={named[0]} is in HU, which {others[0]} lacks. Use header or LOW:HIGH.")
         if self.assume_rescale and (len(self.assume_rescale) != 2 or not self.assume_rescale[0]):
             raise UsageError("--assume_rescale takes SLOPE,INTERCEPT, as in 1,-1024, with a slope other than 0.")
         if self.patient_regex:

@@ -97,7 +97,11 @@ def resample(
 def resample_labels(slices: np.ndarray, grid: VoxelGrid) -> np.ndarray:
     """As `resample`, but each voxel takes the label under its centre."""
     nearest = np.searchsorted((grid.heights[1:] + grid.heights[:-1]) / 2, grid.planes)
-    return np.stack([resize_labels(slices[at], grid.resizing, grid.shifts[at]) for at in nearest])
+    out = np.zeros(grid.shape, slices.dtype)
+    for plane, at in zip(out, nearest, strict=True):
+        if slices[at].any():
+            plane[...] = resize_labels(slices[at], grid.resizing, grid.shifts[at])
+    return out
 
 
 def _shift(

@@ -82,7 +82,7 @@ def resize_labels(labels: np.ndarray, resizing: Resizing, shift: Pair = (0, 0)) 
         np.floor(first + np.arange(count) / scale - moved + 0.5).astype(int).clip(-1, side)
         for first, count, scale, moved, side in axes
     )
-    return np.pad(labels, (0, 1))[rows][:, columns]  # -1 and the side both find the padding
+    return np.pad(labels, (0, 1)).take(rows, 0).take(columns, 1)  # -1 and the side both find the padding
 
 
 def _scale(image: np.ndarray, scale: Pair, interpolation: str) -> np.ndarray:

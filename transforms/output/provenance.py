@@ -13,7 +13,7 @@ from transforms.core.run import PACKAGES, Run
 from transforms.core.settings import Settings
 
 # Raise a kind's number in any release that changes its pixels, or which records there are, under the same settings.
-PIXEL_VERSIONS = {"slides": 2, "dicom": 2}
+PIXEL_VERSIONS = {"slides": 2, "dicom": 2, "nifti": 1}
 
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
 

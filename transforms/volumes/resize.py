@@ -1,6 +1,7 @@
 """Resize: one grid moves a sample's image, its other arrays and its affine."""
 
 import functools
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -9,20 +10,23 @@ import numpy as np
 from imaging_io.errors import UsageError
 from imaging_io.volumes.calibration import Calibration
 from imaging_io.volumes.scan import Scan
-from transforms.core.batch import Batch
+from transforms.cohort.settings import REGION
+from transforms.core.batch import Batch, Outcome
 from transforms.core.chain import PixelStep
 from transforms.core.sample import Array, Sample
 from transforms.kernels.resize import Resizing, resize, resize_labels
+from transforms.volumes.masks import NO_REGION, count_voxels
+from transforms.volumes.patches import cut_patches
 from transforms.volumes.plan import plan_volume, slice_resizing
 from transforms.volumes.planes import map_planes, scan_of
 from transforms.volumes.settings import VolumeSettings
 
 
 class Resize(PixelStep[VolumeSettings]):
-    """Applies --size and --spacing, puts a volume on a regular grid, and turns one that is not axial."""
+    """Applies --size and --spacing, puts a volume on a regular grid, turns one that is not axial, and cuts patches."""
 
     needs = ("Hounsfield units", "windowed values")
-    applies = ("size", "aspect", "spacing", "interpolation")
+    applies = ("size", "aspect", "spacing", "interpolation", "patch_size")
 
     @classmethod
     def asked_for(cls, settings: VolumeSettings) -> list[str]:
@@ -30,10 +34,34 @@ class Resize(PixelStep[VolumeSettings]):
 
     @staticmethod
     def change(batch: Batch, settings: VolumeSettings) -> Batch:
-        if settings.unit == "volume":
-            lists = [name for name, feature in batch.features.items() if feature.label and feature.shape]
-            return replace(batch, samples=tuple(_resample_volume(sample, lists, settings) for sample in batch.samples))
-        return _resize_slices(batch, settings) if settings.spacing or settings.shape() else batch
+        if settings.unit == "slice":
+            is_resized = settings.spacing or settings.shape()
+            return _noting_erased(batch, _resize_slices(batch, settings).samples) if is_resized else batch
+        lists = [name for name, feature in batch.features.items() if feature.label and feature.shape]
+        batch = _noting_erased(batch, tuple(_resample_volume(sample, lists, settings) for sample in batch.samples))
+        if not (size := settings.patch_shape()):
+            return batch
+        patches = [p for one in batch.samples for p in cut_patches(one, size, _fill(one.image, scan_of(one)), lists)]
+        is_inside = getattr(settings, "roi", "") == "inside"
+        return replace(batch, samples=tuple(p for p in patches if not is_inside or p.features.get(REGION) != NO_REGION))
+
+
+def _noting_erased(batch: Batch, resized: Sequence[Sample]) -> Batch:
+    """The batch with these samples. Each source counts its records from whose masks a class has gone."""
+    erased = defaultdict[str, Counter[str]](Counter)
+    for before, after in zip(batch.samples, resized, strict=True):
+        if (mask := before.arrays.get("mask")) and mask.classes and mask is not after.arrays["mask"]:
+            old, new = (count_voxels(sample.arrays["mask"].values[..., 0]) for sample in (before, after))
+            erased[before.source].update(mask.classes[value] for value in np.flatnonzero(old * (new == 0)) if value)
+
+    def noted(outcome: Outcome) -> Outcome:
+        if not (names := erased.get(outcome.source)):
+            return outcome
+        outcome = replace(outcome, counts={**outcome.counts, **{f"erased_{name}": n for name, n in names.items()}})
+        # A slice at a structure's tip loses it as a matter of course, and its neighbours keep it.
+        return outcome.warned(f"Resizing erased {', '.join(names)}") if resized[0].image.ndim == 4 else outcome
+
+    return replace(batch, samples=resized, outcomes=tuple(map(noted, batch.outcomes)) if erased else batch.outcomes)
 
 
 def _resize_slices(batch: Batch, settings: VolumeSettings) -> Batch:
@@ -96,7 +124,7 @@ def _moved(sample: Sample, move: Callable[[np.ndarray, bool], np.ndarray]) -> Ma
             if array.values.shape[:-1] != sample.image.shape[:-1]:
                 raise UsageError(f"A step changed the image's size, but not that of {name!r}. Change both alike.")
             channels = [move(channel, array.role == "labels") for channel in np.moveaxis(array.values, -1, 0)]
-            arrays[name] = array._replace(values=np.stack(channels, axis=-1))
+            arrays[name] = array._replace(values=np.stack(channels, -1) if channels[1:] else channels[0][..., None])
     return arrays
 
 

@@ -1,12 +1,14 @@
 """The settings that shape slices and volumes, whatever their reader."""
 
 import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from imaging_io.errors import UsageError
 from transforms.core.job_settings import ScanSettings
 from transforms.core.settings import setting, suggestion
+from transforms.core.split_names import TRAIN
 
 # From low to high, in HU.
 WINDOWS = {
@@ -23,6 +25,7 @@ WINDOWS = {
 }
 MAX_OUTPUT_SIDE = 8192
 _MAX_CHANNELS = 128
+_MAX_PATCH_VOXELS = 512**3
 _MAX_VALUE = 1e15  # of a floor, a window's end or a centre; sums of these fit a float32
 _WINDOW_NAMES = ", ".join(f"{name} ({low}:{high})" for name, (low, high) in WINDOWS.items())
 
@@ -47,6 +50,7 @@ class VolumeSettings(ScanSettings):
         minimum=0.001,
         maximum=1000,
     )
+    patch_size: str | None = setting(None, help="cut each resized volume into patches of this side, or of DxHxW")
     floor: float = setting(
         -1024.0,
         help="padding, and whatever lies below this many HU, becomes this",
@@ -68,6 +72,13 @@ class VolumeSettings(ScanSettings):
         2, help="the most missing slices in a row that a volume or --neighbors may bridge", minimum=0, scope="remedy"
     )
 
+    @staticmethod
+    def implied_dtype(given: Mapping[str, Any], windows: Sequence[str], keeps_hounsfield: bool) -> dict[str, str]:
+        if windows and given.get("encoding") in ("jpeg", "png"):
+            return {"dtype": "uint8"}
+        is_whole = keeps_hounsfield and not windows and parse_number(given.get("center", "0")) == 0
+        return {} if is_whole else {"dtype": "float32"}
+
     def check(self) -> None:
         super().check()
         self._check_geometry()
@@ -81,6 +92,31 @@ class VolumeSettings(ScanSettings):
                 )
             depth = (None,) if self.unit == "volume" else ()
             check_encoding(self.encoding, self.dtype, (*depth, None, None, self.channel_count()))
+
+    def check_for_job(self, modalities: Collection[str], splits: Collection[str], encoder: str | None) -> None:
+        """Raises UsageError where these settings do not go with a job's others."""
+        others = sorted(set(modalities) - {"CT"})
+        if others and (named := [name for name in window_names(self.window) if name in WINDOWS]):
+            raise UsageError(f"--window={named[0]} is in HU, which {others[0]} lacks. Use header or LOW:HIGH.")
+        if encoder and (not self.windows() or self.fixed_center() != 0):
+            raise UsageError("--encoder scales its own input, so it needs a --window, such as lung, and no --center.")
+        if encoder and (self.unit == "volume" or self.channel_count() not in (1, 3)):
+            raise UsageError("--encoder takes slices of one or three channels. Change --unit, --window or --neighbors.")
+        if self.fixed_center() is None and TRAIN not in splits:
+            raise UsageError("--center=mean goes by the split named train, but --splits has none.")
+
+    def patch_shape(self) -> tuple[int, int, int] | None:
+        """--patch_size as (depth, height, width)."""
+        if (self.patch_size or "none").lower() == "none":
+            return None
+        text = str(self.patch_size).lower().replace(" ", "")
+        found = re.fullmatch(r"([0-9]{1,9})(?:x([0-9]{1,9})x([0-9]{1,9}))?", text)
+        depth, height, width = (int(side or found[1]) for side in found.groups()) if found else (0, 0, 0)
+        if not 0 < depth * height * width <= _MAX_PATCH_VOXELS:
+            raise UsageError(
+                f"--patch_size must be a side or DxHxW, of 1 to {_MAX_PATCH_VOXELS:,} voxels, not {self.patch_size!r}."
+            )
+        return depth, height, width
 
     def shape(self) -> tuple[int, int] | None:
         """--size as (height, width)."""
@@ -112,6 +148,10 @@ class VolumeSettings(ScanSettings):
         axes = "z,y,x" if self.unit == "volume" else "y,x"
         if len(self.spacing) not in (0, 1, len(axes.split(","))):
             raise UsageError(f"With --unit={self.unit}, --spacing takes one number or {axes}, not {len(self.spacing)}.")
+        if self.patch_shape() and self.unit != "volume":
+            raise UsageError("--patch_size cuts volumes. Add --unit=volume.")
+        if self.patch_shape() and getattr(self, "roi", "") in ("label", "outside"):
+            raise UsageError("--patch_size goes with --roi=mask or inside. To store no mask, add --store=image.")
         if self.neighbors and self.unit == "volume":
             raise UsageError("--neighbors is for --unit=slice; a volume has all its slices already.")
 

@@ -7,6 +7,7 @@ import numpy as np
 from imaging_io.volumes.calibration import Calibration
 from transforms.core.batch import Batch
 from transforms.core.chain import PixelStep
+from transforms.core.deferred import Deferred, streaming
 from transforms.core.sample import Sample
 from transforms.kernels.hounsfield import rescale, stays_whole
 from transforms.kernels.window import cast
@@ -24,7 +25,10 @@ class HounsfieldRescale(PixelStep[VolumeSettings]):
     @staticmethod
     def change(batch: Batch, settings: VolumeSettings) -> Batch:
         if settings.unit == "volume":
-            images = [_rescale_volume(sample, settings) for sample in batch.samples]
+            # A volume that is decoded for this step alone is no one else's, so its memory can be used again.
+            is_own = isinstance(batch.samples, Deferred) and batch.samples.kept is None
+            batch = replace(batch, samples=tuple(streaming(batch.samples)), outcomes=tuple(batch.outcomes))
+            images = [_rescale_volume(sample, settings, is_own) for sample in batch.samples]
         else:
             images = map_planes(batch.samples, lambda plane, found, _: rescale_plane(plane, found, settings))
         samples = []
@@ -66,10 +70,12 @@ def _stays_whole(stored: np.ndarray, calibration: Calibration, settings: VolumeS
     return not lut and stays_whole(stored, slope, intercept, _floor(calibration, settings))
 
 
-def _rescale_volume(sample: Sample, settings: VolumeSettings) -> np.ndarray:
+def _rescale_volume(sample: Sample, settings: VolumeSettings, in_place: bool) -> np.ndarray:
     planes = list(zip(sample.image[..., 0], scan_of(sample).calibrations_of(len(sample.image)), strict=True))
     is_whole = all(_stays_whole(*plane, settings) for plane in planes)
-    volume = np.empty(sample.image.shape[:-1], np.int16 if is_whole else np.float32)
-    for plane, out in zip(planes, volume, strict=True):
-        rescale_plane(*plane, settings, out)
-    return volume[..., None]
+    dtype = np.dtype(np.int16 if is_whole else np.float32)
+    in_place = in_place and sample.image.itemsize == dtype.itemsize and sample.image.flags.carray
+    volume = sample.image.view(dtype) if in_place else np.empty(sample.image.shape, dtype)
+    for (stored, calibration), out in zip(planes, volume[..., 0], strict=True):
+        rescale_plane(stored.copy() if in_place else stored, calibration, settings, out)
+    return volume
