@@ -1,4 +1,4 @@
-"""Expands --input (files, folders, globs and .txt lists) into files."""
+"""Expands --input (files, folders, globs, .txt lists and manifests) into files."""
 
 import fnmatch
 import os
@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from imaging_io import storage
 from imaging_io.errors import SourceError, UsageError
+from imaging_io.path_lists import LIST_SUFFIXES, Line, read_path_list
 from imaging_io.storage import FileInfo
 from imaging_io.storage.local import CIRCLE, FORBIDDEN, PASSED_OVER
 
@@ -21,7 +22,9 @@ def list_files(inputs: Sequence[str], exclude: Sequence[str] = (), output: str |
     What could not be listed as a file is among them, and `obstacle_error` says why.
     """
     is_wanted = _wanted(exclude, output)
-    found = {file.path: file for entry in _entries(inputs) for file in _expand(entry, is_wanted)}
+    entries = _entries(inputs)
+    expanded = storage.map_requests(lambda entry: list(_expand(entry, is_wanted)), entries, entries[0])
+    found = {file.path: file for files in expanded for file in files}
     if not (files := [found[path] for path in sorted(found) if is_wanted(path)]):
         raise UsageError("All files of --input are left out by --exclude or lie inside --output.")
     return files
@@ -30,8 +33,7 @@ def list_files(inputs: Sequence[str], exclude: Sequence[str] = (), output: str |
 def check_inputs(inputs: Sequence[str], exclude: Sequence[str] = ()) -> list[str]:
     """The launcher's cheap check that each entry names a file. Returns the entries as any worker can read them."""
     entries = [storage.absolute(entry.strip()) for entry in _entries(inputs)]
-    for entry in entries:
-        next(_expand(entry, _wanted(exclude, None)))
+    list(storage.map_requests(lambda entry: next(_expand(entry, _wanted(exclude, None))), entries, entries[0]))
     return entries
 
 
@@ -79,7 +81,7 @@ def _entries(inputs: Sequence[str]) -> Sequence[str]:
 
 def _expand(entry: str, is_wanted: _Wanted) -> Iterator[FileInfo]:
     path = storage.absolute(entry.strip())
-    is_list = path.lower().endswith(".txt") and storage.stat(path)
+    is_list = path.lower().endswith(LIST_SUFFIXES) and storage.stat(path)
     files = _listed(path, is_wanted) if is_list else _matches(path, is_wanted)
     if (first := next(files, None)) is None:
         cause = "lists no file" if is_list else "matches no file"
@@ -89,28 +91,37 @@ def _expand(entry: str, is_wanted: _Wanted) -> Iterator[FileInfo]:
 
 
 def _listed(list_path: str, is_wanted: _Wanted) -> Iterator[FileInfo]:
-    """One entry a line. A relative one is looked for beside the list, then in the working folder."""
-    try:
-        lines = storage.read_bytes(list_path).decode("utf-8-sig").splitlines()
-    except UnicodeDecodeError:
-        raise UsageError(f"{list_path} is not UTF-8 text. Save it as UTF-8.") from None
-    for number, line in enumerate(lines, 1):
-        entry = line.strip().strip('"')
-        if not entry or entry.startswith("#"):
-            continue
-        is_whole = storage.is_remote(entry) or entry.startswith(("/", "~"))
-        beside = entry if is_whole else storage.join(posixpath.dirname(list_path), entry)
-        tries = (list(_matches(storage.absolute(path), is_wanted)) for path in (beside, entry) if "\0" not in path)
-        if not (found := next(filter(None, tries), None)):
-            raise UsageError(
-                f"{list_path}, line {number}: {entry!r} matches no file. "
-                "The list must be UTF-8 with one path a line; mend the line, or start it with #."
-            )
-        yield from found
+    """A relative entry is looked for beside the list, then in the working folder."""
+    lines = read_path_list(list_path)
+
+    def beside(line: Line) -> str:
+        is_whole = storage.is_remote(line.entry) or line.entry.startswith(("/", "~"))
+        return line.entry if is_whole else storage.join(posixpath.dirname(list_path), line.entry)
+
+    def files_of(line: Line) -> list[FileInfo]:
+        paths = (storage.absolute(path) for path in dict.fromkeys((beside(line), line.entry)) if "\0" not in path)
+        if found := next(filter(None, (list(_matches(path, is_wanted)) for path in paths)), None):
+            return found
+        raise UsageError(
+            f"{list_path}, line {line.number}: {line.entry!r} matches no file. "
+            "The list must be UTF-8 with one path a line; mend the line, or start it with #."
+        )
+
+    if lines:
+        yield from files_of(lines[0])  # all that the launcher's check waits for
+        paths = {beside(line): line for line in lines[1:]}
+        known = storage.listed_files(paths)
+        yield from known.values()
+        others = (line for path, line in paths.items() if path not in known)
+        for files in storage.map_requests(files_of, others, next(filter(storage.is_remote, paths), "")):
+            yield from files
 
 
 def _matches(path: str, is_wanted: _Wanted) -> Iterator[FileInfo]:
     """The file or folder of that very name; failing that, what it matches as a glob."""
+    if storage.is_remote(path) and path.endswith("/*") and not _WILDCARD.search(path[:-1]):
+        yield from storage.walk(path[:-2])  # one request for a line of a manifest
+        return
     files = iter([file]) if (file := storage.stat(path)) else storage.walk(path, is_wanted)
     if first := next(files, None):
         yield first
@@ -130,7 +141,8 @@ def _glob(pattern: str, is_wanted: _Wanted) -> Iterator[FileInfo]:
     def matches(path: str, is_folder: bool) -> bool:
         return _parts_match(path.split("/")[fixed:], parts[fixed:], is_folder)
 
-    for file in storage.walk("/".join(parts[:fixed]) or "/", lambda path: is_wanted(path) and matches(path, True)):
+    folder, name_start = "/".join(parts[:fixed]) or "/", _WILDCARD.split(parts[fixed])[0]
+    for file in storage.walk(folder, lambda path: is_wanted(path) and matches(path, True), name_start):
         if matches(file.path, is_folder=file.obstacle in (FORBIDDEN, PASSED_OVER)):
             yield file
 

@@ -5,13 +5,14 @@ Beam is imported only for a URL. Disk and network faults surface as StorageError
 
 import os
 import posixpath
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
-from imaging_io.storage import local, probes, remote
+from imaging_io.storage import local, probes, remote, remote_listing, sending
 from imaging_io.storage.local import FileInfo
+from imaging_io.storage.parallel import in_parallel
 
 __all__ = [
     "FileInfo",
@@ -22,7 +23,9 @@ __all__ = [
     "files_at",
     "is_remote",
     "join",
+    "listed_files",
     "local_copy",
+    "map_requests",
     "open_read",
     "read_bytes",
     "read_into",
@@ -34,10 +37,12 @@ __all__ = [
     "write_bytes",
 ]
 
+T, R = TypeVar("T"), TypeVar("R")
+
 
 def configure(options: Mapping[str, Any]) -> None:
     """Gives this process the pipeline's options, such as `s3_endpoint_url`. Connects to nothing, so call it freely."""
-    remote.configure(options)
+    sending.configure(options)
 
 
 def is_remote(path: str) -> bool:
@@ -62,13 +67,23 @@ def stat(path: str) -> FileInfo | None:
     return _backend(path).stat(path)
 
 
-def walk(folder: str, enters: Callable[[str], bool] = lambda _: True) -> Iterator[FileInfo]:
+def listed_files(paths: Collection[str]) -> dict[str, FileInfo]:
+    """A short cut for `stat` of many remote paths: those that a few listings show to be files. Ask for the others."""
+    return remote_listing.listed_files([path for path in paths if is_remote(path)])
+
+
+def map_requests(function: Callable[[T], R], items: Iterable[T], path: str) -> Iterator[R]:
+    """`map`, for a function that waits on the filesystem of `path`. An object store gets many requests at once."""
+    return in_parallel(function, items) if is_remote(path) else map(function, items)
+
+
+def walk(folder: str, enters: Callable[[str], bool] = lambda _: True, name_start: str = "") -> Iterator[FileInfo]:
     """Every file below a folder, in no order. Nothing for a folder that does not exist.
 
     On a disk, whatever cannot be listed is yielded too, with the cause in `obstacle`. So is a folder for which
-    `enters` is False.
+    `enters` is False. An object store lists only the names in the folder that have `name_start`, in any letter case.
     """
-    return remote.walk(folder) if is_remote(folder) else local.walk(folder, enters)
+    return remote_listing.walk(folder, name_start) if is_remote(folder) else local.walk(folder, enters)
 
 
 def walk_within(folder: str) -> Iterator[FileInfo]:

@@ -18,9 +18,11 @@ from imaging_io.storage.local import FileInfo
 
 DEFAULT_GB = 20
 
+Download = Callable[[Mapping[Path, FileInfo]], None]  # fills empty files
+
 
 @contextmanager
-def downloaded(files: Mapping[str, FileInfo], download: Callable[[FileInfo, Path], None]) -> Iterator[Path]:
+def downloaded(files: Mapping[str, FileInfo], download: Download) -> Iterator[Path]:
     """A folder that holds each file under its relative name, and is not evicted within the block."""
     size = sum(file.size for file in files.values())
     name = f"{hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:32]}-{size}"
@@ -45,11 +47,17 @@ def _is_whole(entry: Path, files: Mapping[str, FileInfo]) -> bool:
     return all(copy.is_file() and copy.stat().st_size == size for copy, size in copies.items())
 
 
-def _fill(entry: Path, files: Mapping[str, FileInfo], download: Callable[[FileInfo, Path], None]) -> None:
-    for name, file in files.items():
-        target = entry / "files" / name
+def _fill(entry: Path, files: Mapping[str, FileInfo], download: Download) -> None:
+    targets = {entry / "files" / name: file for name, file in files.items()}
+    for target in targets:
         target.parent.mkdir(parents=True, exist_ok=True)
-        download(file, target)
+        target.write_bytes(b"")
+    download(targets)
+
+
+def can_hold(size: int) -> bool:
+    """Whether this many bytes fit within the bound, and with room to spare on the disk."""
+    return size <= min(_bound(), shutil.disk_usage(_root()).free / 2)
 
 
 def _reserve(name: str, size: int, in_use: ExitStack) -> Path:

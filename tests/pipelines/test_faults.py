@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from imaging_io import storage
-from imaging_io.storage import remote
+from imaging_io.storage import sending
 from pipelines.runners.worker_pool import WorkerPool
 from tests.cohorts import Series, Slides
 from tests.commands import contents, started, wait_for
@@ -172,7 +172,7 @@ def stored(request, tmp_path, monkeypatch):
     kind, scheme = request.param
     cohort = kind(tmp_path).add(1)
     expected = cohort.undisturbed()
-    monkeypatch.setattr(remote, "RETRY_SECONDS", (0,) * 5)
+    monkeypatch.setattr(sending, "RETRY_SECONDS", (0,) * 5)
     # Beside the proxy's threads a worker may be a new interpreter, which would wait the real seconds.
     monkeypatch.setattr("pipelines.runners.processes.can_fork", lambda: True)
     with object_store(scheme) as store:

@@ -17,7 +17,7 @@ def split_paths(text: str) -> list[str]:
 @dataclass(frozen=True, kw_only=True)
 class JobSettings(Settings):
     input: tuple[str, ...] = setting(
-        help="files, folders (recursive), globs or a .txt list, local or on gs:// or s3://",
+        help="files, folders (recursive), globs, a .txt list or an .s5cmd manifest, local or on gs:// or s3://",
         scope="run",
         split=split_paths,
         path=True,

@@ -13,7 +13,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 
 from imaging_io import storage
 from imaging_io.errors import SourceError, StorageError, UsageError, blame_source
-from imaging_io.storage import remote
+from imaging_io.storage import sending
 from tests.object_stores import object_store
 
 DATA = os.urandom(1 << 20)
@@ -27,7 +27,7 @@ def server(request):
 
 @pytest.fixture
 def proxy(server, monkeypatch, tmp_path):
-    monkeypatch.setattr(remote, "RETRY_SECONDS", (0,) * 4)
+    monkeypatch.setattr(sending, "RETRY_SECONDS", (0,) * 4)
     monkeypatch.setenv("MICROTOME_CACHE", str(tmp_path))
     yield server.proxy
     server.proxy.faults.clear()
@@ -133,7 +133,7 @@ def test_a_lasting_fault_is_never_blamed_on_the_file(path, proxy, fault):
     for read in (storage.read_bytes, storage.open_read, lambda path: storage.read_ranges(path, [(0, 99)])):
         with pytest.raises(StorageError, match=f"Cannot read {path}"), blame_source("unreadable", ""):
             read(path)
-    assert len(proxy.faults) == 100 - 3 * (1 if fault == 403 else 5)
+    assert len(proxy.faults) == 100 - 3 * ((1 + path.startswith("s3")) if fault == 403 else 5)  # S3: once unsigned
 
 
 def test_a_missing_object_is_blamed_on_the_file(folder):
@@ -158,11 +158,11 @@ def test_an_interrupted_write_publishes_nothing(path, folder):
 
 
 def test_a_process_keeps_one_client_and_a_fork_makes_its_own(server, path):
-    store = remote._store(path)
+    store = sending._store(path)
     storage.configure(dict(server.options))
-    assert remote._store(path) is store
+    assert sending._store(path) is store
     if (child := os.fork()) == 0:
-        os._exit(1 if remote._stores else 0)
+        os._exit(1 if sending._stores else 0)
     assert os.waitpid(child, 0)[1] == 0
 
 
@@ -243,7 +243,9 @@ def test_an_unknown_scheme_names_the_known_ones():
 @pytest.mark.parametrize(("scheme", "module", "extra"), [("s3", "boto3", "aws"), ("gs", "google.cloud.storage", "gcp")])
 def test_a_missing_extra_is_named(monkeypatch, scheme, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
-    monkeypatch.setattr(remote, "_stores", {})
+    for ours in ("s3", "gcs"):
+        monkeypatch.delitem(sys.modules, f"imaging_io.storage.{ours}", raising=False)
+    monkeypatch.setattr(sending, "_stores", {})
     with pytest.raises(UsageError, match=rf"pip install 'apache-beam\[{extra}\]'"):
         storage.stat(f"{scheme}://scans/a.svs")
 
