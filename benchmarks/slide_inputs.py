@@ -1,11 +1,15 @@
 """The slides that the benchmarks read, made once by make_slide.py and kept."""
 
+import json
 import os
 import subprocess
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import cv2
 import numpy as np
+import tifffile
 
 from pipelines.demo_slides import draw_tissue, write_svs
 from tests.annotation_files import feature, write_geojson
@@ -56,13 +60,61 @@ def for_openslide(folder: Path, name: str) -> Path:
 
 def annotations(slides: Path) -> Path:
     """A folder with a GeoJSON file for each slide: 200 ragged outlines of 500 points, in three classes."""
-    rng, angles = np.random.default_rng(0), np.linspace(0, 2 * np.pi, 500, endpoint=False)
-    circle = np.column_stack([np.cos(angles), np.sin(angles)])
-    rings = (rng.uniform(0, 45_000, 2) + circle * rng.normal(1500, 30, (500, 1)) for _ in range(200))
-    features = [feature(f"class {number % 3}", ring.tolist()) for number, ring in enumerate(rings)]
+    features = [feature(f"class {number % 3}", ring.tolist()) for number, ring in enumerate(_rings(200, 500, 1500))]
     for path in slides.iterdir():
         write_geojson(slides.with_name("drawn") / f"{path.stem}.geojson", *features)
     return slides.with_name("drawn")
+
+
+def label_images(slides: Path) -> Path:
+    """The same outlines as a label image of the slide's own size, in tiles as PANDA's are."""
+    folder, rings = slides.with_name("labels"), _rings(200, 500, 1500).astype(np.int32)
+
+    def tiles(height: int, width: int) -> Iterator[np.ndarray]:
+        for top in range(0, height, 512):
+            band = np.zeros((512, width, 3), np.uint8)
+            for number, ring in enumerate(rings):
+                cv2.fillPoly(band, [ring], (number % 3 + 1, 0, 0), offset=(0, -top))
+            yield from (band[:, left : left + 512] for left in range(0, width, 512))
+
+    def write(target: Path) -> None:
+        with tifffile.TiffFile(min(slides.iterdir())) as tiff:
+            shape = tiff.pages.first.shape
+        tifffile.imwrite(target, tiles(*shape[:2]), shape=shape, dtype="u1", tile=(512, 512), compression="zlib")
+
+    return _for_each_slide(slides, folder, "_mask.tiff", write)
+
+
+def cells(slides: Path) -> Path:
+    """QuPath's export of 500,000 cells without measurements: a cell and its nucleus have 24 vertices each."""
+
+    def write(target: Path) -> None:
+        with target.open("w") as stream:
+            for number, ring in enumerate(_rings(500_000, 24, 20).round(2)):
+                cell = feature(f"class {number % 3}", ring.tolist(), kind="cell")
+                stream.write(("," if number else "[") + json.dumps(cell | {"nucleusGeometry": cell["geometry"]}))
+            stream.write("]")
+
+    return _for_each_slide(slides, slides.with_name("cells"), ".geojson", write)
+
+
+def _rings(count: int, vertices: int, radius: float) -> np.ndarray:
+    rng, angles = np.random.default_rng(0), np.linspace(0, 2 * np.pi, vertices, endpoint=False)
+    circle = np.column_stack([np.cos(angles), np.sin(angles)])
+    return rng.uniform(0, 45_000, (count, 1, 2)) + circle * rng.normal(radius, radius / 50, (count, vertices, 1))
+
+
+def _for_each_slide(slides: Path, folder: Path, suffix: str, write: Callable[[Path], None]) -> Path:
+    """One file, linked under the name of each of the cohort's slides."""
+    folder.mkdir(exist_ok=True)
+    first, *others = (folder / f"{path.stem}{suffix}" for path in sorted(slides.iterdir()))
+    if not first.exists():
+        write(partial := first.with_suffix(".partial"))
+        partial.rename(first)
+    for other in others:
+        if not other.exists():
+            other.hardlink_to(first)
+    return folder
 
 
 def _tissue_source(folder: Path) -> Path:

@@ -18,7 +18,7 @@ import numpy as np
 from benchmarks.measure import ROOT, Cost, in_turns, measure, microtome, print_table, with_worker_peak
 from benchmarks.own_pipeline import WAYS
 from benchmarks.slide_floor import floor_ms
-from benchmarks.slide_inputs import annotations, cohort, for_openslide, slide
+from benchmarks.slide_inputs import annotations, cells, cohort, for_openslide, label_images, slide
 from imaging_io import open_dataset
 
 PEERS = ROOT / "benchmarks" / "peers"
@@ -144,6 +144,23 @@ class Bench:
         tools["--roi=label"] = partial(self.ours, annotations=annotations(path), roi="label", unannotated="keep")
         print_table(["run by", *_FLOOR_COLUMNS], [[k, *self.beside_floor(path, tool)] for k, tool in tools.items()])
 
+    def masks(self) -> None:
+        path = cohort(self.data, "40x", 2)
+        jobs = {
+            "no annotations": {},
+            "--roi=mask, 200 outlines": {"annotations": annotations(path), "roi": "mask"},
+            "--roi=mask, a label image": {"annotations": label_images(path), "roi": "mask"},
+            "--roi=boxes, 500,000 cells": {"annotations": cells(path), "roi": "boxes"},
+        }
+
+        def job(flags: dict, slides: Path) -> Cost:
+            return self.ours(slides, workers=1, **(flags if slides == path else {}))
+
+        results = self.race(path, {name: partial(job, flags) for name, flags in jobs.items()})
+        plain = results["no annotations"].ms_each
+        rows = [[name, r.samples, r.ms_each, r.ms_each / plain, round(r.whole.peak_mb)] for name, r in results.items()]
+        print_table(["job", "samples", "CPU ms a sample", "times the first", "peak MB"], rows)
+
     def scaling(self) -> None:
         tools = {f"--workers={count}": partial(self.ours, workers=count) for count in (1, 2)}
         if self.spark_jar:
@@ -181,7 +198,7 @@ class Bench:
 
 
 _FLOOR_COLUMNS = ["samples", "wall s", "CPU ms a sample", "floor ms", "ratio", "peak MB"]
-SECTIONS = ["headline", "kinds", "variants", "interfaces", "scaling", "tupac", "growth"]
+SECTIONS = ["headline", "kinds", "variants", "interfaces", "masks", "scaling", "tupac", "growth"]
 
 
 def main() -> None:

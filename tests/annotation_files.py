@@ -2,6 +2,9 @@
 
 import json
 
+import numpy as np
+import tifffile
+
 
 def square(x, y, side):
     return [[x, y], [x + side, y], [x + side, y + side], [x, y + side]]
@@ -40,4 +43,19 @@ def write_aperio(path, *layers):
             lines += [f"<Region {attributes}><Vertices>", *vertices, "</Vertices></Region>"]
         lines.append("</Regions></Annotation>")
     path.write_text("\n".join([*lines, "</Annotations>"]), encoding="utf-8")
+    return path
+
+
+def points(name, *places):
+    geometry = {"type": "MultiPoint", "coordinates": places}
+    return {"type": "Feature", "geometry": geometry, "properties": {"classification": {"name": name}}}
+
+
+def write_label_tiff(path, labels, **options):
+    """As PANDA's: the class in the red channel. Its small level is wrong, as an average would be."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pixels = np.dstack([labels, *[np.zeros_like(labels)] * 2])
+    with tifffile.TiffWriter(path) as tiff:
+        for level in pixels, np.full_like(pixels[::4, ::4], 99):
+            tiff.write(level, photometric="rgb", **{"tile": (96, 80), "compression": "zlib"} | options)
     return path

@@ -21,7 +21,7 @@ def read_mask(file: FileInfo) -> np.ndarray:
     remedy = f"Save {file.path} again as a PNG of at most {MAX_MASK_PIXELS:,} pixels, with tissue white on black."
     with blame_source("bad_mask", remedy), storage.open_read(file.path) as stream:
         name = file.path.lower()
-        read = _array if name.endswith(".npy") else _tiff if name.endswith((".tif", ".tiff")) else _image
+        read = _array if name.endswith(".npy") else _tiff if name.endswith((".tif", ".tiff")) else read_picture
         stored, lossy = read(stream)
         if stored.ndim not in (2, 3) or not stored.size or (stored.ndim == 3 and stored.shape[2] > 4):
             raise ValueError(f"The mask has the shape {stored.shape}, not (height, width)")
@@ -40,7 +40,7 @@ def _marked(pixels: np.ndarray, lossy: bool) -> np.ndarray:
     return mask
 
 
-def _check_size(pixels: int) -> None:
+def check_mask_size(pixels: int) -> None:
     if pixels > MAX_MASK_PIXELS:
         raise ValueError(f"The mask has {pixels:,} pixels")
 
@@ -48,7 +48,7 @@ def _check_size(pixels: int) -> None:
 def _array(stream: BinaryIO) -> tuple[np.ndarray, bool]:
     major, _ = np.lib.format.read_magic(stream)
     header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
-    _check_size(math.prod(header(stream)[0]))
+    check_mask_size(math.prod(header(stream)[0]))
     stream.seek(0)
     return np.load(io.BytesIO(stream.read())), False
 
@@ -59,22 +59,23 @@ def _tiff(stream: BinaryIO) -> tuple[np.ndarray, bool]:
     with tifffile.TiffFile(stream, name="mask") as tiff:
         pages = [level.keyframe for level in tiff.series[0].levels]
         page = next((page for page in pages if page.imagewidth * page.imagelength <= _AMPLE_PIXELS), pages[-1])
-        _check_size(page.size // min(page.samplesperpixel, 4))
+        check_mask_size(page.size // min(page.samplesperpixel, 4))
         pixels = page.asarray(maxworkers=1)
         return np.moveaxis(
             pixels, 0, 2
         ) if page.axes == "SYX" else pixels, page.compression == tifffile.COMPRESSION.JPEG
 
 
-def _image(stream: BinaryIO) -> tuple[np.ndarray, bool]:
+def read_picture(stream: BinaryIO, keep_indices: bool = False) -> tuple[np.ndarray, bool]:
+    """The upright pixels, and whether they were stored with loss."""
     from PIL import Image
 
     from imaging_io.exif import read_orientation, turn_upright
 
     image: Image.Image = Image.open(stream, formats=("PNG", "JPEG", "BMP"))
-    _check_size(image.width * image.height)
+    check_mask_size(image.width * image.height)
     lossy, orientation = image.format == "JPEG", read_orientation(image)
-    if image.mode == "P":
+    if image.mode == "P" and not keep_indices:
         # A palette of classes has its background at index 0, whatever the colour. A palette of greys is a picture.
         palette = np.reshape(image.getpalette() or [], (-1, 3))
         if (palette == palette[:, :1]).all():

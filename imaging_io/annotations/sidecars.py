@@ -4,6 +4,7 @@ import posixpath
 import re
 import time
 from collections import defaultdict
+from collections.abc import Collection
 
 from imaging_io import storage
 from imaging_io.errors import SourceError, UsageError
@@ -13,7 +14,7 @@ from imaging_io.storage import FileInfo
 # What exporters put between a slide's id and their own extension: the slide's extension, or a word for the content.
 _SUFFIX = re.compile(
     r"(\.ome)?(\.(svs|tiff?|ndpi|mrxs|scn|bif|vms|vmu|czi|qptiff|png|jpe?g))?"
-    r"([._ -](annotations?|(tissue[._ -])?mask))?$"
+    r"([._ -](annotations?|labels?|(tissue[._ -])?mask))?$"
 )
 # A folder's listing is cached, and for longer the longer it took. So a large cohort spends little time on listing,
 # and a long-lived process still sees new files.
@@ -32,9 +33,14 @@ def list_sidecars(folder: str, extensions: tuple[str, ...]) -> list[FileInfo]:
     return sorted(found)
 
 
-def find_sidecar(folder: str, slide_id: str, extensions: tuple[str, ...]) -> FileInfo | None:
-    """The slide's file. Letter case matters only where it tells two files apart."""
-    files = _by_slide(folder, extensions).get(caseless(slide_id), [])
+def find_sidecar(
+    folder: str, slide_id: str, *kinds: tuple[str, ...], other_than: Collection[str] = ()
+) -> FileInfo | None:
+    """The slide's file, of the first kind (of extensions) that it has. Letter case only tells two files apart."""
+    named = [
+        file for file in _by_slide(folder, sum(kinds, ())).get(caseless(slide_id), []) if file.path not in other_than
+    ]
+    files = next(filter(None, ([file for file in named if file.path.lower().endswith(kind)] for kind in kinds)), [])
     files = [file for file in files if posixpath.basename(file.path).startswith(slide_id)] or files
     if len(files) > 1:
         raise SourceError("ambiguous_file", f"Both {files[0].path} and {files[1].path} name this slide. Remove one.")

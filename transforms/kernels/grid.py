@@ -5,7 +5,7 @@ Tiles are numbered row by row, and so are the samples within a tile. A cell is a
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import cv2
@@ -51,6 +51,17 @@ class Grid:
         rows, columns = np.divmod(tiles, max(self.shape[0], 1))
         corners = self._tile_corners(np.stack([columns, rows], axis=1))
         return np.hstack([corners, np.broadcast_to(self.tile_box_size, corners.shape)])
+
+    def sliding(self) -> "Grid":
+        """The grid that has a tile at every output pixel, or at every second where those are finer than the plane's."""
+        return replace(self, overlap=self.tile_size - math.ceil(1 / min(*self.scale, 1)))
+
+    def centred_on(self, points: np.ndarray) -> np.ndarray:
+        """The tile whose centre is nearest to each (x, y) in level-0 pixels."""
+        corners = (points / self.downsample - self.origin) / self.scale - self.tile_size / 2
+        positions = np.rint(corners / (self.tile_size - self.overlap)).astype(np.int64)
+        columns, rows = positions.clip(0, np.subtract(self.shape, 1)).T
+        return rows * self.shape[0] + columns
 
     def offsets(self, cells: np.ndarray) -> np.ndarray:
         """Where each sample starts within its tile, in output pixels."""
@@ -121,6 +132,15 @@ class Grid:
         piece_of_cell = piece_of_tile[tile_of_cell]
         return np.split(np.argsort(piece_of_cell, kind="stable"), np.bincount(piece_of_cell).cumsum())[:-1]
 
+    def cut_scattered(self, tiles: np.ndarray, max_tiles: int) -> list[np.ndarray]:
+        """As `cut`, for sorted tiles that share no rows: pieces follow bands of the slide, from left to right."""
+        x, y, _, height = self.tile_boxes(tiles).T
+        side = np.clip(
+            np.sqrt(np.ptp(x) * float(np.ptp(y)) * max_tiles / len(tiles)), height[0], _BLOCK_SIDE * height[0]
+        )
+        order = np.lexsort((x, y // side))
+        return [np.sort(order[start : start + max_tiles]) for start in range(0, len(tiles), max_tiles)]
+
     def _tile_corners(self, positions: np.ndarray) -> np.ndarray:
         steps = np.multiply(self.scale, self.tile_size - self.overlap)
         # Never past the far edge, where rounding could put the last tile.
@@ -141,3 +161,12 @@ def _interpolate(values: np.ndarray, at: np.ndarray, axis: int) -> np.ndarray:
     below = np.minimum(at.astype(int), values.shape[axis] - 2)
     low, high = values.take(below, axis), values.take(below + 1, axis)
     return low + (high - low) * np.expand_dims(at - below, 1 - axis)
+
+
+def box_shares(mask: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    """The share of each (x, y, width, height) that a mask covers, by the whole pixels of it that the box touches."""
+    sums, size = cv2.integral(mask.view(np.uint8)), np.array(mask.shape[::-1])
+    left, top = np.floor(boxes[:, :2]).astype(int).clip(0, size - 1).T
+    right, bottom = np.ceil(boxes[:, :2] + boxes[:, 2:]).astype(int).clip(1, size).T
+    covered = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
+    return covered / ((right - left) * (bottom - top))

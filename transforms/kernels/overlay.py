@@ -1,6 +1,6 @@
 """Draws masks and boxes on a picture, for people to check them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import cv2
 import numpy as np
@@ -13,6 +13,11 @@ _TINT = 0.3
 def class_colour(value: int) -> tuple[int, ...]:
     """Of a class, counted from 1."""
     return tuple(_COLOURS[(value - 1) % len(_COLOURS)].tolist())
+
+
+def legend(names: Mapping[int, str]) -> dict[str, str]:
+    """The CSS colour of each class, from the names of their values."""
+    return {names[value]: f"#{bytes(class_colour(value)).hex()}" for value in sorted(names)}
 
 
 def draw_mask(picture: np.ndarray, mask: np.ndarray) -> np.ndarray:

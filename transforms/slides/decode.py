@@ -25,17 +25,24 @@ _RUN_BYTES = 8 * 2**20
 
 def decode_samples(plan: SlidePlan, settings: SlideSettings) -> Generator[Sample, None, Sequence[Outcome]]:
     """Yields the samples, and returns the outcomes with what was dropped."""
-    dropped, source = Counter[str](), plan.files[0].path
+    counts, source = Counter[str](), plan.files[0].path
     ids, positions, labels = plan.record_ids(), plan.positions(), plan.record_labels()
     try:
-        for at, image, measured in _in_runs(_surviving(plan, settings, dropped), settings.sample_size):
+        windows, side = plan.windows(), settings.sample_size
+        marks = enumerate(_in_runs(plan.marks.within(windows).of(windows, side), side) if plan.marks else ())
+        for at, image, measured in _in_runs(_surviving(plan, settings, counts), side):
             x, y = positions[at]
-            yield Sample(image, {**labels[at], **measured, "id": ids[at], "x": x, "y": y}, source)
+            sample = Sample(image, {**labels[at], **measured, "id": ids[at], "x": x, "y": y}, source)
+            if plan.marks:
+                marked = next(marked for number, marked in marks if number == at)
+                sample = sample._replace(features={**marked.features, **sample.features}, arrays=marked.arrays)
+                counts.update(marked.counts)
+            yield sample
     except SourceError:  # a changed slide must not pass for a broken one
         check_slide_unchanged(plan.files, plan.batch.outcomes[0].stamp)
         raise
     check_slide_unchanged(plan.files, plan.batch.outcomes[0].stamp)
-    return plan.counted(dropped).batch.outcomes
+    return plan.counted(counts).batch.outcomes
 
 
 def screen(plan: SlidePlan, settings: SlideSettings) -> SlidePlan:

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from imaging_io.slides import Slide
 from imaging_io.storage import FileInfo, is_remote
 from transforms.core.batch import BATCH_BYTES, Batch
 from transforms.slides.scale import Scale
+
+if TYPE_CHECKING:
+    from transforms.slides.marks import Marks
 
 # Why a slide has no samples, by the check that dropped its last ones.
 _NOTHING_LEFT = {
@@ -35,6 +38,9 @@ class SlidePlan:
     cells: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
     cell_features: Mapping[str, np.ndarray] = field(default_factory=dict)
     on_black_fill: np.ndarray | None = None  # for each cell, whether its tile reaches an unscanned part stored as black
+    classes: tuple[str, ...] | None = None  # of the job's masks or boxes, from the background
+    marks: "Marks | None" = None  # gives each sample its mask or boxes
+    is_scattered: bool = False  # the samples are centred on objects
 
     @property
     def key(self) -> str:
@@ -44,9 +50,13 @@ class SlidePlan:
     def split(self) -> str:
         return self.batch.split
 
+    def windows(self) -> np.ndarray:
+        """Each sample's (x, y, width, height) in level-0 pixels, as floats."""
+        return self.scale.grid.level0_boxes(self.cells) if self.scale else np.empty((0, 4))
+
     def positions(self) -> list[list[int]]:
         """Each sample's top-left corner in level-0 pixels."""
-        return np.rint(self.scale.grid.level0_boxes(self.cells)[:, :2]).astype(int).tolist() if self.scale else []
+        return np.rint(self.windows()[:, :2]).astype(int).tolist()
 
     def record_ids(self) -> list[str]:
         ids = [f"{self.key}_x{x}_y{y}" for x, y in self.positions()]
@@ -89,10 +99,13 @@ class SlidePlan:
 
     def pieces(self) -> Sequence[np.ndarray]:
         """Positions in `cells`, a batch at a time."""
-        if not self.scale:
+        if not self.scale or not len(self.cells):
             return []
         tile_bytes = 3 * max(math.prod(self.scale.grid.tile_box_size), self.scale.grid.tile_size**2)
-        return self.scale.grid.cut(self.cells, max(1, BATCH_BYTES // tile_bytes), is_remote(self.files[0].path))
+        most = max(1, BATCH_BYTES // tile_bytes)
+        if self.is_scattered:
+            return self.scale.grid.cut_scattered(self.cells, most)
+        return self.scale.grid.cut(self.cells, most, is_remote(self.files[0].path))
 
 
 def read_tiles(slide: Slide, scale: Scale, tiles: np.ndarray) -> Iterator[np.ndarray | None]:

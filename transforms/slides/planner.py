@@ -17,13 +17,12 @@ from transforms.slides.decode import screen
 from transforms.slides.plan import SlidePlan
 from transforms.slides.preview import SHOWN_PATCHES, slide_preview
 from transforms.slides.read import SlideSource
-from transforms.slides.regions import select_regions
 from transforms.slides.scale import Scale, choose_scale
 from transforms.slides.settings import SlideSettings
 from transforms.slides.stain import measure_stain
 from transforms.slides.stain_patches import MAX_PATCHES, read_stain_patches
 from transforms.slides.stain_settings import NOT_HE
-from transforms.slides.tile_choice import find_tiles
+from transforms.slides.tile_choice import find_tiles, measure_tissue
 
 _OVERVIEW_SLACK = 1.5  # Slide.overview may miss the downsample that it is asked for by this factor
 _NO_TISSUE = SourceError(
@@ -34,7 +33,7 @@ _NO_TISSUE = SourceError(
 
 
 def plan_slide(run: Run[SlideSettings], source: SlideSource) -> Iterator[SlidePlan]:
-    plan = SlidePlan(source.batch, source.files, features=source.features)
+    plan = SlidePlan(source.batch, source.files, features=source.features, classes=source.classes)
     if source.files:
         try:
             with working_on(source.files[0].path), open_slide(source.files, run.settings.icc) as slide:
@@ -49,7 +48,12 @@ def _survey(run: Run[SlideSettings], slide: Slide, plan: SlidePlan, scale: Scale
     settings = run.settings
     # The stain is fitted from an overview that no setting shapes, so that a slide has the same colours on every grid.
     overview, tissue = _look(slide, scale, overview_downsample(slide.size, scale.slide_mpp[0]))
-    plan = find_tiles(_describe(plan, slide, scale), slide, *_look_for_tiles(slide, scale, overview, tissue), settings)
+    plan, choose = _describe(plan, slide, scale), find_tiles
+    if settings.sample_at == "objects":
+        from transforms.slides.regions import centre_on_objects
+
+        plan, choose = centre_on_objects(plan, slide, settings), measure_tissue
+    plan = choose(plan, slide, *_look_for_tiles(slide, scale, overview, tissue), settings)
     patches: list[np.ndarray] = []
     try:
         if len(plan.cells):
@@ -101,14 +105,13 @@ def _with_stain(plan: SlidePlan, patches: list[np.ndarray], glass: Colour, setti
 def _narrow(plan: SlidePlan, slide: Slide, settings: SlideSettings) -> SlidePlan:
     """Applies annotations and the cap."""
     assert plan.scale
-    choice = select_regions(settings, plan.key, slide.bounds, plan.scale.grid.level0_boxes(plan.cells))
-    columns = {name: np.array(values, object) for name, values in choice.features.items()}
-    plan = replace(plan, inputs=(*plan.inputs, *choice.files), cell_features={**plan.cell_features, **columns})
-    if not choice.keep.all():
-        plan = plan.keep(choice.keep, "outside_regions")
+    if settings.annotations:
+        from transforms.slides.regions import select_regions, settle_marks
+
+        plan = plan if plan.is_scattered else select_regions(plan, slide, settings)
     must_count = settings.max_samples_per_slide or (settings.balance and plan.split == TRAIN)
     if must_count and (settings.tissue_filter == "edges" or settings.min_sharpness):
         plan = screen(plan, settings)
     if settings.max_samples_per_slide and plan.scale:
         plan = plan.keep(plan.scale.grid.spread(plan.cells, settings.max_samples_per_slide), "over_cap")
-    return plan
+    return settle_marks(plan, settings) if plan.marks else plan

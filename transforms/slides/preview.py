@@ -24,6 +24,13 @@ def slide_preview(
     strips = {"As scanned": [picture(patch) for patch in shown]} if shown else {}
     if plan.batch.normalizer and plan.batch.normalizer.recipe.stain != "none":
         strips["Normalised"] = [picture(plan.batch.normalizer.apply(patch)) for patch in shown]
+    legend: dict[str, str] = {}
+    if plan.marks and len(plan.cells) and not settings.plan_only:
+        from transforms.slides.marks_preview import marked_pictures
+
+        strips[f"With {'masks' if settings.roi == 'mask' else 'boxes'}"], legend = marked_pictures(
+            plan, slide, SHOWN_PATCHES
+        )
     facts = {
         "split": plan.split,
         "size": "{:,} x {:,} px".format(*slide.size),
@@ -34,14 +41,14 @@ def slide_preview(
             facts[name.replace("_", ": ", 1).replace("_", " ")] = f"{count:,}"
     if settings.tissue_filter == "edges":
         facts["grid"] = "tiles that the edge filter judges"
-    return Preview(plan.key, picture(_thumbnail(plan, overview), _THUMBNAIL_SIDE), strips, facts)
+    return Preview(plan.key, picture(_thumbnail(plan, overview), _THUMBNAIL_SIDE), strips, facts, legend=legend)
 
 
 def _thumbnail(plan: SlidePlan, overview: Overview) -> np.ndarray:
     assert plan.scale
     thumbnail = shrink(overview.pixels, _THUMBNAIL_SIDE)
     to_thumbnail = np.divide(thumbnail.shape[1::-1], overview.pixels.shape[1::-1]) / overview.downsample
-    boxes = plan.scale.grid.level0_boxes(plan.cells) * np.tile(to_thumbnail, 2)
+    boxes = plan.windows() * np.tile(to_thumbnail, 2)
     corners = np.rint(np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])).astype(int)
     if len(boxes) and boxes[0, 2] >= _MIN_CELL_PIXELS:
         for left, top, right, bottom in corners.tolist():

@@ -8,7 +8,7 @@ from typing import Any
 
 import apache_beam as beam
 
-from imaging_io.dataset.manifest import Feature
+from imaging_io.dataset.manifest import MASK, Feature
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.listing import as_file, obstacle_error
 from imaging_io.slides import SlideFiles, find_slides
@@ -23,7 +23,7 @@ from transforms.core.run import Run, digest
 from transforms.output.append.earlier import Earlier
 from transforms.output.records import COMMON_FEATURES
 from transforms.slides.content import StoredSlides
-from transforms.slides.regions import survey_regions
+from transforms.slides.region_survey import survey_regions
 from transforms.slides.settings import SlideSettings
 from transforms.slides.settle import settle_slides
 
@@ -52,6 +52,7 @@ class SlideSource(PicklesPacked):
     files: tuple[FileInfo, ...] = ()
     features: Mapping[str, Any] = field(default_factory=dict)  # what all of its records have in common
     table_mpp: float | None = None
+    classes: tuple[str, ...] | None = None  # of the job's masks or boxes
 
 
 class ReadSlide(beam.PTransform):
@@ -73,9 +74,10 @@ def _settle(run: Run[SlideSettings], files: Sequence[FileInfo | str], labels: La
     slides, others = find_slides([file for file in listed if not file.obstacle])
     others += [(file, obstacle_error(file)) for file in listed if file.obstacle]
     _check_listing(slides, others)
-    own_features = _SLIDE_FEATURES | (_PRESET_FEATURES if settings.preset else {}) | survey_regions(settings)
+    regions = survey_regions(settings, earlier.manifest.features if earlier.manifest else {})
+    own_features = {**_SLIDE_FEATURES, **(_PRESET_FEATURES if settings.preset else {}), **regions.features}
     names = [SlideName(slide.slide_id, slide.files[0].path, slide.patient) for slide in slides]
-    reserved = [*COMMON_FEATURES, *own_features]
+    reserved = [*COMMON_FEATURES, *own_features, *([MASK] if settings.roi == "mask" else [])]
     stored_patients = functools.partial(stored_placements, earlier, settings=settings, listed=names)
     cohort, slide_labels, mpps = settle_slides(names, labels.table(), settings, reserved, stored_patients)
     features = own_features | cohort.features
@@ -95,9 +97,12 @@ def _settle(run: Run[SlideSettings], files: Sequence[FileInfo | str], labels: La
     taken = [source for _, source in pending[: settings.limit]]
     others += [(file, _BEYOND_LIMIT) for slide, _ in pending[len(taken) :] for file in slide.files]
     run.note("cohort", cohort.facts)
+    if regions.notes:
+        run.note("regions", {"notes": regions.notes})
     run.note_link(link)
     for number, source in enumerate(taken):
-        yield replace(source, batch=replace(source.batch, part=number // SLIDES_PER_PART, order=(number,)))
+        batch = replace(source.batch, part=number // SLIDES_PER_PART, order=(number,))
+        yield replace(source, batch=batch, classes=regions.classes)
     news += [Outcome(file.path).stopped(error) for file, error in others]
     first_part = -(-len(taken) // SLIDES_PER_PART)
     for part, start in enumerate(range(0, len(news), _OTHER_FILES_PER_PART), first_part):

@@ -1,34 +1,46 @@
 """The flags for annotations and masks."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 from imaging_io.errors import UsageError
-from imaging_io.names import caseless
-from transforms.core.settings import Settings, setting
+from transforms.core.annotation_settings import AnnotationSettings
+from transforms.core.settings import setting
+
+NO_REGION = "none"
+MARKING = ("mask", "boxes")  # the kinds of --roi that store what was drawn
+_ANY_SHARE = 1e-8  # less than one pixel of the largest sample
 
 
 @dataclass(frozen=True, kw_only=True)
-class RegionSettings(Settings):
-    annotations: str | None = setting(
-        None, help="folder of QuPath GeoJSON, ASAP XML or Aperio XML files, named after the slides", path=True
+class RegionSettings(AnnotationSettings):
+    need_annotations: ClassVar[tuple[str, ...]] = (
+        *AnnotationSettings.need_annotations,
+        "roi",
+        "roi_threshold",
+        "annotation_origin",
     )
-    roi: Literal["inside", "outside", "label"] = setting(
-        "inside", help="keep the samples inside or outside the annotations, or keep all and store each one's region"
+
+    annotations: str | None = setting(
+        None,
+        help="folder of QuPath GeoJSON, ASAP XML, Aperio XML or label images, named after the slides",
+        path=True,
+    )
+    roi: Literal["inside", "outside", "label", "mask", "boxes"] = setting(
+        "inside",
+        help="keep the samples inside or outside the annotations, or keep all and store each one's region, its mask "
+        "or its points and boxes",
     )
     roi_threshold: float = setting(
         0.5,
-        help="least share of a sample that must lie inside (or outside) the annotations, or in a class to get its name",
+        help="least share of a sample that must lie inside (or outside) the annotations, or in a class to get its "
+        "name; with a mask or boxes, any share is enough unless this is given",
         above=0,
         maximum=1,
     )
-    roi_classes: tuple[str, ...] = setting(
-        (), help="use only the annotations of these classes (default: all but holes, such as Ignore*, and TMA cores)"
-    )
-    unannotated: Literal["fail", "skip", "keep"] = setting(
-        "fail",
-        help="a slide with no annotation file fails, is skipped, or is kept as one on which nothing was drawn",
-        scope="remedy",
+    sample_at: Literal["grid", "objects"] = setting(
+        "grid", help="lay samples on a grid, or centre one on each point or box, with --roi=boxes"
     )
     annotation_origin: Literal["bounds", "slide"] = setting(
         "bounds", help="GeoJSON counts from the corner of the scanned area, as QuPath does, or of the whole slide"
@@ -39,11 +51,24 @@ class RegionSettings(Settings):
         path=True,
     )
 
-    def check(self) -> None:
-        super().check()
-        for name in ("roi", "roi_threshold", "roi_classes", "unannotated", "annotation_origin"):
-            if not self.annotations and getattr(self, name) != getattr(RegionSettings, name):
-                raise UsageError(f"--{name} needs --annotations, the folder of annotation files.")
+    @classmethod
+    def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        values = super().implied(given) | ({"roi": "boxes"} if given.get("sample_at") == "objects" else {})
+        return values | ({"roi_threshold": _ANY_SHARE} if {**values, **given}.get("roi") in MARKING else {})
 
-    def takes(self, region_class: str) -> bool:
-        return not self.roi_classes or caseless(region_class) in map(caseless, self.roi_classes)
+    def check(self) -> None:
+        if self.sample_at == "objects" and not (self.annotations and self.roi == "boxes"):
+            raise UsageError("--sample_at=objects needs --annotations with points or boxes, and --roi=boxes.")
+        super().check()
+
+    def named_classes(self) -> list[str]:
+        """The patterns of --roi_classes as plain names. A glob that merely matches a hole does not make it a region."""
+        return [name.strip() for item in self.roi_classes for name in (item.partition("=")[2] or item).split("|")]
+
+    def region_of(self, drawn: str) -> str | None:
+        """The class of what was drawn under this name, if it is used. `region` has always had the file's spelling."""
+        found = self.region_classes().class_of(drawn)
+        is_renamed = self.roi in MARKING or any(
+            item.split("=")[0].strip() == found for item in self.roi_classes if "=" in item
+        )
+        return found if found is None or is_renamed else drawn

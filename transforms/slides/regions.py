@@ -1,90 +1,36 @@
-"""Chooses a slide's samples by the user's annotations or masks. Needs no Beam, and loads Shapely only on use."""
+"""Chooses and labels a slide's samples by its annotations. Only a job that has some imports this, and Shapely."""
 
-from collections.abc import Collection
-from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
-from imaging_io.annotations.sidecars import find_sidecar, list_sidecars
-from imaging_io.dataset.manifest import Feature
-from imaging_io.errors import SourceError, UsageError
-from imaging_io.names import caseless, loose
-from imaging_io.storage import FileInfo
-from imaging_io.tables.columns import MAX_CLASSES
-from transforms.cohort.settings import REGION, REGION_OVERLAP, SplitSettings
-from transforms.core.settings import suggestion
-from transforms.slides.region_settings import RegionSettings
+from imaging_io.errors import SourceError
+from imaging_io.names import loose
+from imaging_io.slides import Slide
+from transforms.cohort.settings import REGION, REGION_OVERLAP
+from transforms.core.split_names import TRAIN
+from transforms.kernels.box_search import boxes_on
+from transforms.kernels.overlap import covered_shares
+from transforms.slides.annotated import with_areas, with_left_out, with_marks
+from transforms.slides.marks import BoxMarks, regions_of
+from transforms.slides.plan import SlidePlan
+from transforms.slides.region_settings import MARKING, NO_REGION
+from transforms.slides.settings import SlideSettings
 
-NO_REGION = "none"
-# How far a mask's aspect may be from its slide's, beyond rounding.
-_ASPECT_TOLERANCE = 0.02
-# The search for a misspelt class gives up after this many files, to stay cheap.
-_FILES_SEARCHED = 300
-
-
-class RegionChoice(NamedTuple):
-    keep: np.ndarray
-    features: dict[str, list[Any]]  # a value for every box, kept or not
-    files: list[FileInfo]  # the annotation files read; a unit is made again if they change
+MAX_STORED_BOXES = 10_000_000  # in all the records of one slide, since the index holds them
+_NO_OBJECTS = SourceError("no_objects", "Its annotations have no point or box to centre a sample on.", "empty")
 
 
-def survey_regions(settings: RegionSettings) -> dict[str, Feature]:
-    """What `select_regions` adds to each record. Raises UsageError for an empty folder, or a class that no file has."""
-    if settings.masks:
-        from imaging_io.annotations.masks import MASK_EXTENSIONS
-
-        list_sidecars(settings.masks, MASK_EXTENSIONS)
-    if not settings.annotations:
-        return {}
-    drawn = _drawn_classes(settings, settings.annotations)
-    if settings.roi != "label":
-        return {}
-    classes = sorted({NO_REGION, *filter(settings.takes, drawn)})
-    for rule in settings.keep_rules() if isinstance(settings, SplitSettings) else ():
-        if loose(rule.column) == REGION and _absent([rule.value], classes):
-            known = ", ".join(classes[:20])
-            raise UsageError(f"--keep_fraction names the class {rule.value}, but those of {REGION} are {known}.")
-    listed = tuple(classes) if len(classes) <= MAX_CLASSES else None
-    return {REGION: Feature("bytes", classes=listed, label=True), REGION_OVERLAP: Feature("float")}
-
-
-def _drawn_classes(settings: RegionSettings, folder: str) -> set[str]:
-    """All of them with --roi=label; otherwise just enough to check --roi_classes."""
-    from imaging_io.annotations.outlines import ANNOTATION_EXTENSIONS, read_classes
-
-    drawn = set[str]()
-    for number, file in enumerate(list_sidecars(folder, ANNOTATION_EXTENSIONS)):
-        if settings.roi != "label" and (number == _FILES_SEARCHED or not _absent(settings.roi_classes, drawn)):
-            return drawn
-        with suppress(SourceError):  # its slide will fail, and say why
-            drawn |= read_classes(file, settings.roi_classes)
-    if missing := _absent(settings.roi_classes, drawn):
-        raise UsageError(
-            f"--roi_classes names {missing[0]}, but the files in {folder} have only these classes: "
-            f"{', '.join(sorted(drawn)[:20]) or 'none'}.{suggestion(missing[0], drawn)}"
-        )
-    return drawn
-
-
-def _absent(names: Collection[str], classes: Collection[str]) -> list[str]:
-    return [name for name in names if caseless(name) not in map(caseless, classes)]
-
-
-def select_regions(
-    settings: RegionSettings, slide_id: str, bounds: tuple[int, int, int, int], boxes: np.ndarray
-) -> RegionChoice:
-    """Judges samples, given as (x, y, width, height) in level-0 pixels, by the slide's annotations."""
-    everything = np.ones(len(boxes), bool)
-    if not settings.annotations:
-        return RegionChoice(everything, {}, [])
-    from transforms.kernels.overlap import covered_shares
-
-    areas, files = _annotated_areas(settings, settings.annotations, slide_id, bounds)
-    enough = settings.roi_threshold * (1 - 1e-9)
+def select_regions(plan: SlidePlan, slide: Slide, settings: SlideSettings) -> SlidePlan:
+    """Judges the samples of a grid."""
+    if settings.roi in MARKING:
+        return with_marks(plan, slide, settings)
+    plan, areas = with_areas(plan, slide, settings)
+    boxes, enough = plan.windows(), settings.roi_threshold * (1 - 1e-9)
     if settings.roi != "label":
         share = covered_shares(list(areas.values()), boxes)
-        return RegionChoice((share if settings.roi == "inside" else 1 - share) >= enough, {}, files)
+        keep = (share if settings.roi == "inside" else 1 - share) >= enough
+        return plan if keep.all() else plan.keep(keep, "outside_regions")
     # Smallest first, so that a class drawn within another wins the tie.
     names = sorted(areas, key=lambda name: areas[name].area)
     best, overlap = np.zeros(len(boxes), int), np.zeros(len(boxes))
@@ -93,53 +39,42 @@ def select_regions(
         better = share > overlap + 1e-9
         best[better], overlap[better] = number, share[better]
     regions = np.array([*names, NO_REGION], object)[np.where(overlap >= enough, best, -1)]
-    return RegionChoice(everything, {REGION: regions.tolist(), REGION_OVERLAP: overlap.tolist()}, files)
+    return replace(plan, cell_features={**plan.cell_features, REGION: regions, REGION_OVERLAP: overlap})
 
 
-def _annotated_areas(
-    settings: RegionSettings, folder: str, slide_id: str, bounds: tuple[int, int, int, int]
-) -> tuple[dict[str, Any], list[FileInfo]]:
-    import shapely
-
-    from imaging_io.annotations.outlines import ANNOTATION_EXTENSIONS, read_annotations
-
-    file = find_sidecar(folder, slide_id, ANNOTATION_EXTENSIONS)
-    if file is None:
-        if settings.unannotated == "keep":
-            return {}, []
-        raise SourceError(
-            "no_annotations",
-            f"There is no {slide_id}.geojson or {slide_id}.xml in {folder}. Add it, or pass --unannotated=skip to "
-            "leave such slides out, or --unannotated=keep if nothing was drawn on them.",
-            "skipped" if settings.unannotated == "skip" else "failed",
+def centre_on_objects(plan: SlidePlan, slide: Slide, settings: SlideSettings) -> SlidePlan:
+    """A sample for each point or box, whose class is its `region`. Objects that would give the same sample share it."""
+    plan = with_marks(plan, slide, settings)
+    assert plan.scale
+    marks = plan.marks
+    assert isinstance(marks, BoxMarks)
+    grid, centres, corner = plan.scale.grid.sliding(), marks.landmarks(), np.array(slide.bounds[:2])
+    on_slide = ((centres >= corner) & (centres < corner + slide.bounds[2:])).all(axis=1)
+    cells, first = np.unique(grid.centred_on(centres[on_slide]), return_index=True)
+    if not len(cells):
+        return with_left_out(
+            replace(plan, batch=plan.batch.stopped(_NO_OBJECTS)), {"objects_on_no_sample": len(centres)}
         )
-    x, y, width, height = bounds
-    origin = (x, y) if settings.annotation_origin == "bounds" else (0, 0)
-    areas = read_annotations(file, origin, settings.roi_classes)
-    if areas and not shapely.intersects(list(areas.values()), shapely.box(x, y, x + width, y + height)).any():
-        raise SourceError(
-            "bad_annotations",
-            f"All that {file.path} marks lies off the slide. Check that it belongs to this slide, that it counts "
-            "level-0 pixels, and --annotation_origin.",
-        )
-    return {name: area for name, area in areas.items() if settings.takes(name)}, [file]
+    regions = np.array(marks.classes, object)[marks.values[on_slide][first]]
+    features = {REGION: regions, REGION_OVERLAP: np.ones(len(cells))}
+    return replace(plan, scale=plan.scale._replace(grid=grid), cells=cells, cell_features=features, is_scattered=True)
 
 
-def user_mask(settings: RegionSettings, slide_id: str, size: tuple[int, int]) -> tuple[np.ndarray, FileInfo] | None:
-    """The user's tissue mask, which covers all of level 0 at a scale of its own. None without --masks."""
-    if not settings.masks:
-        return None
-    from imaging_io.annotations.masks import MASK_EXTENSIONS, read_mask
-
-    file = find_sidecar(settings.masks, slide_id, MASK_EXTENSIONS)
-    if file is None:
-        raise SourceError("no_mask", f"There is no {slide_id}.png in {settings.masks}. Add it, or --exclude the slide.")
-    mask = read_mask(file)
-    (height, width), (slide_width, slide_height) = mask.shape, size
-    if abs(width * slide_height - height * slide_width) > _ASPECT_TOLERANCE * width * slide_height + sum(size):
-        raise SourceError(
-            "bad_mask",
-            f"{file.path} is {width} x {height} pixels, which is not the shape of the slide ({slide_width} x "
-            f"{slide_height}). A mask must cover the whole of level 0.",
-        )
-    return mask, file
+def settle_marks(plan: SlidePlan, settings: SlideSettings) -> SlidePlan:
+    """Once the samples are chosen: counts the objects that they miss, and gives `region` early if it is to thin by."""
+    if isinstance(plan.marks, BoxMarks):
+        is_stored, stored = np.zeros(len(plan.marks.boxes), bool), 0
+        for chosen in boxes_on(plan.marks.boxes, plan.windows()):
+            is_stored[chosen] = True
+            if (stored := stored + len(chosen)) > MAX_STORED_BOXES:
+                raise SourceError(
+                    "too_many_boxes",
+                    f"Its samples would hold over {MAX_STORED_BOXES:,} boxes, which is the limit. Use fewer "
+                    "--roi_classes, a smaller --sample_size or --max_samples_per_slide.",
+                )
+        plan = with_left_out(plan, {"objects_on_no_sample": int((~is_stored).sum())})
+    columns = [settings.balance or "", *(rule.column for rule in settings.keep_rules())]
+    if plan.marks and plan.split == TRAIN and REGION in map(loose, columns) and REGION not in plan.cell_features:
+        regions = regions_of(plan.marks, plan.windows(), plan.pieces(), settings.sample_size)
+        return replace(plan, cell_features={**plan.cell_features, REGION: regions})
+    return plan

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+from imaging_io.dataset.manifest import EMBEDDING, MASK
 from imaging_io.errors import UsageError
 from transforms.cohort.settings import CohortSettings
 from transforms.core.job_settings import ScanSettings
@@ -73,6 +74,7 @@ class SlideSettings(EmbedSettings, RegionSettings, StainSettings, CohortSettings
         values = super().implied(given)
         if given.get("encoder"):  # none was trained on normalised stains
             values |= cls.encoder_size(given, "sample_size") | {"stain": "none"}
+            values |= {"store": (EMBEDDING, MASK)} if given.get("roi") == "mask" else {}
         values["tile_size"] = {**values, **given}.get("sample_size", cls.sample_size)
         if given.get("preset"):
             values |= _TUPAC | (_TUPAC_LABELS if given.get("labels_csv") else {})
@@ -86,5 +88,9 @@ class SlideSettings(EmbedSettings, RegionSettings, StainSettings, CohortSettings
             raise UsageError("Give either --mpp or --magnification, and not both.")
         if self.tile_size % self.sample_size:
             raise UsageError(f"--tile_size={self.tile_size} must be a multiple of --sample_size={self.sample_size}.")
+        if self.sample_at == "objects" and (self.overlap or self.tile_size != self.sample_size):
+            raise UsageError(
+                f"--sample_at=objects lays no grid. Give it --tile_size={self.sample_size} and no --overlap."
+            )
         if self.overlap >= self.tile_size:
             raise UsageError(f"--overlap={self.overlap} must be less than the tile size, {self.tile_size}.")

@@ -73,6 +73,12 @@ def _cut_units(run: Run[SlideSettings], plan: SlidePlan, target_image: storage.F
             own = batch.outcomes[0]
             batch = replace(batch, outcomes=(replace(own, counts={}, facts={}, stamp=for_later_unit(own.stamp)),))
         identity = (plan.files, plan.inputs, target_image, plan.features, plan.split, batch.group)
-        name = run.unit_name(*identity, [vars(outcome) for outcome in batch.outcomes], piece.cells.tolist())
+        name = run.unit_name(*identity, plan.classes, [vars(one) for one in batch.outcomes], piece.cells.tolist())
+        if piece.marks:
+            from transforms.slides.parked import parked
+
+            path = run.launch_path("marks", f"{name}.npz")
+            marks = None if run.settings.plan_only else parked(piece.marks.within(piece.windows()), path)
+            piece = replace(piece, marks=marks)
         batch = replace(batch, unit=name, order=(*batch.order, number))
         yield Unit(batch, replace(piece, batch=batch), len(positions), len(positions) * sample_bytes)

@@ -7,12 +7,12 @@ import numpy as np
 
 from imaging_io.slides import Overview, Slide
 from transforms.kernels import masks
-from transforms.kernels.grid import Grid
+from transforms.kernels.grid import Grid, box_shares
 from transforms.kernels.hidden_tissue import hidden_tissue
 from transforms.kernels.tissue import TissueMap
 from transforms.slides.plan import SlidePlan
-from transforms.slides.regions import user_mask
 from transforms.slides.settings import SlideSettings
+from transforms.slides.user_mask import user_mask
 
 _MAX_INK_SHARE = 0.02  # a little ink spoils a tile, however much tissue it has
 _LEAST_STAINED_SHARE = 0.03  # one wall of a fat cell covers more
@@ -61,6 +61,24 @@ def find_tiles(
         beside_fill = _shares(grid, masks.grow(tissue.black_fill, 3), overview)[tiles] > 0
         plan = replace(plan, on_black_fill=beside_fill.repeat(grid.samples_per_tile))
     return _warn_of_loss(plan, lost, shares, overview, tissue, threshold) if lost else plan
+
+
+def measure_tissue(
+    plan: SlidePlan, slide: Slide, overview: Overview, tissue: TissueMap, settings: SlideSettings
+) -> SlidePlan:
+    """For samples that are centred on objects. Only the user's own mask drops any."""
+    windows = plan.windows()
+    on_overview = windows / np.tile(overview.downsample, 2)
+    if own := user_mask(settings, plan.key, slide.size):
+        plan = replace(plan, inputs=(*plan.inputs, own[1]))
+        shares = box_shares(own[0], windows * np.tile(np.divide(own[0].shape[::-1], slide.size), 2))
+    else:
+        shares = box_shares(tissue.mask, on_overview)
+    if tissue.black_fill is not None:
+        plan = replace(plan, on_black_fill=box_shares(masks.grow(tissue.black_fill, 3), on_overview) > 0)
+    plan = replace(plan, cell_features={**plan.cell_features, "tissue": shares})
+    plan = plan.keep(shares >= settings.tissue_threshold, "outside_regions") if own else plan
+    return plan.counted({"planned": len(plan.cells)})
 
 
 def _blank(grid: Grid, tissue: TissueMap, overview: Overview, threshold: float) -> np.ndarray:

@@ -5,7 +5,7 @@ import pytest
 import shapely
 
 from imaging_io import storage
-from imaging_io.annotations.outlines import MAX_ANNOTATION_BYTES, read_annotations, read_classes
+from imaging_io.annotations.outlines import MAX_GEOJSON_BYTES, MAX_XML_BYTES, Drawing
 from imaging_io.annotations.sidecars import find_sidecar
 from imaging_io.errors import SourceError, UsageError
 from tests.annotation_files import feature, square, write_aperio, write_asap, write_geojson
@@ -15,7 +15,7 @@ DRAWN, NEGATIVE = 'Type="0" NegativeROA="0"', 'Type="0" NegativeROA="1"'
 
 
 def read(path, origin=(0, 0), **options):
-    return read_annotations(storage.stat(str(path)), origin, **options)
+    return Drawing(storage.stat(str(path)), origin, **options).areas()
 
 
 def areas(path, **options):
@@ -82,7 +82,7 @@ def test_classes_that_stand_for_holes(tmp_path, region, hole):
         write_geojson(tmp_path / "a.json", *(feature(*shape) for shape in shapes)),
     ):
         assert areas(path) == {region: 7500, "Stroma": 100}
-        assert read_classes(storage.stat(str(path))) == {region, "Stroma"}
+        assert Drawing(storage.stat(str(path))).area_classes() == {region, "Stroma"}
         assert areas(path, named=[hole.upper()]) == {region: 7500, hole: 2500, "Stroma": 100}
 
 
@@ -146,9 +146,10 @@ def test_a_bad_file_is_named(tmp_path, name, text):
     assert raised.value.reason == "bad_annotations"
 
 
-def test_a_huge_file_is_refused_unread():
+@pytest.mark.parametrize(("name", "limit"), [("a.json", MAX_GEOJSON_BYTES), ("a.xml", MAX_XML_BYTES)])
+def test_a_huge_file_is_refused_unread(name, limit):
     with pytest.raises(SourceError, match="past the limit"):
-        read_annotations(storage.FileInfo("/nowhere/a.json", MAX_ANNOTATION_BYTES + 1, 0))
+        Drawing(storage.FileInfo(f"/nowhere/{name}", limit + 1, 0))
 
 
 def test_files_are_found_by_their_slides_name(tmp_path):
@@ -167,5 +168,5 @@ def test_files_are_found_by_their_slides_name(tmp_path):
 
 def test_an_accent_typed_apart_from_its_letter_makes_no_second_class(tmp_path):
     shapes = feature("N\xe9crose", square(0, 0, 10)), feature("Ne\u0301crose", square(20, 0, 10))
-    areas = read_annotations(storage.stat(str(write_geojson(tmp_path / "a.geojson", *shapes))))
+    areas = read(write_geojson(tmp_path / "a.geojson", *shapes))
     assert {name: area.area for name, area in areas.items()} == {"N\xe9crose": 200}

@@ -25,4 +25,4 @@ def test_a_class_to_thin(tmp_path, in_file, in_flag):
 
 
 def test_a_class_of_annotations(in_file, in_flag):
-    assert RegionSettings(annotations="drawn", roi_classes=in_flag).takes(in_file)
+    assert RegionSettings(annotations="drawn", roi_classes=in_flag).region_of(in_file)

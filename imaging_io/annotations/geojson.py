@@ -1,0 +1,109 @@
+"""GeoJSON, as QuPath writes it."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import shapely
+
+from imaging_io.annotations.shape import TMA_CORE, UNCLASSIFIED, Kind, Shape
+from imaging_io.errors import SourceError
+
+MAX_SHAPES = 2_000_000
+MAX_VERTICES = 10_000_000  # of outlines; a detection's are not kept
+MAX_FEATURE_BYTES = 64 * 2**20
+
+_DETECTIONS = ("detection", "cell", "PathDetectionObject", "PathCellObject")
+_TILES = ("tile", "PathTileObject")
+_CORES = ("tmaCore", "tma_core", "TMACoreObject")
+
+
+def geojson_shapes(data: bytes, path: str) -> list[Shape]:
+    """Each feature becomes shapes as soon as it is parsed. Parsed whole, a file takes ten times its size in memory."""
+    shapes = vertices = 0
+
+    def too_much(what: str) -> SourceError:
+        return SourceError("bad_annotations", f"{path} is past the limit of {what}. Export fewer or simpler shapes.")
+
+    def counted(item: Any) -> tuple[Shape, ...]:
+        nonlocal shapes, vertices
+        found = []
+        for shape in _own_shapes(item):
+            found.append(shape)
+            shapes += 1
+            vertices += shapely.get_num_coordinates(shape.geometry) if shape.kind == "outlines" else 0
+            if shapes > MAX_SHAPES or vertices > MAX_VERTICES:
+                raise too_much(f"{MAX_SHAPES:,} shapes, or {MAX_VERTICES:,} vertices in outlines")
+        children = (item.get("properties") or {}).get("childObjects")  # QuPath can nest its hierarchy
+        return (*found, *gathered(children)) if children else tuple(found)
+
+    def gathered(item: Any) -> Iterator[Shape]:
+        if isinstance(item, tuple):
+            yield from item
+        elif isinstance(item, list):
+            for feature in item:
+                yield from gathered(feature)
+        elif not isinstance(item, dict) or "type" not in item:
+            raise ValueError("The JSON is not GeoJSON")
+        else:
+            yield from gathered(item["features"]) if item["type"] == "FeatureCollection" else counted(item)
+
+    for end in range(MAX_FEATURE_BYTES, len(data), MAX_FEATURE_BYTES):
+        if data.find(b'"Feature"', end - MAX_FEATURE_BYTES, end) < 0:
+            raise too_much(f"{MAX_FEATURE_BYTES >> 20} MB for one feature")
+    return list(gathered(json.loads(data, object_hook=lambda it: counted(it) if it.get("type") == "Feature" else it)))
+
+
+def _own_shapes(item: dict[str, Any]) -> Iterator[Shape]:
+    geometry, properties = item.get("geometry", item), item.get("properties") or {}
+    if not geometry:
+        return
+    kind = properties.get("objectType") or properties.get("object_type") or item.get("id")
+    name = TMA_CORE if kind in _CORES else _class(properties)
+    if kind in _TILES or (kind in _CORES and properties.get("isMissing")):
+        unused: Kind = "tiles" if kind in _TILES else "missing_cores"
+        yield Shape(name, unused)
+    elif kind in _DETECTIONS:
+        yield from _detection(name, list(_parts(geometry)))
+    else:
+        yield from (_drawn(name, *part) for part in _parts(geometry))
+
+
+def _parts(geometry: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The type and the coordinates of each single point, line and polygon."""
+    kind = geometry["type"]
+    if kind == "GeometryCollection":
+        for part in geometry["geometries"]:
+            yield from _parts(part)
+    elif kind in ("Point", "LineString", "Polygon"):
+        yield kind, geometry["coordinates"]
+    elif kind in ("MultiPoint", "MultiLineString", "MultiPolygon"):
+        yield from ((kind.removeprefix("Multi"), part) for part in geometry["coordinates"])
+    else:
+        raise ValueError("The JSON holds a geometry that GeoJSON does not define")
+
+
+def _drawn(name: str, kind: str, coordinates: Any) -> Shape:
+    if kind == "Point" and coordinates:
+        return Shape.point(name, float(coordinates[0]), float(coordinates[1]))
+    if kind == "Polygon" and coordinates and len(coordinates[0]) >= 3:
+        shell, *holes = (np.array(ring, float)[:, :2] for ring in coordinates if len(ring) >= 3)
+        return Shape(name, "outlines", shapely.Polygon(shell, holes))
+    return Shape(name, "lines")
+
+
+def _detection(name: str, parts: list[tuple[str, Any]]) -> Iterator[Shape]:
+    """One box around all of its polygons."""
+    if corners := [corner for kind, rings in parts if kind == "Polygon" and rings for corner in rings[0]]:
+        xs, ys, *_ = zip(*corners, strict=False)
+        yield Shape(name, "detections", box=(min(xs) + 0.0, min(ys) + 0.0, max(xs) + 0.0, max(ys) + 0.0))
+    yield from (_drawn(name, *part) for part in parts if part[0] != "Polygon" or not corners)
+
+
+def _class(properties: dict[str, Any]) -> str:
+    # Not the object's own name, which is free text.
+    stated = properties.get("classification") or properties.get("class") or properties.get("label")
+    if isinstance(stated, dict):
+        stated = stated.get("name") or ": ".join(stated.get("names", ()))
+    return str(stated or "").strip() or UNCLASSIFIED
