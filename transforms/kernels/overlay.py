@@ -6,7 +6,9 @@ import cv2
 import numpy as np
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Those least like H&E come first.
-_COLOURS = np.uint8([(0, 158, 115), (230, 159, 0), (0, 114, 178), (240, 228, 66), (213, 94, 0), (86, 180, 233)])
+_COLOURS = np.array(
+    [(0, 158, 115), (230, 159, 0), (0, 114, 178), (240, 228, 66), (213, 94, 0), (86, 180, 233)], np.uint8
+)
 _TINT = 0.3
 
 
