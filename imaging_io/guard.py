@@ -41,6 +41,11 @@ def watch(verdicts: Mapping[str, SourceError], report: Callable[[Trail], None] |
     _watch, _trail = _Watch(verdicts, report), ()
 
 
+def is_seeking_culprit() -> bool:
+    """Whether a worker has died on this bundle, so that each unit must be finished before the next is begun."""
+    return bool(_watch and _watch.report)
+
+
 @contextmanager
 def working_on(name: str) -> Iterator[None]:
     """Wraps all parsing and decoding of one file or unit. Raises SourceError if it cannot be done in safety."""

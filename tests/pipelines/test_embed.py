@@ -135,6 +135,18 @@ def test_workers_share_one_private_model_that_fits_its_batch_to_the_memory_and_e
     assert not os.path.exists(record["folder"])
 
 
+def test_batches_are_filled_across_slides_and_each_sample_keeps_its_own_vector(tmp_path, slides):
+    def forward(images):
+        import torch
+
+        return torch.cat([images.mean((2, 3)), torch.full((len(images), 1), len(images))], 1)
+
+    assert run_own(slides, tmp_path / "out", module_of(forward), workers=1, batch_size=100) == 0
+    vectors = arrays(tmp_path / "out", "embedding")
+    assert sorted(vectors[:, 3]) == [40] * 40 + [100] * 200  # of three slides with 80 samples each
+    np.testing.assert_allclose(vectors[:, :3], arrays(tmp_path / "out", "image").mean((1, 2)) / 255, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("forward", "error", "message"),
     [

@@ -1,25 +1,24 @@
 """The one way in which our code runs on a worker, whatever the runner."""
 
-import ctypes
 import functools
 import gc
 import os
 import pickle
-import platform
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.transforms.window import GlobalWindows
 
 from imaging_io import storage
 from imaging_io.dataset.manifest import WORK_FOLDER
 from imaging_io.errors import UsageError
+from transforms.core.allocator import keep_freed_memory
 from transforms.core.batch import Batch
 from transforms.core.notebooks import keep_interactive_beam_optional
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 _given: weakref.WeakKeyDictionary[PipelineOptions, dict[str, Any]] = weakref.WeakKeyDictionary()
 _launchers: set[int] = set()  # ids of the processes that built a graph; a forked worker's own is not among them
@@ -39,6 +38,17 @@ def storage_options(options: PipelineOptions) -> dict[str, Any]:
     return _given[options]
 
 
+class Holder(ABC):
+    """A Step's function that may give an element's results along with those of a later one."""
+
+    @abstractmethod
+    def __call__(self, element: Any) -> Iterable[Any]: ...
+
+    @abstractmethod
+    def release(self) -> Iterable[Any]:
+        """What is still held when a bundle ends."""
+
+
 class Step(beam.PTransform):
     """FlatMap(fn, *args) for a job that writes to `output`: sets up the worker, and leaves a refusal in that folder.
 
@@ -51,7 +61,8 @@ class Step(beam.PTransform):
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
         _launchers.add(os.getpid())
-        dofn = _StepFn(self._output, self._fn, storage_options(elements.pipeline.options))
+        kind = _HoldingFn if isinstance(self._fn, Holder) else _StepFn
+        dofn = kind(self._output, self._fn, storage_options(elements.pipeline.options))
         return elements | "Run" >> beam.ParDo(dofn, *self._args).with_output_types(self._yields)
 
 
@@ -82,12 +93,25 @@ class _StepFn(beam.DoFn):
             _tune_process()
 
     def process(self, element: Any, *args: Any) -> Iterator[Any]:
+        return self._results(self._fn, element, *args)
+
+    def _results(self, fn: Callable[..., Iterable[Any]], *args: Any) -> Iterator[Any]:
         try:
-            yield from self._fn(element, *args)
+            yield from fn(*args)
         except UsageError as error:
             if self._output:
                 storage.write_bytes(refusal_path(self._output), str(error).encode(errors="backslashreplace"))
             raise
+
+
+class _HoldingFn(_StepFn):
+    _fn: Holder
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), "finish_bundle"]
+
+    def finish_bundle(self) -> Iterator[Any]:
+        return map(GlobalWindows.windowed_value, self._results(self._fn.release))
 
 
 @functools.cache
@@ -99,11 +123,7 @@ def _tune_process() -> None:
     cv2.setNumThreads(1)
     threadpoolctl.threadpool_limits(1)
     gc.set_threshold(20_000)  # a batch makes many small objects, and no cycles
-    if platform.libc_ver()[0] == "glibc":
-        # Reuse one batch's memory for the next. Handing it back costs a page fault for every 4 KB of pixels.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
+    keep_freed_memory()
 
 
 class _BatchCoder(beam.coders.Coder):

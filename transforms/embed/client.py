@@ -20,6 +20,8 @@ import numpy as np
 from imaging_io.errors import JobError
 from transforms.embed.recipe import EncoderRecipe, Pooling
 
+_MAX_SHARED_BYTES = 128 * 2**20  # for each worker
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -45,8 +47,10 @@ class ModelClient:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._memory: mmap.mmap | None = None
-        self.facts: Facts = self._answer()
+        self._images: np.ndarray | None = None
+        self._count = 0
+        self.facts: Facts
+        self.facts, self._batch_size = self._answer()
 
     @classmethod
     def for_worker(cls, spec: ModelSpec) -> Self:
@@ -66,21 +70,33 @@ class ModelClient:
             _start_server(os.path.join(folder, "socket"), spec, theirs)
         return cls(Connection(ours.detach()))
 
-    def embed(self, images: Sequence[np.ndarray]) -> np.ndarray:
-        """A float32 vector for each of these images, which have one shape and type."""
-        shape, dtype, size = (len(images), *images[0].shape), images[0].dtype, len(images) * images[0].nbytes
-        with contextlib.ExitStack() as stack:
-            file = None
-            if self._memory is None or len(self._memory) < size:
-                file = stack.enter_context(_memory_file())
-                file.truncate(size)
-                self._memory = mmap.mmap(file.fileno(), size)
-            np.stack(images, out=np.ndarray(shape, dtype, self._memory))
-            with _blaming_the_model():
-                self._connection.send((shape, dtype.str, file is not None))
-                if file:
-                    send_handle(self._connection, file.fileno(), 0)
-        return self._answer()
+    def put(self, image: np.ndarray) -> Sequence[np.ndarray]:
+        """Adds an image to the next batch. Returns the vectors of earlier images, if a batch was sent."""
+        vectors: Sequence[np.ndarray] = ()
+        if self._images is None or (self._images.shape[1:], self._images.dtype) != (image.shape, image.dtype):
+            vectors = self.flush()
+            self._images = self._shared(image)
+        self._images[self._count] = image
+        self._count += 1
+        return [*vectors, *self.flush()] if self._count == len(self._images) else vectors
+
+    def flush(self) -> Sequence[np.ndarray]:
+        """A float32 vector for each image that has none yet."""
+        if not self._count:
+            return ()
+        with _blaming_the_model():
+            self._connection.send(self._count)
+        self._count = 0
+        return list(self._answer())
+
+    def _shared(self, image: np.ndarray) -> np.ndarray:
+        """Room for a batch of such images, in memory that the model's process reads too."""
+        shape = (max(1, min(self._batch_size, _MAX_SHARED_BYTES // image.nbytes)), *image.shape)
+        with _memory_file() as file, _blaming_the_model():
+            file.truncate(shape[0] * image.nbytes)
+            self._connection.send((shape, image.dtype.str))
+            send_handle(self._connection, file.fileno(), 0)
+            return np.ndarray(shape, image.dtype, mmap.mmap(file.fileno(), 0))
 
     def close(self) -> None:
         self._connection.close()

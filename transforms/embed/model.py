@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,8 +20,8 @@ class Encoder(nn.Module):
     def __init__(self, recipe: EncoderRecipe, network: nn.Module) -> None:
         super().__init__()
         self.recipe, self.network = recipe, network.eval()
-        has_token = any(name.endswith(("cls_token", "class_embedding")) for name, _ in network.named_parameters())
-        self.pooling: Pooling = recipe.pooling or ("class token" if has_token else "mean")
+        self._has_token = any(name.endswith(("cls_token", "class_embedding")) for name, _ in network.named_parameters())
+        self.pooling: Pooling = recipe.pooling or ("class token" if self._has_token else "mean")
 
     def forward(self, images: Tensor, dtype: torch.dtype) -> Tensor:
         """From uint8, or floats in [0, 1], with one or three channels last."""
@@ -32,10 +33,17 @@ class Encoder(nn.Module):
             start = (recipe.size - recipe.crop) // 2
             scaled = scaled[..., start : start + recipe.crop, start : start + recipe.crop]
         mean, deviation = (scaled.new_tensor(values).view(-1, 1, 1) for values in (recipe.mean, recipe.deviation))
-        scaled /= deviation * (255 if images.dtype == torch.uint8 else 1)
+        scaled *= (1 / 255 if images.dtype == torch.uint8 else 1) / deviation
         if any(recipe.mean):
             scaled -= mean / deviation
         return self._pooled(self._features(scaled.to(dtype)).float())
+
+    def compile_blocks(self) -> None:
+        """A transformer's blocks are alike, so they compile once, in seconds. The whole model would take minutes."""
+        if self.recipe.library != "own" and self._has_token:
+            for name, module in self.network.named_modules():
+                if re.fullmatch(r"(blocks|layers|encoder\.layers?)\.\d+", name):
+                    module.compile(dynamic=False)
 
     def digest(self) -> str:
         """Of the weights as loaded, so that it does not depend on the file's format."""
@@ -75,13 +83,17 @@ def load_network(recipe: EncoderRecipe, weights: str | None) -> nn.Module:
     if recipe.library == "transformers":
         has_config = weights and os.path.isfile(os.path.join(os.path.dirname(path), CONFIG))
         return _of_transformers(os.path.dirname(path) if has_config else recipe.source, tensors, path)
-    network = timm_network(recipe)
+    # Filling a large model at random first takes many seconds, and memory for a second copy. Only of the presets'
+    # transformers is it known that the checkpoint holds every tensor.
+    is_whole = (recipe.pooling or "").startswith("class token")
+    with torch.device("meta" if is_whole else "cpu"):
+        network = timm_network(recipe)
     try:
-        result = network.load_state_dict(tensors, strict=False)
+        result = network.load_state_dict(tensors, strict=False, assign=is_whole)
     except RuntimeError as error:
         raise _misfit(path, str(error).splitlines()[1].strip()) from None
     _check_keys(path, result.missing_keys, result.unexpected_keys)
-    return network
+    return network.float()
 
 
 def timm_network(recipe: EncoderRecipe) -> nn.Module:

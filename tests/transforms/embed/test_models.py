@@ -123,6 +123,19 @@ def test_a_transformers_folder_gives_its_crop_size_and_statistics(tmp_path, kind
     np.testing.assert_allclose(ours(recipe, tmp_path, image), expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["timm", "ViT", "Dinov2"])
+def test_a_transformers_blocks_are_what_a_gpu_compiles(tmp_path, monkeypatch, kind):
+    import torch
+
+    from transforms.embed.model import Encoder, load_network
+
+    save_timm(tmp_path) if kind == "timm" else save_transformers(tmp_path, kind)
+    recipe, compiled = find_recipe(str(tmp_path)) if kind == "timm" else PRESETS["phikon"], []
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda module, **_: compiled.append(type(module).__name__))
+    Encoder(recipe, load_network(recipe, str(tmp_path))).compile_blocks()
+    assert set(compiled) == {"Block" if kind == "timm" else f"{kind}Layer"}
+
+
 def test_a_presets_hub_id_means_the_preset():
     assert find_recipe("paige-ai/virchow2") == find_recipe("Virchow2") == PRESETS["virchow2"]
 
