@@ -89,7 +89,7 @@ class _Server:
             while True:
                 if isinstance(message := client.recv(), tuple):  # the shape and type of new shared memory
                     with open(recv_handle(client), "r+b") as file:
-                        images = np.ndarray(*message, mmap.mmap(file.fileno(), 0))
+                        images = np.ndarray(message[0], message[1], mmap.mmap(file.fileno(), 0))
                     continue
                 answer = self._waiting.embed(images[:message])
                 client.send(_for_client(answer) if isinstance(answer, Exception) else answer)
