@@ -30,6 +30,15 @@ def read_path_list(path: str) -> list[Line]:
     return [line for line in lines if line.entry and not line.entry.startswith("#")]
 
 
+def names_remote_files(entry: str) -> bool:
+    """Whether an entry of --input lies in an object store, or is a list that starts with one that does."""
+    if storage.is_remote(path := storage.absolute(entry.strip())):
+        return True
+    if not (path.lower().endswith(LIST_SUFFIXES) and storage.stat(path)):
+        return False
+    return any(storage.is_remote(line.entry) for line in read_path_list(path)[:1])
+
+
 def _entry(text: str, is_on_google: bool) -> str:
     if not (copy := _COPY.fullmatch(text) or _COPY.fullmatch(text.strip('"'))):
         return text.strip('"')

@@ -68,12 +68,37 @@ def request(verb: str, path: str, send: Callable[[stores.Store], T]) -> T:
         raise
 
 
+def connect(scheme: str, options: Mapping[str, Any], anonymous: bool = False) -> stores.Store:
+    """A store with the credentials that the options or the machine hold, or an anonymous one where there are none."""
+    from apache_beam.options.pipeline_options import PipelineOptions
+
+    pipeline_options = PipelineOptions(flags=[], **options)
+    pays = str(options.get("requester_pays")).lower() == "true" and not anonymous
+    if scheme not in stores.EXTRAS:
+        from imaging_io.storage.beam_store import BeamStore
+
+        return BeamStore(scheme, pipeline_options)
+    try:
+        if scheme == "s3":
+            from imaging_io.storage.s3 import S3Store
+
+            return S3Store(pipeline_options, anonymous, pays)
+        from imaging_io.storage.gcs import GcsStore
+
+        return GcsStore(pipeline_options, anonymous, pays)
+    except ImportError as error:
+        raise UsageError(
+            f"{scheme}:// paths need Microtome's {stores.EXTRAS[scheme]} extra, on every worker too ({error}). "
+            f"Install it: pip install 'apache-beam[{stores.EXTRAS[scheme]}]'"
+        ) from None
+
+
 def _store(path: str, anonymous: bool = False) -> stores.Store:
     key = path.partition("://")[0], anonymous
     with _connecting:
         if key not in _stores:
             try:
-                _stores[key] = stores.connect(key[0], _options, anonymous)
+                _stores[key] = connect(key[0], _options, anonymous)
             except UsageError:
                 raise
             except Exception as error:

@@ -4,10 +4,9 @@ Beam's own streams fetch 16 MiB for each small read and build a client for each 
 directly, through clients set up from the same pipeline options. Every other scheme goes through Beam's FileSystem.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, BinaryIO, Protocol
 
-from imaging_io.errors import UsageError
 from imaging_io.storage.local import FileInfo
 
 CONNECT_SECONDS, READ_SECONDS = 10, 60
@@ -42,31 +41,6 @@ class Store(Protocol):
 
     def status(self, error: Exception) -> int | None:
         """The HTTP status that this error amounts to: UNAVAILABLE for a lost connection, None for other faults."""
-
-
-def connect(scheme: str, options: Mapping[str, Any], anonymous: bool = False) -> Store:
-    """A store with the credentials that the options or the machine hold, or an anonymous one where there are none."""
-    from apache_beam.options.pipeline_options import PipelineOptions
-
-    pipeline_options = PipelineOptions(flags=[], **options)
-    pays = str(options.get("requester_pays")).lower() == "true" and not anonymous
-    if scheme not in EXTRAS:
-        from imaging_io.storage.beam_store import BeamStore
-
-        return BeamStore(scheme, pipeline_options)
-    try:
-        if scheme == "s3":
-            from imaging_io.storage.s3 import S3Store
-
-            return S3Store(pipeline_options, anonymous, pays)
-        from imaging_io.storage.gcs import GcsStore
-
-        return GcsStore(pipeline_options, anonymous, pays)
-    except ImportError as error:
-        raise UsageError(
-            f"{scheme}:// paths need Microtome's {EXTRAS[scheme]} extra, on every worker too ({error}). "
-            f"Install it: pip install 'apache-beam[{EXTRAS[scheme]}]'"
-        ) from None
 
 
 def bucket_and_key(path: str) -> tuple[str, str]:

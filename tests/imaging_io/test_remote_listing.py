@@ -10,7 +10,7 @@ import pytest
 from imaging_io import storage
 from imaging_io.errors import UsageError
 from imaging_io.listing import check_inputs, list_files
-from imaging_io.path_lists import read_path_list
+from imaging_io.path_lists import names_remote_files, read_path_list
 from tests.object_stores import object_store
 
 HEADER = "# To download the files in this manifest, run:\n# s5cmd --no-sign-request --endpoint-url {} run a.s5cmd\n"
@@ -97,6 +97,7 @@ def test_a_manifest_takes_one_request_for_each_series(server, folder, tmp_path):
 def test_the_lines_of_a_manifest(tmp_path, name, text, entry):
     (tmp_path / name).write_text(f"# a header\r\n\r\n{text}\r\n")
     assert read_path_list(str(tmp_path / name)) == [(3, entry)]
+    assert names_remote_files(str(tmp_path / name)) == ("://" in entry)
 
 
 def test_objects_that_stand_for_folders_are_passed_over(server, folder):

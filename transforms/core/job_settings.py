@@ -4,7 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from imaging_io import storage
 from imaging_io.errors import UsageError
+from imaging_io.path_lists import names_remote_files
 from transforms.core.settings import Settings, setting, suggestion
 
 _NO_ARRAYS = "none"
@@ -24,8 +26,16 @@ class JobSettings(Settings):
     )
     output: str = setting(help="the folder to write", scope="run", path=True)
     workers: int | None = setting(
-        None, help="local workers (default: the cores that this process may use)", scope="run", minimum=1, maximum=1024
+        None,
+        help="local workers (default: one for each core that this process may use, or two for a job on a bucket)",
+        scope="run",
+        minimum=1,
+        maximum=1024,
     )
+
+    def waits_on_network(self) -> bool:
+        """Whether the inputs or the output lie in an object store. A list of inputs is judged by its first entry."""
+        return storage.is_remote(self.output) or any(map(names_remote_files, self.input))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ import pytest
 
 from imaging_io import storage
 from imaging_io.errors import StorageError, UsageError
-from imaging_io.storage import stores
+from imaging_io.storage import sending
 from tests.object_stores import object_store, without_cloud
 from transforms.core.bucket_options import BucketOptions
 from transforms.core.step import storage_options
@@ -73,7 +73,7 @@ def test_nobody_pays_without_the_flag(server):
 
 def test_paying_google_needs_a_project():
     with without_cloud(), pytest.raises(UsageError, match="--project"):
-        stores.connect("gs", {"requester_pays": "true"})
+        sending.connect("gs", {"requester_pays": "true"})
 
 
 def test_google_is_asked_anonymously_without_a_wait(monkeypatch):
@@ -81,5 +81,5 @@ def test_google_is_asked_anonymously_without_a_wait(monkeypatch):
     monkeypatch.setattr(time, "sleep", waits.append)
     with without_cloud():
         monkeypatch.delenv("STORAGE_EMULATOR_HOST", raising=False)  # which would spare the search
-        assert stores.connect("gs", {}).is_anonymous  # connecting sends nothing
+        assert sending.connect("gs", {}).is_anonymous  # connecting sends nothing
     assert not [seconds for seconds in waits if seconds > 0.5]
