@@ -2,7 +2,9 @@
 
 from types import SimpleNamespace
 
-from imaging_io.tables.labels import LabelTable
+import openpyxl
+
+from imaging_io.tables.merge import read_table
 from transforms.cohort.labels import label_spec
 from transforms.cohort.settings import CohortSettings
 from transforms.cohort.slide_names import SlideName
@@ -15,14 +17,26 @@ def cohort_settings(**flags):
     return CohortSettings(input="/slides", output="/out", **flags)
 
 
+def write_workbook(path, **sheets):
+    """Each sheet is a list of rows, whose cells keep their Python types."""
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
 def settle(folder, text, names, earlier=None, **flags):
-    """The cohort of these slides. `text` is the table, as str or bytes, or None for no table."""
+    """The cohort of these slides. `text` is the table, as str or bytes, or None for no table or that of the flags."""
     if text is not None:
         (folder / "labels.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
         flags["labels_csv"] = folder / "labels.csv"
     settings = cohort_settings(**flags)
-    table = LabelTable.read(label_spec(settings)) if text is not None else None
-    slides = [SlideName(name, f"/slides/{name}.svs") for name in names]
+    table = read_table(label_spec(settings)) if settings.labels_csv else None
+    slides = [SlideName(name.rpartition("/")[2], f"/slides/{name}.svs") for name in names]
     cohort, labels, mpps = settle_slides(slides, table, settings, RESERVED, lambda _: earlier or {})
     settled = [
         SimpleNamespace(slide_id=name, labels=values, mpp=mpp, error=place.unlabelled_error, **place._asdict())

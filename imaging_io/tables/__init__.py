@@ -1,1 +1,1 @@
-"""Delimited tables as people save them, and the join of a label table to scans."""
+"""Tables as people save them, and the join of a label table to scans."""

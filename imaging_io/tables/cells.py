@@ -66,6 +66,18 @@ def doubtful_comma(numbers: pa.Array, delimiter: str) -> int | None:
     return None
 
 
+def without_extension(identifier: str) -> str:
+    return re.sub(_FILE_NAME, r"\1", identifier)
+
+
+def combined_hashes(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """One hash for an id of several parts, in their order. 0 where a part is missing."""
+    combined = np.zeros(len(parts[0]), np.uint64)
+    for part in parts:
+        combined = combined * np.uint64(0x9E3779B97F4A7C15) + part.astype(np.uint64)
+    return np.where(np.all(parts, axis=0), combined, np.uint64(0))
+
+
 def id_hashes(ids: pa.Array | Sequence[str | None]) -> np.ndarray:
     """64 bits for each id, the same in any letter case and with or without a scan's folder and extension. 0 for none.
 

@@ -31,7 +31,7 @@ _ENDS_IN_ID = re.compile(r"(.*[\W_])?(?i:u?u?id|key|barcode|identifier)|.*[a-z]U
 _DRESSED_NUMBER = r"^[-+]?(\d+([.,]\d+)?\s?%|\d{1,3}([,.'\s\x{a0}\x{202f}]\d{3})+([.,]\d+)?)$"
 # All that a message may quote: a spreadsheet's error, or a short number and its unit. Any other cell may be private.
 _QUOTABLE = re.compile(r"#[A-Z/0]+[!?]|[<>~+-]? ?(\d{1,3}([.,]\d\d?)?|\d[.,]\d{3}) ?(%|[a-z]{1,2})?")
-_SITE = re.compile(r".*(site|cent(er|re)|lab|hospital|institution|scanner|batch|cohort).*")
+_SITE = re.compile(r".*(site|cent(er|re)|(?<!avai)lab(?!el)|hospital|institution|scanner|batch|cohort).*")
 
 
 def names_patient(column: str) -> bool:
@@ -89,6 +89,15 @@ class Column:
 
     def without(self, spellings: frozenset[str]) -> Self:
         return self.recoded(pc.if_else(cells.among(self.values, spellings), None, self.values))
+
+    def zeroed(self, rows: np.ndarray) -> Self:
+        """A column of numbers, with 0 in the rows that are marked."""
+        values = pa.concat_arrays([self.values, pa.array([0], self.values.type)])
+        merged = self.of(values)
+        return type(self)(merged.values, np.where(rows, merged.codes[-1], merged.codes[self.codes]))
+
+    def holds_numbers(self) -> bool:
+        return bool(self.values.type != pa.string())
 
     def at(self, rows: np.ndarray) -> list[Any]:
         """Python values; None for a missing cell, and for row -1."""

@@ -1,4 +1,4 @@
-"""Finds the table in delimited text as people save it: its delimiter, its header, and its first row.
+"""Finds the table in a file as people save it: its delimiter, its header, and its first row.
 
 No message quotes a row, since it may name a patient.
 """
@@ -8,8 +8,8 @@ import csv
 import io
 import sys
 from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 from imaging_io import storage
 from imaging_io.errors import UsageError
@@ -19,8 +19,10 @@ from imaging_io.tables.cells import is_missing, is_number
 # On a tie the earlier wins: a table with semicolons may also have a decimal comma in every row.
 _DELIMITERS = "\t;|,"
 _HEAD_BYTES = 2 * 2**20
-_SAMPLE_ROWS = 200
+SAMPLE_ROWS = 200
 SAVE_AS = "Save it as CSV UTF-8."
+WORKBOOK_MARKS, PARQUET_MARK = (b"PK\3\4", b"\xd0\xcf\x11\xe0"), b"PAR1"  # the first bytes of such files
+NO_DELIMITER = "\t"  # for files that have none: as with tabs, a comma in a cell may be a decimal mark
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,14 @@ class TableLayout:
     first_row: int  # of the data
     offset: int  # of that row, in bytes
     end: int = sys.maxsize  # in bytes; less where the table is cut up for workers
+    encoding: str | None = None  # `offset` and `end` count the text as UTF-8; None where no flag can name another
 
 
-def inspect_table(path: str, expected: Collection[str] = (), header: bool | None = None) -> TableLayout:
-    """Finds the delimiter and the header. A first row that holds an `expected` name is a header."""
-    lines, mark = _first_lines(path)
+def inspect_table(
+    path: str, expected: Collection[str] = (), header: bool | None = None, encoding: str | None = None
+) -> TableLayout:
+    """Finds the delimiter and the header of a text file. A first row that holds an `expected` name is a header."""
+    lines, mark = _first_lines(path, encoding)
     try:
         delimiter = max(_DELIMITERS, key=lambda candidate: _fit(_parse(lines, candidate)[0], candidate))
         rows, starts = _parse(lines, delimiter)
@@ -48,6 +53,13 @@ def inspect_table(path: str, expected: Collection[str] = (), header: bool | None
         raise UsageError(f"{path} is not a CSV table ({error}). Look for a quote that is never closed.") from None
     if not any(map(any, rows)):
         raise UsageError(f"{path} is empty. Give a table with a header and at least one row.")
+    layout = find_layout(path, rows, expected, header)
+    offset = mark + len("".join(lines[: starts[layout.first_row - 1]]).encode())
+    return replace(layout, delimiter=delimiter, offset=offset, encoding=encoding)
+
+
+def find_layout(path: str, rows: list[list[str]], expected: Collection[str], header: bool | None = None) -> TableLayout:
+    """Finds the header and the data among the first rows of a text file or a sheet."""
     top = _skip_titles(rows)
     if header is None:
         header = bool({*map(loose, expected)} & {*map(loose, rows[top])}) or not _is_data(rows[top], rows[top + 1 :])
@@ -58,41 +70,62 @@ def inspect_table(path: str, expected: Collection[str] = (), header: bool | None
     else:
         names, first = [""] * len(rows[top]), top
         # A blank or half-filled row just above may be data, and whoever counts rows must see it.
-        while first and all(is_missing(cell) or is_number(cell) for cell in rows[first - 1]):
+        while first and _may_be_data(rows[first - 1], rows[top:]):
             first -= 1
     below = [len(row) for row in rows[first:] if any(row)]
     if below and min(below) > len(names) and not any(any(row[len(names) :]) for row in rows[first:]):
         names += [""] * (min(below) - len(names))  # every row but the header ends in a delimiter
     columns = tuple(name or f"column_{number}" for number, name in enumerate(names, 1))
+    check_distinct(path, columns)
+    used = max(number for row in rows[top:] for number, cell in enumerate(row, 1) if cell)
+    padding = max(len(columns) - used, 0)
+    return TableLayout(path, NO_DELIMITER, columns, frozenset(columns) - {*names}, padding, header, first + 1, 0)
+
+
+def check_distinct(path: str, columns: Sequence[str]) -> None:
     for name, count in Counter(columns).items():
         if count > 1:
             raise UsageError(f"{path} has {count} columns named {name}. Rename or delete all but one.")
-    offset = mark + len("".join(lines[: starts[first]]).encode())
-    used = max(number for row in rows[top:] for number, cell in enumerate(row, 1) if cell)
-    padding = max(len(columns) - used, 0)
-    return TableLayout(path, delimiter, columns, frozenset(columns) - {*names}, padding, header, first + 1, offset)
 
 
-def _first_lines(path: str) -> tuple[list[str], int]:
-    """The lines that the file starts with, and the length of its byte order mark."""
+def first_bytes(path: str, count: int) -> bytes:
     if storage.stat(path) is None:
         raise UsageError(f"There is no file {path}. Check the path of the table.")
     try:
-        (head,) = storage.read_ranges(path, [(0, _HEAD_BYTES)])
+        return storage.read_ranges(path, [(0, count)])[0]
     except PermissionError:
         raise UsageError(f"{path} may not be read. Check its permissions.") from None
-    if head.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")):
+
+
+def wrong_encoding(path: str, encoding: str | None, where: str = "", is_wide: bool = False) -> UsageError:
+    """`is_wide` says that the text has zero bytes, as UTF-16 has in every Latin letter."""
+    if encoding is None:
+        return UsageError(f"{path} is not UTF-8 text{where}. {SAVE_AS}")
+    likely = "utf-16" if is_wide else "cp1252"
+    if codecs.lookup(encoding).name == likely:
+        likely = "utf-16-le" if is_wide else "utf-8"
+    return UsageError(
+        f"{path} is not {encoding.upper()} text{where}. Name its encoding, most likely with "
+        f"--labels_encoding={likely}, or save it as CSV UTF-8."
+    )
+
+
+def _first_lines(path: str, encoding: str | None) -> tuple[list[str], int]:
+    """The lines that the file starts with, and the length in UTF-8 of its byte order mark."""
+    head = first_bytes(path, _HEAD_BYTES)
+    if head.startswith((*WORKBOOK_MARKS, PARQUET_MARK, b"\x1f\x8b")):
         raise UsageError(f"{path} is a workbook or a compressed file, not a text table. {SAVE_AS}")
     try:
-        text = codecs.getincrementaldecoder("utf-8-sig")().decode(head)
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise UsageError(f"{path} is not UTF-8 text. {SAVE_AS}")
+        marked = codecs.getincrementaldecoder(encoding or "utf-8")().decode(head)
+    except UnicodeError:
+        marked = "\0"
+    if "\0" in marked:
+        raise wrong_encoding(path, encoding, is_wide=b"\0" in head)
+    text = marked.removeprefix("\N{BYTE ORDER MARK}")
     lines = io.StringIO(text, newline="").readlines()
     if len(head) == _HEAD_BYTES and len(lines) > 1:
         lines.pop()  # cut short
-    return lines, len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
+    return lines, len(codecs.BOM_UTF8) * (len(text) < len(marked))
 
 
 def _parse(lines: list[str], delimiter: str) -> tuple[list[list[str]], list[int]]:
@@ -100,7 +133,7 @@ def _parse(lines: list[str], delimiter: str) -> tuple[list[list[str]], list[int]
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     rows, starts = [], [0]
     try:
-        for _, row in zip(range(_SAMPLE_ROWS), reader, strict=False):
+        for _, row in zip(range(SAMPLE_ROWS), reader, strict=False):
             rows.append([cell.strip() for cell in row])
             starts.append(reader.line_num)
     except csv.Error:
@@ -136,15 +169,31 @@ def _skip_titles(rows: list[list[str]]) -> int:
     return rows.index(filled[0])
 
 
+def _may_be_data(row: list[str], below: list[list[str]]) -> bool:
+    """Whether a sparse row above a table with no header fits its columns. A title taken for a row costs no label."""
+    words = [column for column, cell in enumerate(row) if not is_missing(cell) and not is_number(cell)]
+    if words and (len(row) != len(below[0]) or row[0].startswith("#")):
+        return False
+    return not any(_holds_numbers(_filled(below, column)) for column in words)
+
+
+def _filled(rows: list[list[str]], column: int) -> list[str]:
+    return [row[column] for row in rows if column < len(row) and not is_missing(row[column])]
+
+
+def _holds_numbers(cells: list[str]) -> bool:
+    return bool(cells) and all(map(is_number, cells))
+
+
 def _is_data(first: list[str], rest: list[list[str]]) -> bool:
     """Whether a table's first row looks like the rows below it."""
     numbers = [cell for cell in first if is_number(cell)]
     if len(numbers) > 2 and numbers == [str(number) for number in range(len(numbers))]:
         return False  # pandas numbers the columns of a bare array
-    alike = bool(numbers)
+    alike, others = bool(numbers), [row for row in rest if row != first]
     for column, cell in enumerate(first):
-        below = [row[column] for row in rest if row != first and column < len(row) and not is_missing(row[column])]
-        if below and not is_missing(cell) and not is_number(cell) and all(map(is_number, below)):
+        below = _filled(others, column)
+        if not is_missing(cell) and not is_number(cell) and _holds_numbers(below):
             return False
         alike |= cell in below
     # In a single column, a repeat of the first row is a value that recurs and not a second header.

@@ -4,6 +4,8 @@ Cells are read as text, so that an id such as 007 survives; imaging_io.tables.ce
 No message quotes a row, since it may name a patient.
 """
 
+import codecs
+import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,7 +18,7 @@ import pyarrow.csv
 from imaging_io import storage
 from imaging_io.errors import UsageError
 from imaging_io.tables.cells import is_number
-from imaging_io.tables.layout import SAVE_AS, TableLayout
+from imaging_io.tables.layout import TableLayout, wrong_encoding
 
 _BLOCK_BYTES = 2**20
 
@@ -24,6 +26,7 @@ _BLOCK_BYTES = 2**20
 class TextBlock(NamedTuple):
     cells: pa.RecordBatch  # text without the spaces around it, but for the numbers that were asked for
     rows: np.ndarray  # the number of each row in the file; blank rows are left out
+    stored_as: Sequence[np.ndarray] = ()  # for each column of a workbook or Parquet, its cells' types
 
 
 def read_blocks(layout: TableLayout, numeric: Collection[str] = ()) -> Iterator[TextBlock]:
@@ -52,13 +55,28 @@ def cut_table(layout: TableLayout, piece_bytes: int) -> Iterator[TableLayout]:
         yield piece
 
 
+@contextlib.contextmanager
+def _utf8_data(layout: TableLayout) -> Iterator[Any]:
+    """A stream of the file's text in UTF-8, from the first row of data."""
+    with storage.open_read(layout.path) as stream:
+        if codecs.lookup(layout.encoding or "utf-8").name == "utf-8":
+            stream.seek(layout.offset)
+            yield stream
+            return
+        try:
+            text = pa.transcoding_input_stream(pa.PythonFile(stream, "r"), layout.encoding, "utf-8")
+            text.read(layout.offset)
+            yield text
+        except UnicodeError:
+            raise wrong_encoding(layout.path, layout.encoding) from None
+
+
 def _row_aligned_bytes(layout: TableLayout) -> Iterator[bytes]:
     """The data in pieces that end with a row. Arrow's own streaming reader reads ahead without bound."""
-    with storage.open_read(layout.path) as stream:
-        stream.seek(layout.offset)
-        data = b""
-        while more := stream.read(max(min(_BLOCK_BYTES, layout.end - stream.tell()), 0)):
-            data += more
+    with _utf8_data(layout) as stream:
+        data, left = b"", layout.end - layout.offset
+        while more := stream.read(min(_BLOCK_BYTES, left)):
+            data, left = data + more, left - len(more)
             end = (data.rfind(b"\n") + 1) or (data.rfind(b"\r", 0, -1) + 1)
             if end and not _ends_inside_quotes(data[:end], layout.delimiter):
                 yield data[:end]
@@ -103,7 +121,7 @@ def _check_utf8(layout: TableLayout, data: bytes, first_row: int) -> None:
         data.decode()
     except UnicodeDecodeError as error:
         line = first_row + data.count(b"\n", 0, error.start)
-        raise UsageError(f"{layout.path} is not UTF-8 text, near row {line}. {SAVE_AS}") from None
+        raise wrong_encoding(layout.path, layout.encoding, f", near row {line}") from None
 
 
 def _read_cells(
@@ -162,14 +180,21 @@ def _parse_block(layout: TableLayout, data: bytes, first_row: int) -> tuple[Text
             )
     count = len(cells[0]) + len(uneven)
     rows = first_row + np.delete(np.arange(count), [row.number - 1 for row in uneven])
+    return data_block(layout, cells, rows), count
+
+
+def data_block(
+    layout: TableLayout, cells: Sequence[pa.Array], rows: np.ndarray, stored_as: Sequence[np.ndarray] = ()
+) -> TextBlock:
+    """These columns of text, without blank rows and repeats of the header."""
     drop = _rows_equal(cells, [""] * len(cells))
     if layout.has_header and len(cells) > 1:
         drop |= _rows_equal(cells, ["" if name in layout.unnamed else name for name in layout.columns])
-    batch = pa.record_batch(cells, names=layout.columns)
-    return TextBlock(batch.filter(~drop) if drop.any() else batch, rows[~drop]), count
+    batch = pa.record_batch(list(cells), names=layout.columns)
+    return TextBlock(batch.filter(~drop) if drop.any() else batch, rows[~drop], [types[~drop] for types in stored_as])
 
 
-def _rows_equal(cells: list[pa.Array], values: list[str]) -> np.ndarray:
+def _rows_equal(cells: Sequence[pa.Array], values: list[str]) -> np.ndarray:
     equal = np.ones(len(cells[0]), bool)
     for column, value in zip(cells, values, strict=True):
         if equal.any():

@@ -303,7 +303,7 @@ def test_the_output_must_lie_apart_from_the_input(source, capsys, output):
     [
         ("--fraction=0.5 --stratify=grad", "Did you mean grade?"),
         ("--splits=a=0.5,b=0.5 --stratify=grad", "Did you mean grade?"),
-        ("--fraction=0.5 --stratify=score", "needs classes"),
+        ("--balance=score", "needs classes"),
         ("--stratify=grade", "does nothing alone"),
         ("--keep_fraction=grade:middle=0.5", "names the class middle"),
         ("--encoding=vector", "needs --format=parquet"),

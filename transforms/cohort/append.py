@@ -14,14 +14,15 @@ import numpy as np
 from imaging_io.dataset.link import Link
 from imaging_io.errors import UsageError
 from imaging_io.tables.join import Join
-from imaging_io.tables.labels import ROW_NUMBER
+from imaging_io.tables.keys import FOLDER, find_rows
+from imaging_io.tables.spec import ROW_NUMBER
 from transforms.cohort.members import MemberBuilder, Subject
 from transforms.cohort.record_join import (
     Chunks,
     TableRows,
-    dicom_ids,
     keyed_chunks,
     patients_by_group,
+    record_ids,
     rows_by_slide,
     stored_slides,
 )
@@ -86,15 +87,19 @@ def _stored_rows(
     assert earlier.manifest
     patients = patients_by_group(join.table, earlier.link)
     if "slide_id" not in earlier.manifest.features:
-        return lambda rows: join.rows(dicom_ids(rows, join.key.kind, patients))
+        return lambda rows: join.rows(record_ids(rows, join.key.kinds, patients))
     slides = stored_slides(chunks, patients)
     if join.key.kind == ROW_NUMBER:
         slides = _numbered_alike(slides, listed)
+    ids = slide_ids(slides, join.table, settings.patient_regex)
+    if join.key.kind == FOLDER or len(join.key.kinds) > 1:  # the stored slides may all lack a kind, such as a barcode
+        has_ids = ids.keys() >= {*join.key.kinds}
+        return rows_by_slide(slides, find_rows(join.table, join.key, ids) if has_ids else np.full(len(slides), -1))
     found = np.full(len(slides), -1)
     # The table may name a stored slide by another part of its name than a new one. But slide 7 is not patient 7.
-    for kind, ids in slide_ids(slides, join.table, settings.patient_regex).items():
-        if (kind in PATIENT_KINDS) == (join.key.kind in PATIENT_KINDS):
-            found = np.where(found < 0, join.rows(ids), found)
+    for kind in ids:
+        if kind != FOLDER and (kind in PATIENT_KINDS) == (join.key.kind in PATIENT_KINDS):
+            found = np.where(found < 0, join.table.find(join.key.column, ids[kind]), found)
     return rows_by_slide(slides, found)
 
 

@@ -10,8 +10,11 @@ import apache_beam as beam
 from imaging_io import storage
 from imaging_io.dataset.manifest import Manifest
 from imaging_io.errors import UsageError
-from imaging_io.tables.labels import LabelSpec, LabelTable, resolve_names
-from transforms.cohort.settings import CohortSettings
+from imaging_io.tables.files import is_workbook
+from imaging_io.tables.labels import LabelTable
+from imaging_io.tables.merge import read_table
+from imaging_io.tables.spec import LabelSpec, resolve_names
+from transforms.cohort.settings import CohortSettings, stratify_columns
 from transforms.core.step import Step, storage_options
 
 # A side input may be fetched anew for every bundle, so a table from a larger file is read by each process instead.
@@ -26,7 +29,7 @@ class Labels:
     """The one element that ReadLabels gives: a small table itself, or how to read a large one."""
 
     spec: LabelSpec | None = None
-    version: storage.FileInfo | None = None
+    version: tuple[storage.FileInfo | None, ...] = ()
     carried: bytes | None = field(default=None, repr=False)
 
     def table(self) -> LabelTable | None:
@@ -40,8 +43,8 @@ class Labels:
             return _held[self]
 
     def _read(self, spec: LabelSpec) -> LabelTable:
-        table = LabelTable.read(spec)
-        if storage.stat(spec.path) != self.version:
+        table = read_table(spec)
+        if tuple(map(storage.stat, spec.paths)) != self.version:
             raise UsageError(f"{spec.path} changed while the job ran. Run the same command again.")
         return table
 
@@ -55,26 +58,31 @@ def label_spec(settings: CohortSettings) -> LabelSpec | None:
         wanted += [name for name, feature in standing.features.items() if feature.label]
         withheld += standing.facts.get("withheld_columns", [])
     return LabelSpec(
-        storage.absolute(settings.labels_csv),
+        tuple(map(storage.absolute, settings.labels_csv)),
         settings.label_key,
         settings.stored_columns(),
         settings.text_columns,
         settings.na_values,
         settings.group_by,
-        settings.stratify,
+        tuple(column.name for column in stratify_columns(settings.stratify)),
         tuple(wanted),
         tuple(withheld),
+        settings.labels_sheet,
+        settings.labels_encoding,
+        zero=settings.unlabelled == "zero",
     )
 
 
 def read_labels(spec: LabelSpec | None) -> Labels:
     if spec is None:
         return Labels()
-    version = storage.stat(spec.path)
-    if version and version.size > _CARRIED_BYTES:
-        resolve_names(spec)  # the header, at least, is checked at once
+    version = tuple(map(storage.stat, spec.paths))
+    if sum(file.size for file in version if file) > _CARRIED_BYTES:
+        if not any(map(is_workbook, spec.paths)):  # a workbook's header costs as much as all its rows
+            resolve_names(spec)  # the header, at least, is checked at once
         return Labels(spec, version)
-    return Labels(spec, version, pickle.dumps(LabelTable.read(spec)))
+    carried = pickle.dumps(read_table(spec))
+    return Labels(spec, version, carried if len(carried) < 8 * _CARRIED_BYTES else None)  # Parquet packs rows tightly
 
 
 class ReadLabels(beam.PTransform):

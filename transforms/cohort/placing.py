@@ -1,6 +1,7 @@
 """Places a job's slides or series in groups, splits and folds, by the rules that slides, DICOM and repack share."""
 
-from collections.abc import Collection, Mapping, Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from imaging_io.tables.join import Join
 from transforms.cohort.members import MemberBuilder, Subject
 from transforms.cohort.settings import CohortSettings, is_class
 from transforms.cohort.splits import Member, Placement, assign, draw
+from transforms.cohort.strata import stratified
 from transforms.core.split_names import FOLD, TRAIN, UNLABELLED
 
 
@@ -40,18 +42,29 @@ def place_subjects(
     the table, such as `region`, since thinning may go by those too.
     """
     features = dict(join.features) if join else {}
-    _check_columns(subjects, join, settings, own_labels)
+    _check_columns(join, settings, own_labels)
     rows = [np.unique(np.asarray(subject.rows, np.int64)) for subject in subjects]
+    all_rows = np.concatenate([np.empty(0, np.int64), *rows])
+    notes = join.notes(all_rows) if join else []
+    if join and settings.unlabelled == "zero" and (lost := join.lost_ids(all_rows)):
+        raise UsageError(f"{lost[0]} Under --unlabelled=zero their sources would get 0.")
+    if settings.stratify and all(subject.classes is None for subject in subjects):
+        subjects, cuts = stratified(subjects, _stratify_values(join, rows), settings.stratify)
+        notes += cuts
     builder = MemberBuilder(subjects, join, settings, {place.split for place in earlier.values()})
     members = [builder.member(subject, found[found >= 0]) for subject, found in zip(subjects, rows, strict=True)]
-    if builder.split_column and (settings.balance or settings.keep_rules()) and all(m.split != TRAIN for m in members):
-        raise UsageError("--keep_fraction and --balance thin the split named train, but the split column has none.")
     keyed = list(map(_with_slide_key, members, subjects))
-    placements, aliases = assign(keyed, settings.shares(), settings.folds, settings.seed, earlier)
+    with _missing_rows_first(members, join, all_rows):
+        if (
+            builder.split_column
+            and (settings.balance or settings.keep_rules())
+            and all(m.split != TRAIN for m in members)
+        ):
+            raise UsageError("--keep_fraction and --balance thin the split named train, but the split column has none.")
+        placements, aliases = assign(keyed, settings.shares(), settings.folds, settings.seed, earlier)
     placements = [place._replace(unlabelled_error=_unlabelled_error(settings, place)) for place in placements]
 
     grouped_by = " and ".join(sorted(builder.origins)) or "source"
-    notes = join.notes(np.concatenate([np.empty(0, np.int64), *rows])) if join else []
     if builder.split_column or builder.divides:
         notes.append(
             f"Sources were grouped by {grouped_by}, into {len({place.block for place in placements}):,} groups."
@@ -70,6 +83,32 @@ def place_subjects(
     # With one split and no folds there is nothing for an append to keep apart.
     link = Link({}, aliases if builder.split_column or builder.divides else {}, ties)
     return Cohort(placements, features, facts, link)
+
+
+@contextlib.contextmanager
+def _missing_rows_first(members: Sequence[Member], join: Join | None, rows: np.ndarray) -> Iterator[None]:
+    """Where sources have no row, that is the likely cause of a refusal such as too few groups."""
+    try:
+        yield
+    except UsageError as error:
+        if not join or not (names := [member.name for member in members if not member.labelled]):
+            raise
+        first = (
+            f"{len(names):,} of the {len(members):,} slides or series have no row in {join.table.spec.path}, such as "
+            f"{min(names)}. Check their ids in {join.key.column}, or name another column with --label_key."
+        )
+        raise UsageError(
+            " ".join([first, *join.table.notes, *join.lost_ids(rows), f"With the rest: {error}"])
+        ) from None
+
+
+def _stratify_values(join: Join | None, rows: Sequence[np.ndarray]) -> list[set[tuple]]:
+    if join is None:
+        raise UsageError("--stratify needs a label table. Add --labels_csv.")
+    spec = join.table.spec
+    known = {*join.table.text, *join.stored.values()}
+    columns = [require_column(name, known, "--stratify", spec.path) for name in spec.stratify]
+    return [{*zip(*(join.values(column, own[own >= 0]) for column in columns), strict=True)} for own in rows]
 
 
 def _with_slide_key(member: Member, subject: Subject) -> Member:
@@ -102,27 +141,20 @@ def _unlabelled_error(settings: CohortSettings, place: Placement) -> SourceError
     return SourceError("unlabelled", "It has no row in the label table. Add one, or pass --unlabelled=skip or keep.")
 
 
-def _check_columns(
-    subjects: Sequence[Subject], join: Join | None, settings: CohortSettings, own_labels: Collection[str]
-) -> None:
-    """A misspelt column or class must not pass for one that needs no stratifying or thinning."""
+def _check_columns(join: Join | None, settings: CohortSettings, own_labels: Collection[str]) -> None:
+    """A misspelt column or class must not pass for one that needs no thinning."""
     thinned = [("--keep_fraction", rule.column, rule.value) for rule in settings.keep_rules()]
     asked: list[tuple[str, str, str | None]] = [*thinned]
     if settings.balance:
         asked.append(("--balance", settings.balance, None))
     asked = [entry for entry in asked if not find_column(entry[1], own_labels)]
-    if settings.stratify and all(subject.classes is None for subject in subjects):
-        asked.append(("--stratify", settings.stratify, None))
     for flag, name, wanted in asked:
         if join is None:
             raise UsageError(f"{flag} needs a label table. Add --labels_csv.")
         table = join.table
-        if flag == "--stratify":
-            column = table.spec.stratify or require_column(name, table.text, flag, table.spec.path)
-        elif table.column(name) and not find_column(name, join.stored):
+        if table.column(name) and not find_column(name, join.stored):
             raise UsageError(f"{flag} goes by a stored label. Add {name} to --label_columns.")
-        else:
-            column = join.stored[require_column(name, join.stored, flag, table.spec.path)]
+        column = join.stored[require_column(name, join.stored, flag, table.spec.path)]
         classes = join.distinct(column, MAX_CLASSES + 1)
         if len(classes) > MAX_CLASSES:
             raise UsageError(f"{flag} needs classes, but {name} has over {MAX_CLASSES} values. Bin it in a new column.")

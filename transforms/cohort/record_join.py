@@ -1,6 +1,6 @@
 """Joins a label table to a dataset's records, by the ids that the dataset stored."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +10,7 @@ from imaging_io.dataset.link import Link
 from imaging_io.dataset.manifest import Manifest
 from imaging_io.names import find_column
 from imaging_io.tables.join import Join, join_ids
+from imaging_io.tables.keys import FILE_NAME, FOLDER, path_ids
 from imaging_io.tables.labels import LabelTable
 from transforms.cohort.slide_names import SlideName, join_slides
 from transforms.cohort.splits import group_key
@@ -35,11 +36,14 @@ def join_records(
         join, found = join_slides(slides, table, patient_regex, reserved)
         return join, rows_by_slide(slides, found)
     # A keyword that --tags stored serves only where --label_key names it: accession 7 is not patient 7.
-    tag = find_column(table.spec.key or "", reserved)
-    kinds = [*(kind for kind, column in _UID_COLUMNS.items() if column in reserved), tag or "PatientID"]
-    ids = ({kind: dicom_ids(rows, kind, patients) for kind in kinds} for rows in chunks())
-    join = join_ids(table, ids, reserved)
-    return join, lambda rows: join.rows(dicom_ids(rows, join.key.kind, patients))
+    tags = filter(None, (find_column(column, reserved) for column in table.spec.key_columns))
+    kinds = [*(kind for kind, column in _UID_COLUMNS.items() if column in reserved), *tags]
+    if len(table.spec.key_columns) > 1:
+        kinds += ["PatientID", *([FILE_NAME] if "sop_uid" in reserved else [])]  # a volume keeps one file's name
+    elif not any(find_column(column, reserved) for column in table.spec.key_columns):
+        kinds.append("PatientID")
+    join = join_ids(table, (record_ids(rows, [*kinds, FOLDER], patients) for rows in chunks()), reserved)
+    return join, lambda rows: join.rows(record_ids(rows, join.key.kinds, patients))
 
 
 def stored_slides(chunks: Chunks, patients: dict[str, str]) -> list[SlideName]:
@@ -57,8 +61,14 @@ def rows_by_slide(slides: list[SlideName], found: np.ndarray) -> TableRows:
     return lambda rows: np.array([row_of.get(slide, -1) for slide in rows["slide_id"].to_pylist()])
 
 
-def dicom_ids(rows: pa.Table, kind: str, patients: dict[str, str]) -> list[str | None]:
-    """Each record's value of a DICOM keyword; None where the dataset did not store it."""
+def record_ids(rows: pa.Table, kinds: Iterable[str], patients: dict[str, str]) -> dict[str, list[str | None]]:
+    """The ids of DICOM records by kind; None where the dataset did not store one."""
+    return {kind: _ids_of_kind(rows, kind, patients) for kind in kinds}
+
+
+def _ids_of_kind(rows: pa.Table, kind: str, patients: dict[str, str]) -> list[str | None]:
+    if kind in (FOLDER, FILE_NAME):
+        return path_ids(rows["source"].to_pylist(), kind)
     if (column := _UID_COLUMNS.get(kind, kind)) in rows.column_names:
         return rows[column].cast(pa.string()).to_pylist()
     return [patients.get(group) if kind == "PatientID" else None for group in rows["group"].to_pylist()]

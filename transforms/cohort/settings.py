@@ -1,10 +1,12 @@
 """The flags for labels, splits and thinning, which slides, DICOM and repack share."""
 
+import codecs
 import math
 import re
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from imaging_io import storage
 from imaging_io.errors import UsageError
 from imaging_io.names import caseless, loose
 from transforms.core.job_settings import DatasetSettings
@@ -12,15 +14,33 @@ from transforms.core.settings import Settings, setting
 from transforms.core.split_names import TRAIN, UNLABELLED
 
 REGION, REGION_OVERLAP = "region", "region_overlap"  # the features that --roi=label takes from annotations
+_TABLE_PATH = re.compile(r"(.+?\.(?:csv|tsv|txt|xls[xmb]?|ods|parquet|pq)(?=\s*,)|.+)(?:\s*,\s*)?", re.IGNORECASE)
+
+
+def _table_paths(text: str) -> list[str]:
+    """Only a comma after a table's extension parts two paths, since a name may hold one."""
+    return [storage.absolute(path) for path in _TABLE_PATH.findall(text)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class LabelSettings(Settings):
-    labels_csv: str | None = setting(None, help="the label table: CSV or TSV, in UTF-8", scope="remedy", path=True)
+    labels_csv: tuple[str, ...] = setting(
+        (),
+        help="the label table: CSV, TSV, a workbook or Parquet; several are joined on the column that they share",
+        scope="remedy",
+        path=True,
+        split=_table_paths,
+    )
+    labels_sheet: tuple[str, ...] = setting(
+        (), help="the sheet to read, or one for each workbook (default: the first)", scope="remedy"
+    )
+    labels_encoding: tuple[str, ...] = setting(
+        (), help="of a text table, such as cp1252 or utf-16, or one for each (default: utf-8)", scope="remedy"
+    )
     label_key: str | None = setting(
         None,
-        help="the column that names the slide, the patient or a DICOM keyword's value; row_number pairs row n with "
-        "the slide whose name ends in n (default: the column that matches)",
+        help="the column, or columns, that name the slide, its folder, the patient or a DICOM keyword's value; "
+        "row_number pairs row n with the slide whose name ends in n (default: the column that matches)",
     )
     label_columns: tuple[str, ...] = setting(
         (),
@@ -32,8 +52,10 @@ class LabelSettings(Settings):
     patient_regex: str | None = setting(
         None, help="takes the patient from a slide's name: its first group, or the match (default: a TCGA barcode)"
     )
-    unlabelled: Literal["fail", "skip", "keep"] = setting(
-        "fail", help="what becomes of a source with no row; keep puts it in a split named unlabelled", scope="remedy"
+    unlabelled: Literal["fail", "skip", "keep", "zero"] = setting(
+        "fail",
+        help="what becomes of a source with no row; keep puts it in a split named unlabelled, and zero labels it 0",
+        scope="remedy",
     )
 
     def stored_columns(self) -> tuple[tuple[str, str], ...]:
@@ -44,15 +66,32 @@ class LabelSettings(Settings):
     def check(self) -> None:
         super().check()
         if not self.labels_csv:
-            for name in ("label_key", "label_columns", "text_columns"):
+            for name in ("label_key", "label_columns", "text_columns", "labels_sheet", "labels_encoding"):
                 if getattr(self, name):
                     raise UsageError(f"--{name} needs a label table. Add --labels_csv.")
+            if self.unlabelled == "zero":
+                raise UsageError("--unlabelled=zero needs a table of the positives. Add --labels_csv.")
+        for encoding in self.labels_encoding:
+            try:
+                "".encode(codecs.lookup(encoding).name)  # refuses codecs that are not for text
+            except LookupError:
+                raise UsageError(f"--labels_encoding={encoding} is not known. Try cp1252 or utf-16.") from None
         if not all(map(all, self.stored_columns())):
             raise UsageError(f"--label_columns takes names or new=old, not {','.join(self.label_columns)!r}.")
         try:
             re.compile(self.patient_regex or "")
         except re.error as error:
             raise UsageError(f"--patient_regex is not a regular expression: {error}.") from None
+
+
+class StratifyColumn(NamedTuple):
+    name: str
+    quantiles: int | None  # as in age:5
+
+
+def stratify_columns(flag: str | None) -> list[StratifyColumn]:
+    found = (re.fullmatch(r"\s*(.+?)(?::([0-9]{1,9}))?\s*", item) for item in (flag or "").split(","))
+    return [StratifyColumn(item[1], int(item[2]) if item[2] else None) for item in found if item]
 
 
 class KeepRule(NamedTuple):
@@ -70,13 +109,15 @@ class SplitSettings(Settings):
     )
     group_by: str | None = setting(
         None,
-        help="what never straddles splits, besides a known patient: a column, or slide, study or series "
+        help="what never straddles splits, besides a known patient: a column, or slide, study, series or a TCGA site "
         "(default: the patient, else the DICOM study)",
     )
     ignore_patients: bool = setting(
         False, help="go by --group_by alone, for scans whose patient ids are all one placeholder"
     )
-    stratify: str | None = setting(None, help="column whose classes each split and fold keeps in proportion")
+    stratify: str | None = setting(
+        None, help="columns whose classes each split and fold keeps in proportion; age:5 cuts numbers into 5 quantiles"
+    )
     folds: int | None = setting(
         None, help="store a cross-validation fold from 0, grouped and stratified as splits are", minimum=2, maximum=1000
     )
@@ -119,6 +160,9 @@ class SplitSettings(Settings):
         shares = self.shares()
         if (self.keep_rules() or self.balance) and TRAIN not in shares:
             raise UsageError("--keep_fraction and --balance thin the split named train, but --splits has none.")
+        for name, quantiles in stratify_columns(self.stratify):
+            if quantiles is not None and not 2 <= quantiles <= 100:
+                raise UsageError(f"--stratify cuts {name} into 2 to 100 quantiles, not {quantiles}.")
         if self.ignore_patients and not self.group_by:
             raise UsageError("--ignore_patients needs --group_by, to say what stays together instead.")
 

@@ -1,18 +1,20 @@
 """The ids in a slide's name: a TCGA barcode, a patient, or a row number. Stored records have that name too."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from imaging_io.errors import UsageError
 from imaging_io.tables.join import Join, join_ids
-from imaging_io.tables.labels import ROW_NUMBER, LabelTable
+from imaging_io.tables.keys import FILE_NAME, FOLDER, path_ids
+from imaging_io.tables.labels import LabelTable
+from imaging_io.tables.spec import ROW_NUMBER
 
 # TCGA-A1-A0SB-01Z-00-DX1: patient, sample type and vial, portion, then DX for a diagnostic slide.
 TCGA_BARCODE = re.compile(
-    r"(?P<barcode>(?P<vial>(?P<sample>(?P<patient>TCGA[-_]\w\w[-_][A-Z0-9]{4})(?:-(?P<type>\d\d))?)[A-Z]?)"
+    r"(?P<barcode>(?P<vial>(?P<sample>(?P<patient>TCGA[-_](?P<site>\w\w)[-_][A-Z0-9]{4})(?:-(?P<type>\d\d))?)[A-Z]?)"
     r"(?:-\d\d-(?P<cut>[A-Z]{2})[A-Z0-9]+)?)",
     re.IGNORECASE,
 )
@@ -31,7 +33,7 @@ def join_slides(
     """The join on the finest key that matches, and each slide's row in it."""
     ids = slide_ids(slides, table, patient_regex)
     join = join_ids(table, [ids], reserved)
-    return join, join.rows(ids[join.key.kind])
+    return join, join.rows(ids)
 
 
 def slide_ids(slides: Sequence[SlideName], table: LabelTable, patient_regex: str | None) -> dict[str, list[str | None]]:
@@ -40,14 +42,20 @@ def slide_ids(slides: Sequence[SlideName], table: LabelTable, patient_regex: str
         return {ROW_NUMBER: _row_numbers(slides, table)}
     barcodes = [TCGA_BARCODE.search(slide.slide_id) for slide in slides]
     ids: dict[str, list[str | None]] = {"slide": [slide.slide_id for slide in slides]}
-    ids["file name"] = [slide.path.rpartition("/")[2] for slide in slides]
+    ids[FILE_NAME] = path_ids((slide.path for slide in slides), FILE_NAME)
     if any(barcodes):
         for part in ("barcode", "vial", "sample"):
             ids[f"TCGA {part}"] = [found[part] if found and found["type"] else None for found in barcodes]
     ids["patient"] = _patients(slides, patient_regex)
     if any(slide.patient for slide in slides):
         ids["PatientID"] = [slide.patient for slide in slides]
+    ids[FOLDER] = path_ids((slide.path for slide in slides), FOLDER)
     return ids
+
+
+def tcga_site(names: Iterable[str | None]) -> str | None:
+    """The tissue source site in the first of these that holds a barcode: A1 of TCGA-A1-A0SB."""
+    return next((found["site"] for name in names if (found := TCGA_BARCODE.search(name or ""))), None)
 
 
 def patients_from_names(slides: Sequence[SlideName], regex: str | None) -> list[str | None]:

@@ -69,8 +69,8 @@ class Declaration:
 
     def convert(self, value: Any) -> Any:
         """The typed and checked value, from a flag's text or from a Python value."""
-        if value is None and self.optional:
-            return None
+        if value is None and (self.optional or self.is_list):
+            return None if self.optional else ()
         if not self.is_list:
             return self._convert_one(value)
         if isinstance(value, str):

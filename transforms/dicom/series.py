@@ -74,7 +74,7 @@ def keyword_named(name: str | None) -> str | None:
 
 def keywords(settings: DicomSettings, table: LabelTable | None) -> tuple[str, ...]:
     """Those whose values are kept, in the order of Frame.values."""
-    named = (keyword_named(table.spec.key if table else None), keyword_named(settings.group_by))
+    named = map(keyword_named, (*(table.spec.key_columns if table else ()), settings.group_by))
     return tuple(dict.fromkeys((*ID_KEYWORDS, *filter(None, named), *settings.tags)))
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -14,8 +14,10 @@ from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.keywords import tag_feature
 from imaging_io.errors import UsageError
 from imaging_io.names import loose
+from imaging_io.tables import keys
 from imaging_io.tables.join import Join
-from imaging_io.tables.labels import Key, LabelTable
+from imaging_io.tables.keys import FILE_NAME, FOLDER, IdsByKind, Key, Matches, path_ids
+from imaging_io.tables.labels import LabelTable
 from transforms.cohort.append import stored_placements
 from transforms.cohort.labels import Labels
 from transforms.cohort.members import Subject
@@ -76,15 +78,16 @@ class SeriesLabels:
         self._rsna_column = table.column(_RSNA_COLUMN) if settings.preset and _RSNA_FEATURE not in named else None
         reserved = [*COMMON_FEATURES, *FEATURES[settings.unit], *settings.tags]
         self.join = _join(table, key, *reserved, *([_RSNA_FEATURE] if self._rsna_column else []))
-        self._at = keywords(settings, table).index(key.kind)
+        self._keywords = keywords(settings, table)
 
-    def rows(self, frames: Iterable[Frame]) -> np.ndarray:
-        return self.join.rows([frame.values[self._at] for frame in frames])
+    def rows(self, frames: Collection[Frame]) -> np.ndarray:
+        return self.join.rows(_file_ids(frames, self.join.key.kinds, self._keywords))
 
     def labels(self, rows: np.ndarray) -> list[dict[str, Any]]:
         labels = self.join.labels(rows)
         if self._rsna_column:
-            for values, label in zip(labels, self.join.values(self._rsna_column, rows), strict=True):
+            found = np.where(rows == self.join.zero_row, 0, np.array(self.join.values(self._rsna_column, rows), object))
+            for values, label in zip(labels, found, strict=True):
                 values[_RSNA_FEATURE] = None if label is None else int(label)
         return labels
 
@@ -96,32 +99,29 @@ class SeriesLabels:
         return {_RSNA_FEATURE: Feature("int64", classes=(0, 1), label=True)}
 
 
-def _kinds(table: LabelTable) -> list[str]:
-    return list(dict.fromkeys([*filter(None, [keyword_named(table.spec.key)]), *ID_KEYWORDS]))
+def _file_ids(frames: Collection[Frame], kinds: Iterable[str], names: Sequence[str]) -> IdsByKind:
+    """`names` are the keywords of the frames' values."""
+
+    def of_kind(kind: str) -> list[str | None]:
+        if kind in (FOLDER, FILE_NAME):
+            return path_ids((frame.path for frame in frames), kind)
+        at = names.index(kind)
+        return [frame.values[at] for frame in frames]
+
+    return {kind: of_kind(kind) for kind in kinds}
 
 
-def count_matches(run: Run[DicomSettings], packed: Packed[Series], labels: Labels) -> Iterator[Counter[Key]]:
+def count_matches(run: Run[DicomSettings], packed: Packed[Series], labels: Labels) -> Iterator[Matches]:
     if (table := labels.table()) and (frames := packed.unpack().files().values()):
-        names = keywords(run.settings, table)
-        ids = {kind: list({frame.values[names.index(kind)] for frame in frames}) for kind in _kinds(table)}
-        yield table.count_matches(ids)
+        named = table.spec.key_columns
+        # Files are often called 1.dcm, 2.dcm and so on, so a name is an id only together with another column.
+        kinds = [*filter(None, map(keyword_named, named)), *ID_KEYWORDS, FOLDER, *([FILE_NAME] if named[1:] else [])]
+        yield keys.count_matches(table, _file_ids(frames, kinds, keywords(run.settings, table)))
 
 
-def choose_key(_: Run[DicomSettings], counts: Sequence[Counter[Key]], labels: Labels) -> Iterator[Key | None]:
+def choose_key(_: Run[DicomSettings], matches: Sequence[Matches], labels: Labels) -> Iterator[Key | None]:
     table = labels.table()
-    if table is None or not counts:
-        yield None
-        return
-    total = sum(counts, Counter[Key]())
-    # A column that matches the id it is named after is not tried as any other id: patient 7 is not accession 7.
-    promised = {
-        key.column: key.kind
-        for key in total
-        if loose(key.column) == loose(key.kind) or (key.kind == "PatientID" and key.column in table.patient_columns())
-    }
-    yield table.choose_key(
-        {key: count for key, count in total.items() if promised.get(key.column, key.kind) == key.kind}, _kinds(table)
-    )
+    yield keys.choose_key(table, matches) if table and matches else None
 
 
 def summarise(
@@ -214,4 +214,5 @@ def _series_names(summaries: Sequence[_Summary], held: Iterable[_Uids]) -> list[
 
 
 def _is_per_slice(key: Key, subjects: Sequence[Subject]) -> bool:
-    return key.kind == "SOPInstanceUID" or any(len(set(subject.rows) - {-1}) > 1 for subject in subjects)
+    by_file = not {"SOPInstanceUID", "InstanceNumber", FILE_NAME}.isdisjoint(key.kinds)
+    return by_file or any(len(set(subject.rows) - {-1}) > 1 for subject in subjects)

@@ -1,7 +1,7 @@
 """New labels, groups and splits for a dataset's records, by the same rules as for scans."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -13,15 +13,17 @@ from imaging_io.dataset.link import Link
 from imaging_io.dataset.manifest import IMAGE, PIXEL_HASH, Feature, Manifest
 from imaging_io.dataset.shards import arrow_schema
 from imaging_io.errors import SourceError, UsageError
-from imaging_io.names import find_column
+from imaging_io.names import find_column, loose, require_column
 from imaging_io.tables.join import Join
 from imaging_io.tables.labels import LabelTable
-from transforms.cohort.members import Subject
+from transforms.cohort.members import SITE, Subject
 from transforms.cohort.placing import Cohort, place_subjects
 from transforms.cohort.record_join import Chunks, TableRows, join_records
-from transforms.cohort.settings import REGION, REGION_OVERLAP
+from transforms.cohort.settings import REGION, REGION_OVERLAP, stratify_columns
 from transforms.cohort.slide_names import SlideName, patients_from_names
 from transforms.cohort.splits import Placement, Side, group_key
+from transforms.cohort.strata import id_features, stratified
+from transforms.core.like import job_settings
 from transforms.core.split_names import FOLD, UNLABELLED
 from transforms.repack.settings import ROW, RepackSettings
 
@@ -43,7 +45,7 @@ class _Seen:
 
     source: str = ""
     table_rows: set[int] = field(default_factory=set)
-    classes: set[Any] = field(default_factory=set)
+    values: set[tuple] = field(default_factory=set)  # of the --stratify columns
 
 
 class Regrouping:
@@ -60,7 +62,10 @@ class Regrouping:
     ) -> None:
         self._settings = settings
         self._resplits = bool(settings.splits or (table and table.column("split")))
-        self._ties = {} if settings.group_by else link.ties
+        # A DICOM record stores no barcode, but the link has the sites that the input was grouped by.
+        before = next((job["group_by"] for job in reversed(job_settings(manifest)) if job.get("group_by")), "")
+        same_sites = loose(settings.group_by or "") == loose(before) == SITE
+        self._ties = link.ties if same_sites or not settings.group_by else {}
         # Patients who share a scan must share a side too.
         copies = [sorted(map(link.key_of, groups)) for groups in find_copies(settings.folder, manifest, ["group"])]
         self._copy_of = {key: keys[0] for keys in copies for key in keys}
@@ -80,8 +85,17 @@ class Regrouping:
         if table:
             reserved = [*kept, IMAGE, PIXEL_HASH, *([ROW] if settings.row_numbers else [])]
             self._join, self._table_rows = join_records(table, chunks, link, reserved, settings.patient_regex)
-        subjects = self._subjects(self._survey(chunks))
+        asked = [] if table else stratify_columns(settings.stratify)
+        survey = self._survey(
+            chunks, [require_column(name, features, "--stratify", settings.folder) for name, _ in asked]
+        )
+        subjects, cuts = self._subjects(survey), list[str]()
+        if settings.stratify and not table:
+            values = [seen.values for seen in survey.values()]
+            classed, cuts = stratified(list(subjects.values()), values, settings.stratify, id_features(features))
+            subjects = dict(zip(subjects, classed, strict=True))
         placements, self._new_features, self.facts, new = self._place(subjects)
+        self.facts["notes"] += cuts
         scans = (one.ids.get("slide") or one.ids.get("series") or "" for one in subjects.values())
         self.link = Link(link.groups, {**link.aliases, **new.aliases}, new.ties).naming(
             zip(scans, (place.group for place in placements), strict=True)
@@ -112,17 +126,16 @@ class Regrouping:
         ids = zip(*(rows[column].to_pylist() for column in self._id_columns.values()), strict=True)
         return map(_Identity, rows["group"].to_pylist(), rows["split"].to_pylist(), folds, ids)
 
-    def _survey(self, chunks: Chunks) -> dict[_Identity, _Seen]:
+    def _survey(self, chunks: Chunks, stratify: Sequence[str]) -> dict[_Identity, _Seen]:
         survey: dict[_Identity, _Seen] = defaultdict(_Seen)
         for rows in chunks():
-            stratify = find_column(self._settings.stratify or "", rows.column_names)
-            values = rows[stratify].to_pylist() if stratify else [None] * len(rows)
+            values = zip(*(rows[name].to_pylist() for name in stratify), strict=True) if stratify else [()] * len(rows)
             columns = (self._identities(rows), rows["source"].to_pylist(), self._table_rows(rows).tolist(), values)
             for identity, source, row, value in zip(*columns, strict=True):
                 seen = survey[identity]
                 seen.source = min(seen.source or source, source)
                 seen.table_rows.add(row)
-                seen.classes.update(value if isinstance(value, list) else [value])
+                seen.values.update(_by_slice(value))
         return survey
 
     def _subjects(self, survey: Mapping[_Identity, _Seen]) -> dict[_Identity, Subject]:
@@ -143,7 +156,6 @@ class Regrouping:
                 patients={"--patient_regex" if regex else "TCGA barcode": patient},
                 ids=ids[identity],
                 group=None if is_unknown else identity.group,
-                classes=None if self._join else seen.classes,
                 ties=self._ties.get(identity.group, ()),
                 copy_of=self._copy_of.get(identity.group),
                 labelled=identity.split != UNLABELLED,
@@ -174,6 +186,13 @@ class Regrouping:
                 if sides.setdefault(new.block, side) != side:
                     raise split_apart(other, subject.name, self._settings.folder)
         return {new.group: Placement(new.group, *sides[new.block]) for new in cohort.placements if new.block in sides}
+
+
+def _by_slice(values: tuple) -> Iterable[tuple]:
+    """A record's values; or each slice's, for a volume that has a label for each."""
+    if not (depths := [len(value) for value in values if isinstance(value, list)]):
+        return [values]
+    return zip(*(value if isinstance(value, list) else [value] * depths[0] for value in values), strict=False)
 
 
 def split_apart(one: str, other: str, folder: str) -> UsageError:

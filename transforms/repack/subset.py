@@ -14,8 +14,9 @@ from imaging_io.errors import UsageError
 from imaging_io.names import require_column
 from transforms.cohort import thin
 from transforms.cohort.record_join import Chunks
-from transforms.cohort.settings import is_class
+from transforms.cohort.settings import is_class, stratify_columns
 from transforms.cohort.splits import draw
+from transforms.cohort.strata import Strata, id_features
 from transforms.repack.settings import RepackSettings
 
 
@@ -56,7 +57,10 @@ def subset(chunks: Chunks, features: Mapping[str, Feature], settings: RepackSett
         quotas = thin.share_quotas(counts, column, settings.seed)
         kept = (thin.keep_quota(piece, column, settings.seed, quotas) for piece in kept)
     if settings.fraction < 1:
-        kept = _take_fraction(kept, settings)
+        ids = id_features(features)
+        # Quantiles take a pass over the records of their own.
+        seen = (row for piece in pieces() for row in _stratify_values(piece, settings)) if settings.stratify else ()
+        kept = _take_fraction(kept, settings, Strata(settings.stratify, seen, ids))
     return ((piece.split, piece.rows) for piece in kept if len(piece.rows))
 
 
@@ -66,9 +70,10 @@ def _class_columns(features: Mapping[str, Feature], settings: RepackSettings) ->
         ("--keep_fraction", r.column, r.value) for r in settings.keep_rules()
     ]
     asked.append(("--balance", settings.balance, None))
-    if settings.fraction < 1 or not settings.labels_csv:  # new splits may go by a column that is not stored
-        asked.append(("--stratify", settings.stratify, None))
     columns = []
+    if settings.fraction < 1 or not settings.labels_csv:  # new splits may go by a column that is not stored
+        names = (column.name for column in stratify_columns(settings.stratify))
+        columns += [require_column(name, features, "--stratify", settings.folder) for name in names]
     for flag, name, wanted in asked:
         if name:
             columns.append(require_column(name, features, flag, settings.folder))
@@ -80,7 +85,11 @@ def _class_columns(features: Mapping[str, Feature], settings: RepackSettings) ->
     return list(dict.fromkeys(columns))
 
 
-def _take_fraction(pieces: Iterator[_SplitRows], settings: RepackSettings) -> Iterator[_SplitRows]:
+def _stratify_values(piece: _SplitRows, settings: RepackSettings) -> Iterator[tuple]:
+    return zip(*(thin.record_classes(piece, name) for name, _ in stratify_columns(settings.stratify)), strict=True)
+
+
+def _take_fraction(pieces: Iterator[_SplitRows], settings: RepackSettings, strata: Strata) -> Iterator[_SplitRows]:
     """Keeps --fraction of each split and class, to the nearest record, and at least one.
 
     A piece keeps as many records as its own raise the quota of all those seen so far, so rounding does not add up.
@@ -92,7 +101,7 @@ def _take_fraction(pieces: Iterator[_SplitRows], settings: RepackSettings) -> It
     passed = Counter[tuple[str, Any]]()
     for piece in pieces:
         ids = piece.record_ids()
-        classes = thin.record_classes(piece, settings.stratify) if settings.stratify else [None] * len(ids)
+        classes = list(map(strata.of, _stratify_values(piece, settings))) if settings.stratify else [None] * len(ids)
         draws = np.array([draw(settings.seed, "fraction", one) for one in ids], np.uint64)
         members, kept = defaultdict(list), np.zeros(len(ids), bool)
         for record in draws.argsort(kind="stable").tolist():

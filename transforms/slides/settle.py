@@ -57,7 +57,7 @@ def settle_slides(
 
 
 def _resolutions(join: Join, rows: np.ndarray) -> list[float | None]:
-    column = join.table.column("mpp")
+    column = join.table.column("mpp") or ""
     resolutions = []
     for row, cell in zip(rows, join.texts(column, rows), strict=True):
         try:
@@ -66,7 +66,7 @@ def _resolutions(join: Join, rows: np.ndarray) -> list[float | None]:
             mpp = 0.0
         if mpp is not None and not 0 < mpp < np.inf:
             raise UsageError(
-                f"{join.table.spec.path}, row {join.table.rows[row]}: {column} must be microns per pixel, above 0, "
+                f"{join.table.where(column, row)}: {column} must be microns per pixel, above 0, "
                 f"not {cell!r}. Mend the cell, or empty it to go by the slide's own resolution."
             )
         resolutions.append(mpp)

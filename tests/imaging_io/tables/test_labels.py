@@ -6,7 +6,9 @@ import pytest
 from imaging_io.dataset.manifest import Feature
 from imaging_io.errors import UsageError
 from imaging_io.tables.join import Join
-from imaging_io.tables.labels import Key, LabelSpec, LabelTable
+from imaging_io.tables.keys import Key, choose_key, count_matches
+from imaging_io.tables.merge import read_table
+from imaging_io.tables.spec import LabelSpec
 from tests.label_tables import labels_of, settle
 
 KINDS = ["SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID", "PatientID"]
@@ -123,7 +125,7 @@ def rsna(tmp_path):
     rows = [f"{n // 10:011x}a,{n // 5:011x}b,{n:012x},{int(n % 4 == 0)},{n // 10 % 2}\n" for n in range(40)]
     header = "StudyInstanceUID,SeriesInstanceUID,SOPInstanceUID,pe_present_on_image,negative_exam_for_pe\n"
     (tmp_path / "train.csv").write_text(header + "".join(rows))
-    return str(tmp_path / "train.csv")
+    return (str(tmp_path / "train.csv"),)
 
 
 def files(numbers):
@@ -132,20 +134,19 @@ def files(numbers):
 
 
 def test_counts_from_several_workers_choose_the_finest_key(rsna):
-    table = pickle.loads(pickle.dumps(LabelTable.read(LabelSpec(rsna))))
-    counts = table.count_matches(files([0, 1])) + table.count_matches(files([14, 99]))
-    join = Join(table, table.choose_key(counts, KINDS))
-    rows = join.rows([*files([0, 14, 99])["SOPInstanceUID"], None])
+    table = pickle.loads(pickle.dumps(read_table(LabelSpec(rsna))))
+    join = Join(table, choose_key(table, [count_matches(table, files([0, 1])), count_matches(table, files([14, 99]))]))
+    rows = join.rows({"SOPInstanceUID": [*files([0, 14, 99])["SOPInstanceUID"], None]})
     assert join.key == Key("SOPInstanceUID", "SOPInstanceUID")
     assert list(join.features) == ["pe_present_on_image", "negative_exam_for_pe"]
     assert [tuple(labels.values()) for labels in join.labels(rows)] == [(1, 0), (0, 1), (None, None), (None, None)]
-    assert join.unmatched(np.concatenate([rows, rows])) == 38
+    assert join.unmatched(np.concatenate([rows, rows])).sum() == 38
 
 
 def test_a_coarser_key_serves_only_for_labels_that_are_constant_within_it(rsna):
     key = Key("StudyInstanceUID", "StudyInstanceUID")
     with pytest.raises(UsageError, match="differ in pe_present_on_image"):
-        Join(LabelTable.read(LabelSpec(rsna)), key)
-    join = Join(LabelTable.read(LabelSpec(rsna, columns=(("negative", "negative_exam_for_pe"),))), key)
-    rows = join.rows(files([13])["StudyInstanceUID"])
-    assert (join.labels(rows), join.unmatched(rows)) == ([{"negative": 1}], 30)
+        Join(read_table(LabelSpec(rsna)), key)
+    join = Join(read_table(LabelSpec(rsna, columns=(("negative", "negative_exam_for_pe"),))), key)
+    rows = join.rows(files([13]))
+    assert (join.labels(rows), join.unmatched(rows).sum()) == ([{"negative": 1}], 30)

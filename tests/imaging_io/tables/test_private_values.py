@@ -5,7 +5,9 @@ import pytest
 
 from imaging_io.errors import UsageError
 from imaging_io.tables.join import Join
-from imaging_io.tables.labels import Key, LabelSpec, LabelTable
+from imaging_io.tables.keys import Key
+from imaging_io.tables.merge import read_table
+from imaging_io.tables.spec import LabelSpec
 from tests.label_tables import settle
 
 PRIVATE = [
@@ -125,8 +127,8 @@ def test_a_column_that_a_flag_names_is_stored(tmp_path, flag):
 
 def test_a_dataset_that_is_appended_to_settles_what_is_stored(tmp_path):
     (tmp_path / "t.csv").write_text(table_of({"Reader": "Dr Moyo|Dr Aho", "x1": "1|2", "x2": "1|2"})[0])
-    spec = LabelSpec(str(tmp_path / "t.csv"), wanted=("reader", "gone"), withheld=("x1",))
-    join = Join(LabelTable.read(spec), Key("slide", "slide"))
+    spec = LabelSpec((str(tmp_path / "t.csv"),), wanted=("reader", "gone"), withheld=("x1",))
+    join = Join(read_table(spec), Key("slide", "slide"))
     assert (list(join.stored), list(join.withheld)) == (["Reader", "x2"], ["x1"])
 
 

@@ -3,13 +3,13 @@ import pickle
 import pytest
 
 from imaging_io.errors import UsageError
-from imaging_io.tables.labels import LabelSpec
+from imaging_io.tables.spec import LabelSpec
 from transforms.cohort.labels import read_labels
 
 
 def write(path, rows):
     path.write_text("SOPInstanceUID,pe\n" + "".join(f"{number:060x},{number % 2}\n" for number in range(rows)))
-    return LabelSpec(str(path))
+    return LabelSpec((str(path),))
 
 
 def test_no_table_is_still_a_side_input():
