@@ -1,14 +1,19 @@
 """Command-line flags, derived from a settings class. Needs no Beam, so --help is quick."""
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from imaging_io.errors import UsageError
+from transforms.core.job_settings import JobSettings
 from transforms.core.like import declaring_class
 from transforms.core.settings import Declaration, Settings, declarations
 
+# With the required flags, these open --help, in this order, in each job that has them.
+_MOST_USED = ["labels_csv", "splits", "mpp", "sample_size", "stain", "unit", "size", "window", "encoder", "label"]
+_MOST_USED += ["components", "fraction", "format", "plan_only"]
 _EPILOG = (
     "Every Apache Beam option passes through, such as --runner. Exit status: 0 done; 2 bad options or input; "
     "3 finished, but too many sources failed; 1 anything else."
@@ -30,14 +35,15 @@ def split_flags(
         description=description,
         epilog=_EPILOG,
         allow_abbrev=False,
+        add_help=False,
         argument_default=argparse.SUPPRESS,
     )
     parser.error = refuse_flags  # type: ignore[method-assign]
-    groups: dict[str, Any] = {}
-    for declaration in declarations(settings_class).values():
-        title = _topic(settings_class, declaration.name)
-        groups[title] = groups.get(title) or parser.add_argument_group(title)
-        groups[title].add_argument(f"--{declaration.name}", **_argument(declaration))
+    for title, members in help_groups(settings_class).items():
+        group = parser.add_argument_group(title)
+        for declaration in members:
+            group.add_argument(f"--{declaration.name}", **_argument(declaration))
+    group.add_argument("-h", "--help", action="help", help="show this text")
     ours, rest = parser.parse_known_args(_attach_values(argv, settings_class))
     return vars(ours), rest
 
@@ -53,6 +59,7 @@ def _argument(declaration: Declaration) -> dict[str, Any]:
     if declaration.type is bool:
         return argument | {"nargs": "?", "const": "true", "metavar": "true|false"}
     name = "|".join(declaration.choices) or {int: "N", float: "NUMBER"}.get(declaration.type, "TEXT")
+    name = "PATH" if declaration.path is True else name
     if declaration.is_list:  # a repeated flag adds to its list, instead of silently replacing it
         return argument | {"metavar": f"{name},...", "action": _Extend}
     return argument | {"metavar": name}
@@ -75,7 +82,23 @@ def _attach_values(argv: Sequence[str] | None, settings_class: type) -> list[str
     return words
 
 
-def _topic(settings_class: type, name: str) -> str:
-    """The heading in --help: that of the class which first declared the setting."""
-    topic = declaring_class(settings_class, name).__name__.removesuffix("Settings").lower()
-    return f"{'job' if topic in ('dataset', 'scan') else topic} options"
+def help_groups(settings_class: type[Settings]) -> dict[str, list[Declaration]]:
+    """By heading: the most used flags, then those of each class, from the job's own to those that all jobs share."""
+    declared = declarations(settings_class)
+    first = [name for name in declared if declared[name].required] + [name for name in _MOST_USED if name in declared]
+    groups = {"start here": [declared[name] for name in dict.fromkeys(first)]}
+    owners = {name: declaring_class(settings_class, name) for name in declared if name not in first}
+    for name in sorted(owners, key=lambda name: (_is_shared(owners[name]), settings_class.__mro__.index(owners[name]))):
+        groups.setdefault(f"{_topic(owners[name], declared[name])} options", []).append(declared[name])
+    return dict(sorted(groups.items(), key=lambda group: group[0] == "job options"))
+
+
+def _is_shared(owner: type) -> bool:
+    return owner.__module__ == JobSettings.__module__
+
+
+def _topic(owner: type, declaration: Declaration) -> str:
+    """LabelMapSettings gives "label map"."""
+    if _is_shared(owner):
+        return "job" if declaration.scope == "run" else "output"
+    return re.sub("(?<=[a-z])(?=[A-Z])", " ", owner.__name__.removesuffix("Settings")).lower() or "other"

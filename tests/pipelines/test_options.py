@@ -1,11 +1,14 @@
 import subprocess
 import sys
+from dataclasses import dataclass
 
 import pytest
 
 from pipelines import wsi
+from pipelines.cli.flags import help_groups
 from pipelines.cli.launch import parse_flags
 from transforms import SlideSettings
+from transforms.core.settings import declarations, setting
 
 
 def parse(*flags):
@@ -57,3 +60,16 @@ def test_help_does_not_import_beam(job):
     )
     assert result.returncode == 0 and b"--output" in result.stdout
     assert b"apache_beam" not in result.stderr
+
+
+def test_help_opens_with_a_few_flags_and_gives_a_new_class_its_own_group():
+    @dataclass(frozen=True, kw_only=True)
+    class PenMarkSettings(SlideSettings):
+        ink: str = setting("blue", help="the pen's colour")
+
+    groups = {title: [flag.name for flag in flags] for title, flags in help_groups(PenMarkSettings).items()}
+    assert list(groups)[:3] == ["start here", "pen mark options", "slide options"]
+    assert list(groups)[-2:] == ["output options", "job options"]
+    assert groups["start here"][:3] == ["input", "output", "labels_csv"] and len(groups["start here"]) <= 10
+    assert groups["pen mark options"] == ["ink"]
+    assert sorted(name for names in groups.values() for name in names) == sorted(declarations(PenMarkSettings))
