@@ -50,6 +50,7 @@ def run(build: Build[S], settings: S, options: "PipelineOptions | Sequence[str]"
         if settings.mode != "ignore":
             raise
         print(f"{settings.output} already holds a finished dataset, which --mode=ignore leaves as it is.")
+        launch.leave_idle_template(settings, pipeline.options)
         return launch.EXIT_OK
     this_run = Run.of(pipeline, settings)
     with this_run.alone():

@@ -97,12 +97,11 @@ def new_pipeline(settings: JobSettings, options: "PipelineOptions") -> "beam.Pip
     name = options.view_as(StandardOptions).runner or ""
     if name.lower() in _LOCAL_RUNNERS or getattr(settings, "plan_only", False):
         workers = options.view_as(DirectOptions).direct_num_workers  # 1 unless given
-        runner = LocalRunner(settings.workers or (None if workers == 1 else workers))
+        pipeline = beam.Pipeline(LocalRunner(settings.workers or (None if workers == 1 else workers)), options)
     else:
         from pipelines.runners import cluster
 
-        runner = cluster.prepare(options, settings.paths())
-    pipeline = beam.Pipeline(runner, options)
+        pipeline = cluster.new_pipeline(settings, options)
     configure_storage(pipeline.options)
     return pipeline
 
@@ -125,6 +124,17 @@ def run_pipeline(pipeline: "beam.Pipeline") -> bool:
     from pipelines.runners import cluster
 
     return cluster.submit(pipeline)
+
+
+def leave_idle_template(settings: JobSettings, options: "PipelineOptions") -> None:
+    """For a job with nothing to do. A Flex launch that leaves no template counts as failed."""
+    import apache_beam as beam
+    from apache_beam.options.pipeline_options import GoogleCloudOptions
+
+    if options.view_as(GoogleCloudOptions).template_location:
+        pipeline = new_pipeline(settings, options)
+        pipeline | "Nothing to do" >> beam.Create([None])
+        run_pipeline(pipeline)
 
 
 def _is_in_ipython() -> bool:

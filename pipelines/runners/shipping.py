@@ -8,6 +8,7 @@ import hashlib
 import importlib.metadata
 import tomllib
 import zipfile
+from collections.abc import Collection
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -19,9 +20,9 @@ NAME = "microtome"
 ROOT = Path(__file__).resolve().parents[2]
 
 
-def build_wheel(folder: Path, *, pin: bool) -> Path:
+def build_wheel(folder: Path, extras: Collection[str] = (), *, pin: bool) -> Path:
     """With `pin`, workers install this machine's versions of the codecs, and so write the same bytes."""
-    version, requirements = _project()
+    version, requirements = _project(extras)
     requirements = _pinned(requirements) if pin else requirements
     metadata = ["Metadata-Version: 2.1", f"Name: {NAME}", f"Version: {version}"]
     metadata += [f"Requires-Dist: {requirement}" for requirement in requirements]
@@ -29,6 +30,8 @@ def build_wheel(folder: Path, *, pin: bool) -> Path:
 
     info = f"{NAME}-{version}.dist-info"
     files = _package_files() | {f"{info}/METADATA": _lines(metadata), f"{info}/WHEEL": _lines(wheel)}
+    files[f"{NAME}_shipped.py"] = Path(__file__).with_name("shipped_first.py").read_bytes()
+    files[f"{NAME}_shipped.pth"] = _lines([f"import {NAME}_shipped"])  # Python runs such a line at start-up
     record = [f"{name},sha256={_digest(data)},{len(data)}" for name, data in files.items()]
     files[f"{info}/RECORD"] = _lines([*record, f"{info}/RECORD,,"])
 
@@ -39,14 +42,20 @@ def build_wheel(folder: Path, *, pin: bool) -> Path:
     return path
 
 
-def _project() -> tuple[str, list[Requirement]]:
+def _project(extras: Collection[str]) -> tuple[str, list[Requirement]]:
+    """The version, and what it needs on a worker with these extras."""
     checkout = ROOT / "pyproject.toml"
     project = tomllib.loads(checkout.read_text()).get("project", {}) if checkout.is_file() else {}
     if project.get("name") == NAME:
-        version, lines = project["version"], project["dependencies"]
-    else:
-        version, lines = importlib.metadata.version(NAME), importlib.metadata.requires(NAME) or []
-    return version, [found for line in lines if "extra" not in str((found := Requirement(line)).marker)]
+        of_extras = (line for extra in extras for line in project["optional-dependencies"][extra])
+        return project["version"], list(map(Requirement, [*project["dependencies"], *of_extras]))
+    requirements = []
+    for found in map(Requirement, importlib.metadata.requires(NAME) or []):
+        if any(str(found.marker) == f'extra == "{extra}"' for extra in extras):
+            found.marker = None
+        if "extra" not in str(found.marker):
+            requirements.append(found)
+    return importlib.metadata.version(NAME), requirements
 
 
 def _pinned(requirements: list[Requirement]) -> list[Requirement]:
@@ -58,7 +67,7 @@ def _pinned(requirements: list[Requirement]) -> list[Requirement]:
         canonicalize_name(d.name): d.version for d in reversed([*importlib.metadata.distributions()]) if d.name
     }
     return [
-        Requirement(f"{name}=={installed[name].partition('+')[0]}")
+        Requirement(f"{name}[{','.join(requirement.extras)}]=={installed[name].partition('+')[0]}")
         if (name := canonicalize_name(requirement.name)) in installed.keys() - free and not requirement.marker
         else requirement
         for requirement in requirements

@@ -1,6 +1,6 @@
 """A server that starts Python workers for the Spark executors of one host.
 
-Beam's own pool listens on every interface, starts whichever `python` is on the PATH, mixes up the workers of
+Beam's own pool serves anyone on any interface, starts whichever `python` is on the PATH, mixes up the workers of
 two executors on one host, and prints a page of tracebacks for each worker when a job ends well.
 """
 
@@ -16,9 +16,17 @@ from typing import Any
 import grpc
 from apache_beam.portability.api import beam_fn_api_pb2, beam_fn_api_pb2_grpc
 
+from pipelines.runners.callers import LOOPBACK, Caller, Doorkeeper
+
 
 class _Pool(beam_fn_api_pb2_grpc.BeamFnExternalWorkerPoolServicer):
-    def StartWorker(self, request: Any, _: Any) -> Any:
+    def __init__(self, doorkeeper: Doorkeeper) -> None:
+        self.doorkeeper, self.port = doorkeeper, 0
+
+    def StartWorker(self, request: Any, context: Any) -> Any:
+        if refusal := self.doorkeeper(Caller(context.peer(), self.port, request.params)):
+            # In the form of a worker's own error, which the job's launcher shows in one line.
+            return beam_fn_api_pb2.StartWorkerResponse(error=f"\nimaging_io.errors.JobError: {refusal}")
         code = "import sys; from pipelines.runners.spark_pool import work; work(*sys.argv[1:])"
         worker = subprocess.Popen(
             [sys.executable, "-c", code, request.control_endpoint.url, request.worker_id],
@@ -33,13 +41,13 @@ class _Pool(beam_fn_api_pb2_grpc.BeamFnExternalWorkerPoolServicer):
         return beam_fn_api_pb2.StopWorkerResponse()  # a worker leaves when its executor hangs up
 
 
-def start_pool(port: int = 0) -> tuple[Any, str]:
+def start_pool(doorkeeper: Doorkeeper, port: int = 0) -> tuple[Any, str]:
     """Returns the server, which stops once nothing refers to it, and its address on loopback."""
     server = grpc.server(ThreadPoolExecutor(), options=[("grpc.so_reuseport", 0)])
-    beam_fn_api_pb2_grpc.add_BeamFnExternalWorkerPoolServicer_to_server(_Pool(), server)
-    port = server.add_insecure_port(f"localhost:{port}")
+    beam_fn_api_pb2_grpc.add_BeamFnExternalWorkerPoolServicer_to_server(pool := _Pool(doorkeeper), server)
+    pool.port = server.add_insecure_port(f"{LOOPBACK}:{port}")
     server.start()
-    return server, f"localhost:{port}"
+    return server, f"localhost:{pool.port}"
 
 
 def work(control_address: str, worker_id: str) -> None:

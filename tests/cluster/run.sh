@@ -22,8 +22,8 @@ if [ -z "${SPARK_JOB_SERVER_JAR:-}" ]; then
     SPARK_HOME=$work/$spark_version/pyspark
     SPARK_JOB_SERVER_JAR=$work/$spark_version/job-server.jar
     [ -d "$SPARK_HOME" ] || install --no-deps --target "$work/$spark_version" "pyspark==$spark_version"
-    if [ ! -f "$SPARK_JOB_SERVER_JAR" ] || [ -n "$(find tests/cluster/pom.xml tests/cluster/job_server.sh -newer "$SPARK_JOB_SERVER_JAR")" ]; then
-        sh tests/cluster/job_server.sh "$SPARK_HOME" "$work/$spark_version"
+    if [ ! -f "$SPARK_JOB_SERVER_JAR" ] || [ -n "$(find pipelines/spark_jar.py -newer "$SPARK_JOB_SERVER_JAR")" ]; then
+        "$python" -m pipelines.spark_jar "$SPARK_HOME" "$work/$spark_version"
     fi
 fi
 export SPARK_JOB_SERVER_JAR SPARK_HOME="${SPARK_HOME:?must name the Spark that SPARK_JOB_SERVER_JAR was built for}"
@@ -32,7 +32,7 @@ export JAVA_TOOL_OPTIONS="-XX:TieredStopAtLevel=1 -XX:+UseSerialGC" # these JVMs
 # This one installs the shipped package from PyPI, so it runs before the network is taken away. It starts no server.
 [ $# -gt 0 ] || MICROTOME_CLUSTER_TESTS=online "$python" -m pytest tests/cluster/test_clean_worker.py
 
-# Spark and Beam listen on every interface, so they get a network of their own. No process outlives the namespace.
+# A cluster listens beyond loopback, so it gets a network of its own. No process outlives the namespace.
 # The shell stays as its first process, to reap orphans.
 unshare --map-root-user --net --uts --pid --fork --kill-child --mount-proc \
     sh -c 'ip link set lo up && hostname localhost && MICROTOME_CLUSTER_TESTS=isolated "$@"; exit $?' \

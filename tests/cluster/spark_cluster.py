@@ -15,6 +15,7 @@ from tests.commands import ROOT, kill_tree, wait_for
 
 MASTER = "192.0.2.1"
 MASTER_URL = f"spark://{MASTER}:7077"
+_AUTHENTICATED = ["-Dspark.authenticate=true", "-Dspark.authenticate.secret=a-test-secret"]
 
 
 @dataclass
@@ -35,10 +36,17 @@ class Host:
         return found
 
 
+def secret_flag(folder):
+    """As docs/scale.md gives a cluster's secret to a job."""
+    (file := folder / "spark-secret").write_text("\n".join(_AUTHENTICATED))
+    return f"--job_server_jvm_property=@{file}"
+
+
 @contextmanager
 def spark_cluster(folder):
     spark_class = Path(os.environ["SPARK_HOME"], "bin", "spark-class")
     environment = os.environ | {"SPARK_LOCAL_DIRS": str(folder), "PYTHONPATH": str(ROOT)}
+    environment["SPARK_DAEMON_JAVA_OPTS"] = " ".join(_AUTHENTICATED)
 
     with ExitStack() as stack:
 

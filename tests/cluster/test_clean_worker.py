@@ -14,6 +14,7 @@ from tests.object_stores import upload
 
 UNPICKLE = """
 import json, sys
+import boto3  # for s3:// paths; Beam's image, like this environment, starts without it
 from apache_beam.internal import pickler
 from apache_beam.portability.api import beam_runner_api_pb2 as api
 

@@ -5,16 +5,19 @@ import os
 import tempfile
 from pathlib import Path
 
+import grpc
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from apache_beam.portability.api import beam_job_api_pb2, beam_job_api_pb2_grpc
 
 from imaging_io import open_dataset
 from pipelines import demo_ct, demo_slides, dicom, pca, wsi
-from tests.cluster.spark_cluster import MASTER, MASTER_URL, spark_cluster
+from tests.cluster.spark_cluster import MASTER, MASTER_URL, secret_flag, spark_cluster
 from tests.commands import contents, finish, run_command, started, survivors, wait_for
 from tests.encoders import save_timm
 from tests.object_stores import object_store, upload
+from tests.servers import listening
 
 SPARK = ["--runner=SparkRunner", f"--spark_job_server_jar={os.environ['SPARK_JOB_SERVER_JAR']}"]
 ON_LOCAL = [*SPARK, "--spark_master_url=local[2]"]
@@ -26,6 +29,7 @@ ON_CLUSTER = [
     "--num_workers=2",
 ]
 SPLITS = "--splits=train=0.6,test=0.4"
+SPARKS_PORTS = {"spark.driver.port": 21001, "spark.blockManager.port": 21002}  # fixed, to tell them from Beam's
 
 
 @pytest.fixture(scope="module")
@@ -34,14 +38,31 @@ def hosts(tmp_path_factory):
         yield running
 
 
-@pytest.fixture(autouse=True)
-def driver_address(request, monkeypatch):
-    monkeypatch.setenv("SPARK_LOCAL_IP", MASTER if "hosts" in request.fixturenames else "127.0.0.1")
+@pytest.fixture
+def on_cluster(hosts, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("SPARK_LOCAL_IP", MASTER)
+    return [*ON_CLUSTER, secret_flag(tmp_path_factory.mktemp("home"))]
 
 
 def local_contents(job, output, *flags):
     assert job.main([*flags, f"--output={output}"]) == 0
     return contents(output)
+
+
+def check_what_listens(job):
+    """There is no job server, and only Beam's ports for its workers face the network."""
+    wait_for(lambda: any("spark_pool" in " ".join(child.cmdline()) for child in job.children()), seconds=240)
+    (java,) = (child for child in job.children() if child.name() == "java")
+    assert "-Dspark.authenticate=true" in java.cmdline()
+    assert set(listening(job).values()) == {"127.0.0.1"}
+    assert not any(listening(child) for child in job.children() if child != java)
+    beams = listening(java)
+    assert [beams.pop(port) for port in SPARKS_PORTS.values()] == ["127.0.0.1"] * 2
+    assert len(beams) >= 6 and set(beams.values()) <= {"::", "0.0.0.0"}, "docs/scale.md describes these"
+    for port in beams:
+        with grpc.insecure_channel(f"127.0.0.1:{port}") as channel, pytest.raises(grpc.RpcError) as refusal:
+            beam_job_api_pb2_grpc.JobServiceStub(channel).GetJobs(beam_job_api_pb2.GetJobsRequest(), timeout=60)
+        assert refusal.value.code() == grpc.StatusCode.UNIMPLEMENTED
 
 
 def test_slides_on_local_spark_from_and_to_s3(tmp_path):
@@ -50,26 +71,13 @@ def test_slides_on_local_spark_from_and_to_s3(tmp_path):
     with object_store("s3") as store:
         upload(tmp_path / "in", store.root)
         flags = [f"--input={store.root}/slides", f"--labels_csv={store.root}/slides.csv", f"--output={store.root}/out"]
+        flags += [f"--job_server_jvm_property=-D{name}={port}" for name, port in SPARKS_PORTS.items()]
         with started("wsi", *flags, SPLITS, *store.flags, *ON_LOCAL) as job:
+            check_what_listens(job)
             printed = finish(job)
             assert "Traceback" not in printed, printed
             wait_for(lambda: not survivors(job), seconds=10)
         assert contents(f"{store.root}/out") == expected
-
-
-def check_dicom(tmp_path, runner):
-    scans, table = demo_ct.write_ct_study(tmp_path)
-    (scans / "exam-1" / "003.dcm").write_bytes((scans / "exam-1" / "003.dcm").read_bytes()[:-3000])
-    flags = [f"--input={scans}", f"--labels_csv={table}", "--preset=rsna", "--max_failed=0.1", SPLITS]
-    run_command("dicom", *flags, f"--output={tmp_path}/spark", *runner)
-    assert contents(tmp_path / "spark") == local_contents(dicom, tmp_path / "local", *flags)
-    accounts = (tmp_path / "spark" / "sources.csv").read_text()
-    assert accounts == (tmp_path / "local" / "sources.csv").read_text()
-    assert accounts.count(",failed,") == 1
-
-
-def test_dicom_on_local_spark(tmp_path):
-    check_dicom(tmp_path, ON_LOCAL)
 
 
 def test_a_refusal_on_a_worker_reaches_the_user(tmp_path):
@@ -89,19 +97,26 @@ def test_a_job_server_that_cannot_start_gets_a_remedy(tmp_path):
     assert "It needs Java 17" in printed.rpartition("error: ")[2]
 
 
-def test_dicom_on_the_cluster(hosts, tmp_path):
-    check_dicom(tmp_path, ON_CLUSTER)
+def test_dicom_on_the_cluster(hosts, on_cluster, tmp_path):
+    scans, table = demo_ct.write_ct_study(tmp_path)
+    (scans / "exam-1" / "003.dcm").write_bytes((scans / "exam-1" / "003.dcm").read_bytes()[:-3000])
+    flags = [f"--input={scans}", f"--labels_csv={table}", "--preset=rsna", "--max_failed=0.1", SPLITS]
+    run_command("dicom", *flags, f"--output={tmp_path}/spark", *on_cluster)
+    assert contents(tmp_path / "spark") == local_contents(dicom, tmp_path / "local", *flags)
+    accounts = (tmp_path / "spark" / "sources.csv").read_text()
+    assert accounts == (tmp_path / "local" / "sources.csv").read_text()
+    assert accounts.count(",failed,") == 1
     assert all("Finished task" in host.log() and "Exception in task" not in host.log() for host in hosts)
 
 
-def test_one_slide_reaches_both_executors_and_outlives_one(hosts, tmp_path):
+def test_one_slide_reaches_both_executors_and_outlives_one(hosts, on_cluster, tmp_path):
     demo_slides.write_svs(tmp_path / "one.svs", demo_slides.draw_tissue(3072, 2304))
     flags = [f"--input={tmp_path}/one.svs", "--overlap=236"]  # the overlap makes many units of a small slide
     expected = local_contents(wsi, tmp_path / "local", *flags)
     shards = len(list((tmp_path / "local").glob("*/*.tfrecord")))
 
     output = tmp_path / "spark"
-    with started("wsi", *flags, f"--output={output}", *ON_CLUSTER) as job:
+    with started("wsi", *flags, f"--output={output}", *on_cluster) as job:
         wait_for(lambda: all(host.wrote(output) for host in hosts) or job.poll() is not None, seconds=240)
         assert all(host.wrote(output) for host in hosts)
         hosts[0].executor().kill()
@@ -111,11 +126,11 @@ def test_one_slide_reaches_both_executors_and_outlives_one(hosts, tmp_path):
     assert len(list(output.glob("train/*"))) == shards
 
 
-def test_pca_on_the_cluster(hosts, tmp_path):
+def test_pca_on_the_cluster(on_cluster, tmp_path):
     rows = np.random.default_rng(0).normal(size=(500, 4)) @ np.triu(np.ones((4, 4)))
     np.savetxt(tmp_path / "table.csv", rows, delimiter=",", header="a,b,c,d", comments="")
     assert pca.main([f"--input={tmp_path}/table.csv", f"--output={tmp_path}/local"]) == 0
-    run_command("pca", f"--input={tmp_path}/table.csv", f"--output={tmp_path}/spark", *ON_CLUSTER)
+    run_command("pca", f"--input={tmp_path}/table.csv", f"--output={tmp_path}/spark", *on_cluster)
     local, spark = (pq.read_table(tmp_path / name / "scores") for name in ("local", "spark"))
     assert len(spark) == 500
     assert spark.equals(local)
