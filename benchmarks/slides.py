@@ -145,7 +145,7 @@ class Bench:
         print_table(["run by", *_FLOOR_COLUMNS], [[k, *self.beside_floor(path, tool)] for k, tool in tools.items()])
 
     def masks(self) -> None:
-        path = cohort(self.data, "40x", 2)
+        path = cohort(self.data, "40x", 1)
         jobs = {
             "no annotations": {},
             "--roi=mask, 200 outlines": {"annotations": annotations(path), "roi": "mask"},

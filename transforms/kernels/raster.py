@@ -29,6 +29,26 @@ class Rings(NamedTuple):
         ring_values = np.array(values, np.uint8)[area_of[polygon_of]]
         return cls(shapely.get_coordinates(rings), starts, shapely.bounds(rings), ring_values)
 
+    def near(self, low: np.ndarray, high: np.ndarray) -> Self:
+        """Fewer points that paint the same between these corners. No edge that reaches in there is changed."""
+        chosen = np.flatnonzero(((self.bounds[:, :2] < high) & (self.bounds[:, 2:] > low)).all(axis=1))
+        counts = np.diff(self.starts)[chosen]
+        points = self.points[_ranges(self.starts[chosen], counts)]
+        is_end = np.zeros(len(points), bool)
+        is_end[counts.cumsum() - 1] = is_end[counts.cumsum() - counts] = True
+        # One side at a time: a run of points beyond a side can be cut short without passing through the box.
+        for axis, is_beyond, limit in (
+            (0, np.less, low),
+            (1, np.less, low),
+            (0, np.greater, high),
+            (1, np.greater, high),
+        ):
+            beyond = is_beyond(points[:, axis], limit[axis])
+            kept = is_end | ~(beyond & np.roll(beyond, 1) & np.roll(beyond, -1))
+            points, is_end = points[kept], is_end[kept]
+        starts = np.append(np.flatnonzero(is_end)[::2], len(points))
+        return type(self)(points, starts, self.bounds[chosen], self.values[chosen])
+
     def paint(self, box: np.ndarray, side: int) -> np.ndarray:
         """The square mask of (x, y, width, height). Where areas overlap, the higher value wins."""
         x, y, width, height = box.tolist()

@@ -14,6 +14,7 @@ from imaging_io.annotations.tally import LEFT_OUT
 from imaging_io.errors import SourceError
 from imaging_io.slides import Slide
 from imaging_io.storage import FileInfo
+from transforms.kernels.raster import Rings
 from transforms.slides.marks import AreaMarks, BoxMarks, ImageMarks
 from transforms.slides.plan import SlidePlan
 from transforms.slides.region_settings import RegionSettings
@@ -56,9 +57,9 @@ def with_marks(plan: SlidePlan, slide: Slide, settings: RegionSettings) -> Slide
     areas = {_value(plan, name): area for name, area in named.items()}
     hidden = {value: _hidden_parts(areas, value) for value in sorted(areas)}
     if plan.classes and (first := next(filter(hidden.get, hidden), None)):
-        plan = plan.with_facts(warning=f"A later class hides some {plan.classes[first]}: put it last in --roi_classes")
+        plan = plan.warned(f"A later class hides some {plan.classes[first]}: put it last in --roi_classes")
     plan = with_left_out(plan, {"areas_under_a_later_class": sum(hidden.values())})
-    return replace(plan, marks=AreaMarks(plan.classes, settings.roi_threshold, areas))
+    return replace(plan, marks=AreaMarks(plan.classes, settings.roi_threshold, Rings.of(areas)))
 
 
 def _hidden_parts(areas: Mapping[int, shapely.Geometry], value: int) -> int:

@@ -28,8 +28,8 @@ def decode_samples(plan: SlidePlan, settings: SlideSettings) -> Generator[Sample
     counts, source = Counter[str](), plan.files[0].path
     ids, positions, labels = plan.record_ids(), plan.positions(), plan.record_labels()
     try:
-        windows, side = plan.windows(), settings.sample_size
-        marks = enumerate(_in_runs(plan.marks.within(windows).of(windows, side), side) if plan.marks else ())
+        side = settings.sample_size
+        marks = enumerate(_in_runs(plan.marks.of(plan.windows(), side), side) if plan.marks else ())
         for at, image, measured in _in_runs(_surviving(plan, settings, counts), side):
             x, y = positions[at]
             sample = Sample(image, {**labels[at], **measured, "id": ids[at], "x": x, "y": y}, source)

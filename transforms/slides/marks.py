@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Self
 
 import cv2
 import numpy as np
-import shapely
 
 from imaging_io.annotations.label_image import LabelImage
 from imaging_io.annotations.tally import LEFT_OUT
@@ -36,7 +35,7 @@ class Marks:
     classes: tuple[str, ...] | None  # of each value, from the background's 0; None where values are their own names
     threshold: float  # the least share for `region`
 
-    def within(self, windows: np.ndarray) -> "Marks":
+    def within(self, windows: np.ndarray) -> Self:
         """Just what these samples need."""
         return self
 
@@ -62,19 +61,17 @@ class Marks:
 
 @dataclass(frozen=True)
 class AreaMarks(Marks):
-    areas: Mapping[int, shapely.Geometry]  # by value
+    rings: Rings
 
     def within(self, windows: np.ndarray) -> Self:
-        low, high = _extent(windows)
-        return replace(self, areas={v: shapely.clip_by_rect(a, *low - 1, *high + 1) for v, a in self.areas.items()})
+        return replace(self, rings=self.rings.near(*_extent(windows)))
 
     def of(self, windows: np.ndarray, side: int) -> Iterator[Marked]:
-        rings = Rings.of(self.areas)
-        masks = (rings.paint(window, side) for window in windows)
+        masks = (self.rings.paint(window, side) for window in windows)
         return (self._masked(mask, _pixel_counts(mask)) for mask in masks)
 
     def landmarks(self) -> np.ndarray:
-        return shapely.get_coordinates(list(self.areas.values()))
+        return self.rings.points
 
 
 @dataclass(frozen=True)

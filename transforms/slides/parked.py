@@ -1,13 +1,14 @@
 """Leaves a unit's outlines and boxes in the work folder, since a local job holds every unit in memory."""
 
 import io
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import shapely
 
 from imaging_io import storage
-from transforms.slides.marks import AreaMarks, BoxMarks, Marks
+from transforms.kernels.raster import Rings
+from transforms.slides.marks import AreaMarks, BoxMarks, Marked, Marks
 
 _CARRIED_BYTES = 4096  # so little travels with the unit
 
@@ -16,21 +17,20 @@ _CARRIED_BYTES = 4096  # so little travels with the unit
 class ParkedMarks(Marks):
     path: str
 
-    def within(self, windows: np.ndarray) -> Marks:
+    def of(self, windows: np.ndarray, side: int) -> Iterator[Marked]:
         arrays = np.load(io.BytesIO(storage.read_bytes(self.path)))
         if "boxes" in arrays:
-            return BoxMarks(self.classes, self.threshold, arrays["boxes"], arrays["values"])
-        areas = {int(value): shapely.from_wkb(area.tobytes()) for value, area in arrays.items()}
-        return AreaMarks(self.classes, self.threshold, areas)
+            return BoxMarks(self.classes, self.threshold, **arrays).of(windows, side)
+        return AreaMarks(self.classes, self.threshold, Rings(**arrays)).of(windows, side)
 
 
 def parked(marks: Marks, path: str) -> Marks:
-    """Marks that are small to shuffle. Their `within` gives the real ones back."""
+    """Marks that are small to shuffle."""
     arrays = {}
     if isinstance(marks, BoxMarks):
         arrays = {"boxes": marks.boxes, "values": marks.values}
     elif isinstance(marks, AreaMarks):
-        arrays = {str(value): np.frombuffer(area.wkb, np.uint8) for value, area in marks.areas.items()}
+        arrays = marks.rings._asdict()
     if sum(array.nbytes for array in arrays.values()) <= _CARRIED_BYTES:
         return marks
     np.savez(stream := io.BytesIO(), allow_pickle=False, **arrays)

@@ -97,6 +97,10 @@ class SlidePlan:
         """With more columns for the slide's row of sources.csv."""
         return self.with_outcome(facts={**self.batch.outcomes[0].facts, **facts})
 
+    def warned(self, warning: str) -> Self:
+        earlier = self.batch.outcomes[0].facts.get("warning")
+        return self.with_facts(warning=f"{earlier}. {warning}" if earlier else warning)
+
     def pieces(self) -> Sequence[np.ndarray]:
         """Positions in `cells`, a batch at a time."""
         if not self.scale or not len(self.cells):

@@ -43,14 +43,15 @@ def survey_regions(settings: SlideSettings, stored: Mapping[str, Feature]) -> Re
     extensions = ANNOTATION_EXTENSIONS + (LABEL_EXTENSIONS if settings.roi == "mask" else ())
     listed = list_sidecars(settings.annotations, extensions)
     files = [file for file in listed if file.path.lower().endswith(ANNOTATION_EXTENSIONS)]
-    drawn, counts = _drawn_classes(settings, files, has_images=len(files) < len(listed))
+    has_images = len(files) < len(listed)
+    drawn, counts = _drawn_classes(settings, files, has_images)
     notes = (found_note(counts, settings.region_classes(), "shapes"),) if settings.plan_only and files else ()
     if settings.roi in ("inside", "outside"):
         return RegionSurvey(notes=notes)
     classes, features = None, {}
     if settings.roi == "label":
         regions = sorted({NO_REGION, *filter(None, map(settings.region_of, drawn))})
-    elif files or settings.roi_classes:
+    elif drawn or settings.roi_classes or not has_images:
         classes = _numbered(settings, drawn, stored)
         regions = list(dict.fromkeys([NO_REGION, *classes[1:]]))
     else:  # label images, whose values stay as they are

@@ -123,4 +123,4 @@ def _warn_of_loss(
     if total <= _NOTABLE_LOSS * (kept + total):
         return plan
     causes = " and ".join(word for word, count in losses.items() if count >= total / 5)
-    return plan.with_facts(warning=f"About {total / (kept + total):.0%} of its tissue was lost to {causes}")
+    return plan.warned(f"About {total / (kept + total):.0%} of its tissue was lost to {causes}")

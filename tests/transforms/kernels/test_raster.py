@@ -17,6 +17,13 @@ def test_a_pixel_is_inside_when_shapely_says_that_its_centre_is():
         x, y = np.meshgrid(*(window[:2, None] + window[2:, None] * (np.arange(40) + 0.5) / 40))
         expected = np.max([value * shapely.contains_xy(area, x, y) for value, area in areas.items()], axis=0)
         assert np.array_equal(Rings.of(areas).paint(window, 40), expected)
+        assert np.array_equal(Rings.of(areas).near(window[:2], window[:2] + window[2:]).paint(window, 40), expected)
+
+
+def test_a_window_needs_few_points_of_a_long_outline():
+    rings = Rings.of({1: shapely.Point(0, 0).buffer(1000, quad_segs=1000)}).near(np.zeros(2), np.full(2, 8))
+    assert len(rings.points) < 20
+    assert rings.paint(np.array([0, 0, 8, 8]), 8).all()
 
 
 def test_a_centre_on_the_edge_between_two_areas_is_in_just_one():
