@@ -62,8 +62,8 @@ class Bags:
         order = dict.fromkeys((self._key, *(name for name in SLICE_ORDER if name in features)))
         rows = rows.sort_by([(name, "ascending") for name in order]).combine_chunks()
         self._bounds = np.append(np.flatnonzero(_changes(rows[self._key])), len(rows))
-        if found := find_disagreement(rows, self._key, self._shared):
-            bag, name, (one, other) = found
+        if differing := find_disagreement(rows, self._key, self._shared):
+            bag, name, (one, other) = differing
             raise UsageError(
                 f"In {folder}, {name!r} is both {one!r} and {other!r} in the bag of {self._key} {bag!r}. Pass "
                 f"per_record=[{name!r}] for each vector's own value, name only the labels that you need in "
