@@ -9,6 +9,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 
 from imaging_io.errors import UsageError
 from pipelines.cli.flags import refuse_flags
+from transforms.core import bucket_options  # noqa: F401 (Beam finds its options by their class)
 from transforms.core.settings import suggestion
 
 

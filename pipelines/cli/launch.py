@@ -25,6 +25,7 @@ S = TypeVar("S", bound=JobSettings)
 
 EXIT_OK, EXIT_ERROR, EXIT_USAGE, EXIT_SOURCES_FAILED = 0, 1, 2, 3
 _LOCAL_RUNNERS = ("", "direct", "directrunner")
+_WORKERS_PER_CORE_ON_BUCKETS = 2  # one works while the other waits for the network
 
 
 @tolerating_closed_output()
@@ -92,12 +93,14 @@ def new_pipeline(settings: JobSettings, options: "PipelineOptions") -> "beam.Pip
     import apache_beam as beam
     from apache_beam.options.pipeline_options import DirectOptions, StandardOptions
 
-    from pipelines.local_runner import LocalRunner
+    from pipelines.local_runner import LocalRunner, usable_cores
 
     name = options.view_as(StandardOptions).runner or ""
     if name.lower() in _LOCAL_RUNNERS or getattr(settings, "plan_only", False):
         workers = options.view_as(DirectOptions).direct_num_workers  # 1 unless given
-        pipeline = beam.Pipeline(LocalRunner(settings.workers or (None if workers == 1 else workers)), options)
+        if workers == 1 and not settings.workers:
+            workers = usable_cores() * (_WORKERS_PER_CORE_ON_BUCKETS if settings.waits_on_network() else 1)
+        pipeline = beam.Pipeline(LocalRunner(settings.workers or workers), options)
     else:
         from pipelines.runners import cluster
 

@@ -6,7 +6,7 @@ import pytest
 
 from pipelines import wsi
 from pipelines.cli.flags import help_groups
-from pipelines.cli.launch import parse_flags
+from pipelines.cli.launch import new_pipeline, parse_flags
 from transforms import SlideSettings
 from transforms.core.settings import declarations, setting
 
@@ -73,3 +73,13 @@ def test_help_opens_with_a_few_flags_and_gives_a_new_class_its_own_group():
     assert groups["start here"][:3] == ["input", "output", "labels_csv"] and len(groups["start here"]) <= 10
     assert groups["pen mark options"] == ["ink"]
     assert sorted(name for names in groups.values() for name in names) == sorted(declarations(PenMarkSettings))
+
+
+@pytest.mark.parametrize(
+    ("flags", "workers"),
+    [([], 3), (["--output=s3://b/out", "--requester_pays"], 6), (["--output=s3://b/out", "--workers=1"], 1)],
+)
+def test_a_job_on_a_bucket_gets_two_workers_for_each_core(monkeypatch, flags, workers):
+    monkeypatch.setattr("pipelines.local_runner.usable_cores", lambda: 3)
+    monkeypatch.setattr("pipelines.cli.launch.configure_storage", lambda _: None)
+    assert new_pipeline(*parse(*flags)).runner._workers == workers
