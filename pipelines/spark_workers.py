@@ -24,7 +24,7 @@ def main() -> int:
         help="the account that runs Spark's executors, the only one that is served (default: this one)",
     )
     flags = parser.parse_args()
-    if not callers.SOCKET_TABLES[0].exists():
+    if not callers.kernel_names_users():
         parser.error("only Linux says which user is calling. On one machine, use --spark_master_url='local[8]'.")
     try:
         server, address = start_pool(callers.run_by(flags.spark_user), flags.port)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 LOOPBACK = "127.0.0.1"
 KEY = "key"
-SOCKET_TABLES = (Path("/proc/net/tcp"), Path("/proc/net/tcp6"))  # Java reaches IPv4 through IPv6 sockets
+_SOCKET_TABLES = (Path("/proc/net/tcp"), Path("/proc/net/tcp6"))  # Java reaches IPv4 through IPv6 sockets
 _ESTABLISHED = "01"  # a socket that is closing may be listed as root's
 
 
@@ -23,7 +23,7 @@ Doorkeeper = Callable[[Caller], str | None]  # returns its reason for a refusal
 
 
 def holding_key(key: str) -> Doorkeeper:
-    """For the pool that a launcher starts for its own jobs."""
+    """For a launcher's own pool, on a system other than Linux."""
 
     def refusal(caller: Caller) -> str | None:
         is_right = hmac.compare_digest(caller.params.get(KEY, "").encode(), key.encode())
@@ -32,8 +32,12 @@ def holding_key(key: str) -> Doorkeeper:
     return refusal
 
 
+def kernel_names_users() -> bool:
+    return _SOCKET_TABLES[0].exists()
+
+
 def run_by(user: int) -> Doorkeeper:
-    """For a pool that stays up. It asks the kernel whose socket is calling, so hosts need share no secret."""
+    """Asks the kernel whose socket is calling, so hosts need share no secret."""
 
     def refusal(caller: Caller) -> str | None:
         if (found := _user_of(caller)) == user:
@@ -49,7 +53,7 @@ def run_by(user: int) -> Doorkeeper:
 def _user_of(caller: Caller) -> int | None:
     host, _, port = caller.peer.removeprefix("ipv4:").rpartition(":")
     ends = [(host, int(port)), (LOOPBACK, caller.pool_port)]
-    for table in filter(Path.exists, SOCKET_TABLES):
+    for table in filter(Path.exists, _SOCKET_TABLES):
         for line in table.read_text().splitlines()[1:]:
             _, near, far, state, _, _, _, user, *_ = line.split()
             if state == _ESTABLISHED and [_endpoint(near), _endpoint(far)] == ends:

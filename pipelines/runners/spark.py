@@ -71,7 +71,9 @@ def prepare(options: PipelineOptions) -> PipelineRunner:
 def _local_pool() -> tuple[object, str]:
     """The server, and the --environment_config that leads to it."""
     key = secrets.token_hex()
-    server, address = spark_pool.start_pool(callers.holding_key(key))
+    # Beam gives the job's options, and so the key, to whoever poses as a worker. The kernel's word is better.
+    doorkeeper = callers.run_by(os.getuid()) if callers.kernel_names_users() else callers.holding_key(key)
+    server, address = spark_pool.start_pool(doorkeeper)
     return server, json.dumps({"url": address, "params": {callers.KEY: key}})
 
 
