@@ -1,6 +1,7 @@
 """What a slide's annotation file marks: areas, and objects such as cells."""
 
 import functools
+import itertools
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection
@@ -21,6 +22,7 @@ from imaging_io.storage import FileInfo
 ANNOTATION_EXTENSIONS = (".geojson", ".json", ".xml")
 MAX_XML_BYTES, MAX_GEOJSON_BYTES = 64 * 2**20, 2048 * 2**20
 MAX_OUTLINES = 200_000  # that are merged into areas
+MAX_TANGLES = 100_000  # pairs of edges near each other, in an outline that crosses itself
 
 
 class Drawing:
@@ -93,6 +95,8 @@ class Drawing:
         cut: dict[str, list[shapely.Geometry]] = defaultdict(list)
         for shape in self._outlines:
             _check_coordinates(shapely.get_coordinates(shape.geometry))
+            if _is_scribble(shape.geometry):
+                raise self._refusal("has an outline that is past the limit of crossings with itself. Draw it again.")
             # Freehand outlines cross themselves. "structure" keeps all that such a loop encloses.
             valid = shapely.make_valid(shape.geometry, method="structure", keep_collapsed=False)
             if valid.area:
@@ -141,6 +145,17 @@ def _roles(names: set[str]) -> dict[str, Literal["region", "hole", "frame"]]:
 def _check_coordinates(*arrays: np.ndarray) -> None:
     if not all((np.abs(array) < 1e9).all() for array in arrays):
         raise ValueError("A coordinate is not a number of pixels")
+
+
+def _is_scribble(outline: shapely.Geometry) -> bool:
+    """Whether mending it could take minutes: n edges may cross n * n / 2 times."""
+    points = shapely.get_coordinates(outline)
+    if len(points) ** 2 <= MAX_TANGLES or outline.is_valid:
+        return False
+    edges = shapely.linestrings(np.stack([points[:-1], points[1:]], axis=1))
+    tree, step = shapely.STRtree(edges), max(1, 100 * MAX_TANGLES // len(edges))
+    pairs = itertools.accumulate(tree.query(edges[at : at + step]).shape[1] for at in range(0, len(edges), step))
+    return any(count > MAX_TANGLES + 10 * len(edges) for count in pairs)
 
 
 def _area(parts: list[shapely.Geometry], holes: list[shapely.Geometry]) -> shapely.Geometry:

@@ -14,7 +14,7 @@ from imaging_io.storage import FileInfo
 # What exporters put between a slide's id and their own extension: the slide's extension, or a word for the content.
 _SUFFIX = re.compile(
     r"(\.ome)?(\.(svs|tiff?|ndpi|mrxs|scn|bif|vms|vmu|czi|qptiff|png|jpe?g))?"
-    r"([._ -](annotations?|labels?|(tissue[._ -])?mask))?$"
+    r"([._ -](annotations?|(tissue[._ -])?mask))?$"
 )
 # A folder's listing is cached, and for longer the longer it took. So a large cohort spends little time on listing,
 # and a long-lived process still sees new files.

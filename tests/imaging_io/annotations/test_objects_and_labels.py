@@ -61,6 +61,16 @@ def test_too_much_is_refused(tmp_path, monkeypatch, module, limit, value):
         Drawing(storage.stat(str(path))).areas()
 
 
+def test_a_scribble_is_refused_and_a_long_freehand_loop_is_not(tmp_path):
+    angles = np.linspace(0, 2.1 * np.pi, 5000)
+    loop = np.column_stack([np.cos(angles), np.sin(angles)]) * (1000 + 20 * np.sin(7.3 * angles))[:, None]
+    path = write_geojson(tmp_path / "a.json", feature("T", loop.tolist()))
+    assert Drawing(storage.stat(str(path))).areas()["T"].area == pytest.approx(np.pi * 1e6, rel=0.01)
+    write_geojson(path, feature("T", np.random.default_rng(0).permutation(loop).tolist()))
+    with pytest.raises(SourceError, match="crossings with itself"):
+        Drawing(storage.stat(str(path))).areas()
+
+
 def test_label_images_of_every_layout_give_their_own_values(tmp_path):
     write_label_tiff(tmp_path / "panda.tiff", LABELS)
     write_label_tiff(tmp_path / "strips.tiff", LABELS, tile=None, rowsperstrip=64, predictor=True)
