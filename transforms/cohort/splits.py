@@ -1,19 +1,19 @@
 """Who goes into which split and fold. Pure functions of the seed and the ids, whatever their order."""
 
 import hashlib
-import math
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import NamedTuple
 
 from imaging_io.errors import SourceError, UsageError
+from transforms.cohort.dealing import deal
 from transforms.core.split_names import TRAIN, UNLABELLED
 
 Side = tuple[str, int | None]  # a split, and a fold within it
-_Bin = TypeVar("_Bin", str, int)  # a split or a fold
 
 
 class Placement(NamedTuple):
@@ -79,21 +79,29 @@ def assign(
     ]
     block_of = dict(zip(groups, _connect(links, {}), strict=True))
     blocks: dict[str, list[Member]] = defaultdict(list)
+    classes: dict[str, frozenset[Hashable]] = {}
     for group, member in zip(groups, members, strict=True):
         if group in labelled:
+            classes[group] = classes[group] | member.classes if group in classes else member.classes
             blocks[block_of[group]].append(member)
-    placed = _place_blocks(blocks, shares, folds, seed, earlier)
+    strata: dict[str, list[str]] = defaultdict(list)
+    for group, stratum in _strata(classes).items():
+        strata[block_of[group]].append(stratum)
+    placed = _place_blocks(blocks, strata, shares, folds, seed, earlier)
 
     sides = {group: placed[block_of[group]] for group in labelled}
     aliases: dict[str, str] = {}
-    for group, member in sorted(zip(groups, members, strict=True), key=lambda pair: pair[0]):
+    for number in sorted(range(len(groups)), key=groups.__getitem__):
+        group, member = groups[number], members[number]
         if group not in labelled:
             before = [earlier[key].side for key in (group, *member.keys) if key in earlier]
             sides.setdefault(group, before[0] if before else (UNLABELLED, None))
         for key in (*member.keys, *(member.ties if group in labelled else ())):
             if key != group:
                 aliases.setdefault(key, group)
-    return [Placement(group, *sides[group], block_of[group]) for group in groups], dict(sorted(aliases.items()))
+    return [Placement(group, *sides[group], block_of[group]) for group in groups], {
+        key: aliases[key] for key in sorted(aliases)
+    }
 
 
 def _connect(key_lists: Sequence[Sequence[str]], known: Collection[str]) -> list[str]:
@@ -105,32 +113,36 @@ def _connect(key_lists: Sequence[Sequence[str]], known: Collection[str]) -> list
             parent[key] = key = parent[above]
         return key
 
-    for first, *others in key_lists:
-        for key in others:
-            parent[root(key)] = root(first)
-    best: dict[str, tuple[bool, int, int, str]] = {}
+    if all(len(keys) == 1 for keys in key_lists):
+        return [keys[0] for keys in key_lists]
     for keys in key_lists:
-        for rank, key in enumerate(keys):
+        for key in keys[1:]:
+            parent[root(keys[0])] = root(key)
+    roots = [root(keys[0]) for keys in key_lists]
+    best: dict[str, tuple[bool, int, int, str]] = {}
+    for top, keys in zip(roots, key_lists, strict=True):
+        for rank, key in enumerate(keys if known else keys[:1]):
             candidate = (key not in known, rank, -len(keys), key)
-            best[root(key)] = min(best.get(root(key), candidate), candidate)
-    return [best[root(keys[0])][-1] for keys in key_lists]
+            if top not in best or candidate < best[top]:
+                best[top] = candidate
+    return [best[top][-1] for top in roots]
 
 
 def _place_blocks(
     blocks: Mapping[str, list[Member]],
+    strata: Mapping[str, list[str]],
     shares: Mapping[str, float],
     folds: int | None,
     seed: int,
     earlier: Mapping[str, Placement],
 ) -> dict[str, Side]:
     fixed = {key: side for key, members in blocks.items() if (side := _fixed_side(members, earlier))}
-    strata = _strata(blocks)
-    listed = {key for members in blocks.values() for member in members for key in (*member.keys, *member.ties)}
+    listed = {key for block in blocks.values() for one in block for key in (*one.keys, *one.ties)} if earlier else ()
     # Patients of the dataset whom this run does not list. Each counts once, under the main key.
     unlisted = [place for key, place in earlier.items() if key not in listed and key == place.group]
     splits = {key: split for key, (split, _) in fixed.items()}
     if len(splits) < len(blocks):
-        splits = _deal(strata, shares, splits, Counter(place.split for place in unlisted), seed, "split")
+        splits = deal(strata, shares, splits, Counter(place.split for place in unlisted), partial(draw, seed, "split"))
         if empty := sorted(shares.keys() - {*splits.values(), *(place.split for place in unlisted)}):
             raise UsageError(
                 f"The split {empty[0]} would be empty: there are {len(shares)} splits, and only {len(blocks)} "
@@ -141,10 +153,10 @@ def _place_blocks(
         return {key: (split, None) for key, split in splits.items()}
     placed: dict[str, Side] = {}
     for split in set(splits.values()):
-        inside = {key: stratum for key, stratum in strata.items() if splits[key] == split}
+        inside = {key: patients for key, patients in strata.items() if splits[key] == split}
         kept = {key: fold for key, (_, fold) in fixed.items() if key in inside and fold is not None}
         others = Counter(place.fold for place in unlisted if place.split == split and place.fold is not None)
-        dealt = _deal(inside, dict.fromkeys(range(folds), 1 / folds), kept, others, seed, "fold")
+        dealt = deal(inside, dict.fromkeys(range(folds), 1 / folds), kept, others, partial(draw, seed, "fold"))
         if split == TRAIN and len({*dealt.values(), *others}) < folds:
             raise UsageError(f"--folds={folds} needs as many groups, but train has {len(inside)}. Ask for fewer.")
         placed |= {key: (split, fold) for key, fold in dealt.items()}
@@ -153,6 +165,8 @@ def _place_blocks(
 
 def _fixed_side(members: list[Member], earlier: Mapping[str, Placement]) -> Side | None:
     """Where a block must go: on append where it already is, or else where the table's split column says."""
+    if not earlier and not any(member.split for member in members):
+        return None
     members = sorted(members, key=lambda member: member.name)
     before = {earlier[key].side: m.name for m in members for key in (*m.keys, *m.ties) if key in earlier}
     asked = {member.split: member.name for member in members if member.split}
@@ -174,56 +188,11 @@ def _fixed_side(members: list[Member], earlier: Mapping[str, Placement]) -> Side
     return side
 
 
-def _strata(blocks: Mapping[str, list[Member]]) -> dict[str, str]:
-    """Each block's rarest class, counted in blocks."""
-    classes = {
-        key: {repr(value) for member in members for value in member.classes if value is not None}
-        for key, members in blocks.items()
-    }
-    counts = Counter(value for values in classes.values() for value in values)
-    return {key: min(values, key=lambda value: (counts[value], value), default="") for key, values in classes.items()}
-
-
-def _deal(
-    strata: Mapping[str, str],
-    shares: Mapping[_Bin, float],
-    fixed: Mapping[str, _Bin],
-    elsewhere: Mapping[_Bin, int],
-    seed: int,
-    purpose: str,
-) -> dict[str, _Bin]:
-    """Gives each bin its share of each stratum, to within one block. Odd blocks go where the total lags most."""
-    by_stratum: dict[str, list[str]] = defaultdict(list)
-    for key in sorted(strata, key=lambda key: (draw(seed, purpose, key), key)):
-        by_stratum[strata[key]].append(key)
-    dealt = dict(fixed)
-    totals = Counter(elsewhere) + Counter(fixed.values())
-    for stratum in sorted(by_stratum, key=lambda stratum: (len(by_stratum[stratum]), stratum)):
-        keys = by_stratum[stratum]
-        free = [key for key in keys if key not in fixed]
-        # Blocks that are not listed again have no known class, so they count only where there are no classes.
-        have = Counter(fixed[key] for key in keys if key in fixed) + Counter(elsewhere if stratum == "" else {})
-        bins = _fill(len(free), shares, have, totals)
-        dealt.update(zip(free, bins, strict=True))
-        totals.update(bins)
-    # Rounding must not leave a bin empty while another can spare a block. The commonest class gives it.
-    for empty in sorted(name for name in shares if not totals[name]):
-        if spare := [key for key, name in dealt.items() if key not in fixed and totals[name] > 1]:
-            key = max(reversed(spare), key=lambda key: totals[dealt[key]])
-            totals.update({dealt[key]: -1, empty: 1})
-            dealt[key] = empty
-    return dealt
-
-
-def _fill(count: int, shares: Mapping[_Bin, float], have: Counter[_Bin], totals: Counter[_Bin]) -> Iterable[_Bin]:
-    """Bins for `count` more blocks of one stratum. `have` counts its blocks in each bin so far, and `totals` all."""
-    names = sorted(shares)
-    short = {name: round(shares[name] * (have.total() + count) - have[name], 9) for name in names}
-    short_in_all = {name: shares[name] * (totals.total() + count) - totals[name] for name in names}
-    bins = []
-    for _ in range(count):
-        name = max(names, key=lambda name: (math.floor(short[name]), short[name] > 0, short_in_all[name]))
-        short[name] -= 1
-        short_in_all[name] -= 1
-        bins.append(name)
-    return bins
+def _strata(classes: Mapping[str, frozenset[Hashable]]) -> dict[str, str]:
+    """Each patient's rarest class, counted in patients."""
+    kinds, counts = Counter(classes.values()), Counter[str]()
+    names = {kind: {repr(value) for value in kind if value is not None} for kind in kinds}
+    for kind, patients in kinds.items():
+        counts.update(dict.fromkeys(names[kind], patients))
+    rarest = {kind: min(names[kind], key=lambda name: (counts[name], name), default="") for kind in kinds}
+    return {group: rarest[kind] for group, kind in classes.items()}
