@@ -23,6 +23,7 @@ from transforms.output.parts import Part, Written, finish_part
 from transforms.output.provenance import Provenance
 from transforms.output.readme import write_readme
 from transforms.output.report import write_report
+from transforms.output.shortcuts import with_shortcuts
 from transforms.output.sweep import sweep, sweep_late
 
 Accounts = Callable[[Run, Iterator[Row]], Iterable[Row]]
@@ -117,7 +118,7 @@ def _assemble(run: Run, parts: Sequence[Part], provenance: Provenance, accounts:
         manifest.facts["notes"].extend(copies.notes())
     if link:
         link.write(run.path(str(manifest.link)))
-    return _with_accounts(run, manifest, rows)
+    return with_shortcuts(run.folder, _with_accounts(run, manifest, rows), link)
 
 
 def _with_accounts(run: Run, manifest: Manifest, rows: Iterable[Row]) -> Manifest:
