@@ -1,6 +1,5 @@
 """The flags of repack."""
 
-import os
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -8,6 +7,7 @@ from imaging_io import storage
 from imaging_io.dataset.manifest import IMAGE, Feature, Manifest, finished_manifest
 from imaging_io.errors import UsageError
 from transforms.cohort.settings import CohortSettings
+from transforms.core.folder import lies_within
 from transforms.core.like import job_settings
 from transforms.core.settings import setting
 from transforms.embed.settings import EmbedSettings
@@ -74,9 +74,8 @@ class RepackSettings(EmbedSettings, CohortSettings):
         return replace(self, format=format_name, encoding=encoding, layout=layout, row_numbers=numbered)  # type: ignore[arg-type]
 
     def _check_input(self, manifest: Manifest) -> None:
-        paths = (self.folder, storage.absolute(self.output))
-        outer, inner = sorted(f"{path if storage.is_remote(path) else os.path.realpath(path)}/" for path in paths)
-        if inner.startswith(outer):
+        output = storage.absolute(self.output)
+        if lies_within(self.folder, output) or lies_within(output, self.folder):
             raise UsageError(
                 f"--output must lie apart from --input, which is never changed. Name a folder beside {self.folder}."
             )
