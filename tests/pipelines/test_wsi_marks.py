@@ -153,6 +153,11 @@ def test_boxes_that_no_sample_holds_are_counted_and_too_many_refused(run, monkey
     assert run("objects", 3, "many", roi="boxes").verdicts["a.svs"] == ("failed", "too_many_boxes")
 
 
+def test_an_outline_that_no_sample_meets_is_counted(run):
+    row = run(roi="mask", roi_classes=CLASSES, sample_size=290).sources["a.svs"]
+    assert row["left_out_outlines_on_no_sample"] == "1"
+
+
 def test_a_plan_lists_the_names_and_patterns_merge_regions(run, capsys):
     run(plan_only=True, roi_classes="lesion=tum*|necrosis")
     assert "'mitosis' 3 -> left out, 'Fat' 1 -> left out, 'Necrosis' 1 -> lesion" in capsys.readouterr().out

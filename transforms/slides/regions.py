@@ -12,7 +12,7 @@ from transforms.core.split_names import TRAIN
 from transforms.kernels.box_search import boxes_on
 from transforms.kernels.overlap import covered_shares
 from transforms.slides.annotated import with_areas, with_left_out, with_marks
-from transforms.slides.marks import BoxMarks, regions_of
+from transforms.slides.marks import AreaMarks, BoxMarks, regions_of
 from transforms.slides.plan import SlidePlan
 from transforms.slides.region_settings import MARKING, NO_REGION
 from transforms.slides.settings import SlideSettings
@@ -61,7 +61,7 @@ def centre_on_objects(plan: SlidePlan, slide: Slide, settings: SlideSettings) ->
 
 
 def settle_marks(plan: SlidePlan, settings: SlideSettings) -> SlidePlan:
-    """Once the samples are chosen: counts the objects that they miss, and gives `region` early if it is to thin by."""
+    """Once the samples are chosen: counts the shapes that they miss, and gives `region` early if it is to thin by."""
     if isinstance(plan.marks, BoxMarks):
         is_stored, stored = np.zeros(len(plan.marks.boxes), bool), 0
         for chosen in boxes_on(plan.marks.boxes, plan.windows()):
@@ -73,6 +73,11 @@ def settle_marks(plan: SlidePlan, settings: SlideSettings) -> SlidePlan:
                     "--roi_classes, a smaller --sample_size or --max_samples_per_slide.",
                 )
         plan = with_left_out(plan, {"objects_on_no_sample": int((~is_stored).sum())})
+    elif isinstance(plan.marks, AreaMarks):
+        is_missed = np.ones(len(plan.marks.rings.bounds), bool)
+        for chosen in boxes_on(plan.marks.rings.bounds, plan.windows()):
+            is_missed[chosen] = False
+        plan = with_left_out(plan, {"outlines_on_no_sample": int(is_missed.sum())})
     columns = [settings.balance or "", *(rule.column for rule in settings.keep_rules())]
     if plan.marks and plan.split == TRAIN and REGION in map(loose, columns) and REGION not in plan.cell_features:
         regions = regions_of(plan.marks, plan.windows(), plan.pieces(), settings.sample_size)
