@@ -13,6 +13,7 @@ from transforms.core.settings import Declaration, declarations
 JOBS = {
     "wsi": "SlideSettings",
     "dicom": "DicomSettings",
+    "nifti": "NiftiSettings",
     "pca": "PCASettings",
     "repack": "RepackSettings",
     "export": "ExportSettings",

@@ -47,11 +47,15 @@ def preprocess(
 
 
 def _job_of(like: str) -> tuple[Any, Any]:
-    from pipelines import dicom, wsi
+    from pipelines import dicom, nifti, wsi
 
-    jobs = {"slides": (wsi.SlideSettings, wsi.build), "dicom": (dicom.DicomSettings, dicom.build)}
+    jobs = {
+        "slides": (wsi.SlideSettings, wsi.build),
+        "dicom": (dicom.DicomSettings, dicom.build),
+        "nifti": (nifti.NiftiSettings, nifti.build),
+    }
     if (kind := model_manifest(like).kind) not in jobs:
-        raise UsageError(f"{like} holds {kind}, but preprocess reads {' and '.join(jobs)}. Run its job with --like.")
+        raise UsageError(f"{like} holds {kind}, but preprocess reads {', '.join(jobs)}. Run its job with --like.")
     return jobs[kind]
 
 

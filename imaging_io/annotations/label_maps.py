@@ -61,6 +61,8 @@ class LabelMap(NamedTuple):
             cause = f"{'the scan' if self.header.is_oriented else 'it'} does not say where it lies in the patient"
         elif (share := self.share_outside(planes, shape)) > MOST_OUTSIDE:
             cause = f"by its affine, {share:.0%} of it lies outside the scan"
+        elif (shift := self._shift(planes, shape)) > 0:
+            cause = f"it has the scan's size, but its affine puts it {shift:.3g} mm aside"
         else:
             return
         raise SourceError(
@@ -68,6 +70,15 @@ class LabelMap(NamedTuple):
             f"The label map {self.path} does not fit: {cause}. Check that it is this scan's, and save it with the "
             "scan's position and orientation.",
         )
+
+    def _shift(self, planes: np.ndarray, shape: tuple[int, int]) -> float:
+        """How far off a map of the scan's own size lies, if by over a voxel: it was saved without the scan's affine."""
+        if sorted(self.values.shape) != sorted((len(planes), *shape)):
+            return 0
+        own = self.header.matrix[:3] @ (*((side - 1) / 2 for side in self.values.shape), 1)
+        centres = (1, (shape[0] - 1) / 2, (shape[1] - 1) / 2) @ planes
+        shift = float(np.linalg.norm(own - (centres.min(axis=0) + centres.max(axis=0)) / 2))
+        return shift if shift > np.linalg.norm(self.header.matrix[:3, :3], axis=0).max() else 0
 
     def _points(self) -> Iterator[np.ndarray]:
         """The indexes of an even share of the labelled voxels, or of all voxels if none is labelled."""

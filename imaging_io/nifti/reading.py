@@ -2,6 +2,7 @@
 
 import bz2
 import math
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, BinaryIO
@@ -29,27 +30,37 @@ def read_header(path: str) -> VolumeHeader:
             return parse_nifti(stream.read(LONGEST_HEADER), compression)
 
 
-def read_blocks(path: str, header: VolumeHeader) -> Iterator[tuple[slice, np.ndarray]]:
-    """A few planes at a time, and which they are. The values are as stored, with no scaling, and are read-only."""
+def read_blocks(
+    path: str, header: VolumeHeader, span: range | None = None, least: int = 1
+) -> Iterator[tuple[slice, np.ndarray]]:
+    """The planes of `span`, a few and at `least` so many at a time, and which they are. As stored, and read-only."""
     dtype, (depth, *plane) = np.dtype(header.dtype), header.shape
     plane_bytes = math.prod(plane) * dtype.itemsize
-    step = max(_BLOCK_BYTES // plane_bytes, 1)
+    step, span = max(_BLOCK_BYTES // plane_bytes, least), span or range(depth)
     with blame_source("unreadable", _REMEDY), storage.open_read(path) as file:
         file.seek(header.stream_start)
         with _decompressed(file, header.compression) as stream:
-            stream.read(header.voxels_start)
-            for first in range(0, depth, step):
-                count = min(step, depth - first)
+            if header.compression:
+                for left in range(header.voxels_start + span.start * plane_bytes, 0, -_BLOCK_BYTES):
+                    stream.read(min(left, _BLOCK_BYTES))  # faster than seeking, which reads in small pieces
+            else:
+                stream.seek(header.voxels_start + span.start * plane_bytes, os.SEEK_CUR)
+            for first in span[::step]:
+                count = min(step, span.stop - first)
                 if len(data := stream.read(count * plane_bytes)) < count * plane_bytes:
-                    done = first + len(data) // plane_bytes
-                    raise SourceError("unreadable", f"It ends after {done:,} of its {depth:,} planes. {_REMEDY}")
+                    raise SourceError("unreadable", f"It ends before the last of its {depth:,} planes. {_REMEDY}")
                 block = np.frombuffer(data, dtype).reshape(count, *plane)
                 yield slice(first, first + count), block.astype(dtype.newbyteorder("="), copy=False)
             stream.read(1)  # gzip checks its checksum only on reaching the end
 
 
 def scaled(stored: np.ndarray, header: VolumeHeader) -> np.ndarray:
-    return stored if (header.slope, header.intercept) == (1, 0) else stored * header.slope + header.intercept
+    if (header.slope, header.intercept) == (1, 0):
+        return stored
+    is_whole = stored.dtype.kind != "f" and stored.itemsize <= 2 and header.slope == 1 and header.intercept % 1 == 0
+    if is_whole and abs(header.intercept) < 2**30:  # as in most CT, and faster than floats
+        return np.add(stored, int(header.intercept), dtype=np.int32)
+    return np.multiply(stored, header.slope, dtype=np.float64) + header.intercept
 
 
 def _decompressed(file: BinaryIO, compression: str) -> AbstractContextManager[Any]:

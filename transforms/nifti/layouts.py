@@ -1,0 +1,112 @@
+"""Sorts a listing into scans and their label maps, as the Decathlon, nnU-Net and KiTS lay them out."""
+
+import json
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from imaging_io import storage
+from imaging_io.annotations.label_files import LabelFile, LabelFiles, is_scan_word, without_map_word
+from imaging_io.errors import SourceError, UsageError
+from imaging_io.nifti.header import stem_of
+from imaging_io.storage import FileInfo
+
+_LABEL_FOLDER = re.compile(r"labels(tr|ts|va|val)|instances", re.IGNORECASE)
+_TEST_FOLDER = "imagests"
+_CHANNEL = re.compile(r"(.+)_(\d{4})")
+_LONGEST_JSON = 64 << 20
+_NOT_A_VOLUME = SourceError("not_nifti", "It is no .nii, .nii.gz or .nrrd file, or is macOS's note on one.", "skipped")
+_UNMATCHED = SourceError("unmatched_annotation", "It is a label map by its name, and no scan took it.", "skipped")
+
+
+class ScanFile(NamedTuple):
+    file: FileInfo
+    name: str  # of its case
+    channel: int = 0
+    maps: tuple[LabelFile, ...] = ()
+    error: SourceError | None = None
+
+    @property
+    def id(self) -> str:
+        return f"{self.name}_{self.channel}"
+
+    @property
+    def is_for_testing(self) -> bool:
+        """Whether it lies where a challenge keeps the scans whose labels are secret."""
+        return _folder(self.file).lower() == _TEST_FOLDER
+
+
+def find_scans(
+    files: Sequence[FileInfo], annotations: Collection[FileInfo] = ()
+) -> tuple[list[ScanFile], list[tuple[FileInfo, SourceError]]]:
+    """The scans, and why each other file is none. Where `annotations` are given, no other label map is used."""
+    volumes = {file.path: file for file in files if stem_of(file.path) is not None}
+    given = {file.path: file for file in annotations}
+    if volumes.keys() <= given.keys():  # one folder holds both, so only names can tell them apart
+        given = {path: file for path, file in given.items() if path not in volumes or _is_named_as_map(file)}
+    maps = {path: file for path, file in volumes.items() if _is_named_as_map(file)} | given
+    finder = LabelFiles((given if annotations else maps).values())
+    images = [file for path, file in volumes.items() if path not in maps]
+    stems = {(posixpath.dirname(file.path), stem_of(file.path) or "") for file in images}
+    named = {folder for folder, stem in stems if not is_scan_word(stem)}
+    unnamed = Counter(folder for folder, _ in stems if folder not in named)
+    scans = [_scan(file, finder, stems, unnamed[posixpath.dirname(file.path)]) for file in images]
+    owners = {one.file.path: scan.file.path for scan in scans[::-1] for one in scan.maps}
+    others = [(file, _NOT_A_VOLUME) for file in files if file.path not in volumes]
+    for path, file in sorted(maps.items()):
+        used = path in owners and SourceError("annotation", f"It is a label map of {owners[path]}.", "skipped")
+        others.append((file, used or _UNMATCHED))
+    return scans, others
+
+
+def value_names(folder: str) -> dict[int, str]:
+    """What the dataset.json in or above a folder of label maps calls their values. Empty where there is none."""
+    paths = (storage.join(one, "dataset.json") for one in (folder, posixpath.dirname(folder)))
+    if (file := next(filter(None, map(storage.stat, paths)), None)) is None:
+        return {}
+    try:
+        labels = json.loads(storage.read_ranges(file.path, [(0, min(file.size, _LONGEST_JSON))])[0]).get("labels", {})
+        if all(key.strip().isdecimal() and isinstance(name, str) for key, name in labels.items()):  # the Decathlon's
+            names = {int(key): name for key, name in labels.items()}
+        else:  # nnU-Net's, in which a list of several values is a union of classes
+            listed = {name: value if isinstance(value, list) else [value] for name, value in labels.items()}
+            names = {int(values[0]): name for name, values in listed.items() if len(values) == 1}
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise UsageError(
+            f'{file.path} cannot be read: {error}. Mend it, so that "labels" pairs each value with a name.'
+        ) from None
+    return {value: name.strip() for value, name in names.items() if value}
+
+
+def _folder(file: FileInfo) -> str:
+    return posixpath.basename(posixpath.dirname(file.path))
+
+
+def _is_named_as_map(file: FileInfo) -> bool:
+    stem, folder = stem_of(file.path) or "", _folder(file)
+    in_folder = _LABEL_FOLDER.fullmatch(folder) or (folder and not without_map_word(folder))
+    return without_map_word(stem) != stem or bool(in_folder and not is_scan_word(stem))
+
+
+def _scan(file: FileInfo, finder: LabelFiles, stems: Collection[tuple[str, str]], unnamed: int) -> ScanFile:
+    """`unnamed` counts the scans of its folder, if all are called only ct, imaging or the like: it is then a case's."""
+    stem, folder = stem_of(file.path) or "", _folder(file)
+    name, channel, maps, error = stem, 0, tuple[LabelFile, ...](), None
+    try:
+        if unnamed:
+            name = folder if unnamed == 1 else f"{folder}_{stem}"
+            maps = finder.find([name, folder])
+        else:
+            parts = re.fullmatch(r"(.+)[._ -](.+)", stem)  # case_7_ct goes with case_7_seg
+            maps = finder.find([stem, parts[1]] if parts and is_scan_word(parts[2]) else [stem])
+        # nnU-Net's case_0001 is a second channel, but another cohort's amos_0001 is a case.
+        found = None if maps else _CHANNEL.fullmatch(stem)
+        if found and (posixpath.dirname(file.path), f"{found[1]}_0000") in stems:
+            maps = finder.find([found[1]])
+            if maps or (folder.lower().startswith("images") and re.search(r"\d", found[1])):
+                name, channel = found[1], int(found[2])
+    except SourceError as caught:
+        error = caught
+    return ScanFile(file, name.encode(errors="backslashreplace").decode(), channel, maps, error)

@@ -1,0 +1,125 @@
+"""The records that a scan will give, and the units of work that make them."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import compress
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from imaging_io.errors import SourceError
+from imaging_io.guard import working_on
+from transforms.cohort.settings import REGION
+from transforms.core.batch import BATCH_BYTES, Batch, Unit
+from transforms.core.packed import PicklesPacked
+from transforms.core.run import Run
+from transforms.nifti.masks import read_mask
+from transforms.nifti.settings import NiftiSettings
+from transforms.nifti.survey import Survey, scan_of_slices
+from transforms.volumes.masks import count_voxels, left_out_by_roi, region_of
+from transforms.volumes.patches import Corner, patch_corners, patch_id, patch_of
+from transforms.volumes.plan import plan_volume
+from transforms.volumes.sizes import records_of
+
+_THINNED = SourceError("thinned", "--keep_fraction or --balance kept none of its records.", "skipped")
+# A compressed file is read from its start for each unit, so its units are few and large.
+_LARGE_UNIT_BYTES = 4 * BATCH_BYTES
+
+
+class Work(NamedTuple):
+    """What a unit decodes."""
+
+    survey: Survey
+    labels: Mapping[str, Any]
+    classes: tuple[str, ...]
+    places: Sequence[Corner]  # as a plan's
+    to_end: bool = True  # it reads up to the file's checksum
+    has_preview: bool = True
+
+
+@dataclass(frozen=True)
+class ScanPlan(PicklesPacked):
+    """Follows the protocol of `transforms.cohort.thin.Thinnable`. With no survey, its batch says why not."""
+
+    batch: Batch
+    survey: Survey | None = None
+    labels: Mapping[str, Any] = field(default_factory=dict)
+    classes: tuple[str, ...] = ()  # of its mask, if the cohort has any
+    places: Sequence[Corner] = ()  # of each record: a slice's index, a patch's corner, or nothing for the volume
+    regions: Sequence[str] = ()  # of each record, where records are chosen by them
+
+    @property
+    def key(self) -> str:
+        return self.survey.scan.id if self.survey else ""
+
+    @property
+    def split(self) -> str:
+        return self.batch.split
+
+    def record_ids(self) -> list[str]:
+        return [patch_id(self.key, place) for place in self.places]
+
+    def record_labels(self) -> list[Mapping[str, Any]]:
+        return [{**self.labels, REGION: region} for region in self.regions] or [self.labels] * len(self.places)
+
+    def keep(self, mask: np.ndarray) -> Self:
+        return self.without(~mask, _THINNED)
+
+    def without(self, dropped: np.ndarray, cause: SourceError) -> Self:
+        outcome, column = self.batch.outcomes[0], f"dropped_{cause.reason}"
+        counts = {**outcome.counts, column: outcome.counts.get(column, 0) + int(dropped.sum())}
+        batch = replace(self.batch, outcomes=(replace(outcome, counts=counts),))
+        places, regions = list(compress(self.places, ~dropped)), list(compress(self.regions, ~dropped))
+        return replace(self, batch=batch if places else batch.stopped(cause), places=places, regions=regions)
+
+
+def plan_scan(run: Run[NiftiSettings], plan: ScanPlan) -> Iterator[ScanPlan]:
+    settings, survey = run.settings, plan.survey
+    if survey and survey.slices:
+        size, levels = settings.patch_shape(), [(level,) for level in range(survey.slices.shape[0])]
+        places = levels if settings.unit == "slice" else patch_corners(survey.shape[:3], size) if size else [()]
+        plan = replace(plan, places=places)
+    if survey and plan.classes and settings.chooses_by_region():
+        try:
+            with working_on(survey.scan.file.path):
+                plan = replace(plan, regions=_regions(plan, survey, settings))
+        except SourceError as error:
+            plan = ScanPlan(plan.batch.stopped(error))
+        causes = [left_out_by_roi(region, settings) for region in plan.regions]
+        if cause := next(filter(None, causes), None):
+            plan = plan.without(np.array([one is not None for one in causes]), cause)
+    yield plan
+
+
+def cut_units(run: Run[NiftiSettings], plan: ScanPlan) -> Iterator[Unit]:
+    settings, survey, (outcome, *_) = run.settings, plan.survey, plan.batch.outcomes
+    if not (survey and survey.slices and plan.places):
+        yield Unit(plan.batch)
+        return
+    size = records_of(survey.shape, settings)[1]
+    most = len(plan.places)
+    if settings.unit == "slice":
+        can_seek = not survey.slices.header.compression and survey.slices.order[0] == 0
+        held = max(math.prod(survey.slices.shape[1:]) * (2 * settings.neighbors + 1), math.prod(survey.shape))
+        most = max(1, (BATCH_BYTES if can_seek else _LARGE_UNIT_BYTES) // (4 * held))
+    count = math.ceil(len(plan.places) / most)
+    for at in range(count):
+        places = plan.places[len(plan.places) * at // count : len(plan.places) * (at + 1) // count]
+        to_end = at == (0 if 0 in survey.slices.flips else count - 1)
+        identity = survey.scan.file, outcome.stamp, outcome.counts, plan.classes, plan.split, plan.batch.group
+        name = run.unit_name(identity, places, at, count)
+        own = replace(outcome, units=count, counts={} if at else outcome.counts)
+        batch = replace(plan.batch, outcomes=(own,), order=(*plan.batch.order, at), unit=name)
+        work = Work(survey, plan.labels, plan.classes, places, to_end, at == count // 2)
+        yield Unit(batch, work, len(places), len(places) * size)
+
+
+def _regions(plan: ScanPlan, survey: Survey, settings: NiftiSettings) -> list[str]:
+    """As the records will store them."""
+    assert survey.slices
+    mask = read_mask(survey, range(survey.slices.shape[0]), plan.classes, settings)[0]
+    if size := settings.patch_shape():
+        mask = plan_volume(scan_of_slices(survey.slices, settings), settings).apply_to_labels(mask)
+    parts = (patch_of(mask, place, size) if size else mask[place] for place in plan.places)
+    return [region_of(count_voxels(part), plan.classes)[REGION] for part in parts]

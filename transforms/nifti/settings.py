@@ -1,0 +1,42 @@
+"""The settings of the NIfTI job."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from imaging_io.errors import UsageError
+from imaging_io.names import loose
+from transforms.cohort.settings import REGION, CohortSettings
+from transforms.core.settings import setting
+from transforms.embed.settings import EmbedSettings
+from transforms.volumes.region_settings import ScanRegionSettings
+from transforms.volumes.settings import VolumeSettings, window_names
+
+
+@dataclass(frozen=True, kw_only=True)
+class NiftiSettings(EmbedSettings, CohortSettings, ScanRegionSettings, VolumeSettings):
+    kind: ClassVar[str] = "nifti"
+    need_annotations: ClassVar[tuple[str, ...]] = ()
+
+    modality: Literal["ct", "mr", "pt", "other"] = setting(
+        "ct", help="what the scans are, which their files do not say; only ct is in Hounsfield units and has a --floor"
+    )
+
+    @classmethod
+    def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        dtype = cls.implied_dtype(given, window_names(given.get("window", ())), given.get("modality", "ct") == "ct")
+        return super().implied(given) | cls.encoder_size(given, "size") | dtype
+
+    def check(self) -> None:
+        super().check()
+        if None in self.windows():
+            raise UsageError("--window=header is for DICOM, since these files hold no window. Use LOW:HIGH.")
+        self.check_for_job([self.modality.upper()], self.shares(), self.encoder)
+
+    def has_masks(self) -> bool:
+        """Wherever label maps are found: they may lie among the scans, with no --annotations."""
+        return self.roi in ("mask", "inside")
+
+    def chooses_by_region(self) -> bool:
+        columns = [self.balance or "", *(rule.column for rule in self.keep_rules())]
+        return self.roi in ("inside", "outside") or REGION in map(loose, columns)
