@@ -25,7 +25,7 @@ def deal(
     """
     if all(len(patients) == 1 for patients in strata.values()):
         return _deal_patients({key: patients[0] for key, patients in strata.items()}, shares, fixed, elsewhere, lot)
-    free = sorted(key for key in strata if key not in fixed)
+    free: list[str] = sorted(key for key in strata if key not in fixed)
     if not free:
         return dict(fixed)
     names = sorted(shares, key=lambda name: lot(f"bin {name}"))  # so that the largest site is not always in fold 0
