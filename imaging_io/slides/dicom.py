@@ -1,5 +1,6 @@
 """DICOM whole-slide images (PS3.3 A.32.8) on the direct path: a frame is a tile."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,8 +8,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
-from pydicom import Dataset, uid
+from pydicom import Dataset, dcmread, uid
 
+from imaging_io import storage
 from imaging_io.dicom.fragments import split_fragments
 from imaging_io.errors import SourceError
 from imaging_io.slides.dicom_frames import WsiInstance, first_item, focal_planes, matrix_size, read_instance
@@ -20,6 +22,7 @@ from imaging_io.slides.tile_codecs import (
     has_colour_transform,
     jpeg2000_decoder,
     jpeg_decoder,
+    portable,
     raw_decoder,
     shrink,
     ycbcr_to_rgb,
@@ -35,12 +38,13 @@ class DicomSource(RangeSource):
     reader = "dicom"
 
     def __init__(self, files: Sequence[FileInfo]) -> None:
-        pyramid = _by_level([read_instance(file) for file in files])
+        pyramid = _by_level(list(storage.map_requests(read_instance, files, files[0].path)))
         base = pyramid[0][0].header
         self.mpp = _mpp(base)
         optics = first_item(base, "OpticalPathSequence")
         self.objective_power = positive_number(optics.get("ObjectiveLensPower"))
-        self.icc_profile = optics.get("ICCProfile") or base.get("ICCProfile")
+        self.icc_profile = _profile(base)
+        self.read_profile = functools.partial(_read_profile, next(f for f in files if f.path == pyramid[0][0].path))
         levels, tables = [], []
         in_focus: dict[int, int] = {}  # the sharpest focal plane by number of planes, so that all levels agree
         for instances in pyramid:
@@ -53,6 +57,16 @@ class DicomSource(RangeSource):
         stated = int(base.get("BitsStored") or 16)
         bits = (significant_bits(levels, tables, stated) or stated) if base.BitsAllocated == 16 else None
         super().__init__(levels, tables, bits)
+
+
+def _profile(header: Dataset) -> bytes | None:
+    return first_item(header, "OpticalPathSequence").get("ICCProfile") or header.get("ICCProfile")
+
+
+@functools.lru_cache(maxsize=8)
+def _read_profile(file: FileInfo) -> bytes | None:
+    with storage.open_read(file.path) as stream:
+        return _profile(dcmread(stream, stop_before_pixels=True))
 
 
 def _by_level(instances: list[WsiInstance]) -> list[list[WsiInstance]]:
@@ -163,6 +177,7 @@ def _decoder(header: Dataset, ycbcr: bool) -> Decoder:
     raise SourceError("unsupported", detail)
 
 
+@portable
 def _jpegls_decoder(tile: Size, channels: int, dtype: str, ycbcr: bool) -> Decoder:
     import imagecodecs
 
@@ -176,5 +191,6 @@ def _jpegls_decoder(tile: Size, channels: int, dtype: str, ycbcr: bool) -> Decod
     return decode
 
 
+@portable
 def _of_items(decoder: Decoder) -> Decoder:
     return lambda data, reduction, rough: decoder(b"".join(split_fragments(data)), reduction, rough)

@@ -48,7 +48,7 @@ def read_instance(file: FileInfo) -> WsiInstance:
         syntax = header.file_meta.TransferSyntaxUID
         stream.read(4 if syntax.is_implicit_VR else 8)
         if syntax.is_encapsulated:
-            edges = _frame_edges(stream, header, count)
+            edges = _frame_edges(file, stream, header, count)
         else:
             samples = header.Rows * header.Columns * header.SamplesPerPixel
             edges = stream.tell() + np.arange(count + 1) * samples * (header.BitsAllocated // 8)
@@ -68,7 +68,7 @@ def _items(stream: BinaryIO, offset: int) -> Iterator[tuple[int, int, bytes]]:
         yield start, offset, head[8:]
 
 
-def _frame_edges(stream: BinaryIO, header: Dataset, count: int) -> np.ndarray:
+def _frame_edges(file: FileInfo, stream: BinaryIO, header: Dataset, count: int) -> np.ndarray:
     """Where each frame's items start, and where the last one ends. With no offset table, every item is visited."""
     table_start, first, _ = next(_items(stream, stream.tell()))
     stream.seek(table_start + 8)
@@ -78,7 +78,8 @@ def _frame_edges(stream: BinaryIO, header: Dataset, count: int) -> np.ndarray:
     if len(offsets) == count and (np.diff(offsets) > 0).all():  # 32-bit offsets wrap round in a file past 4 GB
         last = first + int(offsets[-1])
         return np.append(first + offsets, max((end for _, end, _ in _items(stream, last)), default=last))
-    items = list(_items(stream, first))
+    with storage.reading_on(file, stream, first) as onward:
+        items = list(_items(onward, first))
     if not items:
         raise ValueError("The DICOM file holds no frames")
     starts = [start for start, _, head in items if len(items) == count or head in _FRAME_STARTS]

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from pydicom import Dataset
@@ -38,8 +37,7 @@ def group_series(
     files: Sequence[FileInfo],
 ) -> tuple[list[tuple[str, tuple[FileInfo, ...], str | None]], list[tuple[FileInfo, SourceError]]]:
     """Each series' UID, files (largest level first) and patient; and the files that belong to none."""
-    with ThreadPoolExecutor(16 if storage.is_remote(files[0].path) else 1) as pool:
-        found = list(pool.map(_identify, files))
+    found = list(storage.map_requests(_identify, files, files[-1].path))
     series: dict[str, dict[str, tuple[_FileIdentity, FileInfo]]] = defaultdict(dict)
     others = []
     # Of two copies the larger is kept, since the other may be cut.

@@ -3,11 +3,12 @@
 import functools
 import os
 import posixpath
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from imaging_io import storage
 from imaging_io.errors import SourceError, blame_source
+from imaging_io.slides.excerpt import Excerpt, ExcerptSource
 from imaging_io.slides.listing import OPENSLIDE_EXTENSIONS, companions
 from imaging_io.slides.slide import Slide
 from imaging_io.slides.source import COPY_AGAIN, TileSource
@@ -19,19 +20,37 @@ _PLAIN_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"BM", b"RIFF", b"\0\0\0\x0cjP
 _CACHED_SLIDES = 8
 
 
-def open_slide(paths: Sequence[str | FileInfo], icc: bool = False) -> Slide:
+def open_slide(paths: Sequence[str | FileInfo], icc: bool = False, excerpt: Excerpt | None = None) -> Slide:
     """Opens one file, or the files of one DICOM series. With `icc`, pixels are converted to sRGB.
 
     Use the result in a `with` block. Raises SourceError for a file that cannot be read.
+    An `excerpt` of the same files stands in for their header.
     """
     with blame_source("unreadable", COPY_AGAIN), ExitStack() as resources:
         files = tuple(_stat(path) for path in ([paths] if isinstance(paths, str) else paths))
+        if excerpt:
+            return Slide(ExcerptSource(excerpt, lambda: _read_header(files)[0], icc), icc, resources)
         source, probes = _read_header(files)
         note_probes(probes)
         if source is None:
-            path = resources.enter_context(storage.local_copy(files[0].path, companions(files[0].path)))
+            path = resources.enter_context(downloaded(files[0].path))
             source = _openslide_source(path, files[0], os.getpid())
         return Slide(source, icc, resources)
+
+
+def must_download(files: Sequence[FileInfo]) -> bool:
+    """Whether the slide is remote, and in a format that opens only from a disk."""
+    with blame_source("unreadable", COPY_AGAIN):
+        return storage.is_remote(files[0].path) and _read_header(tuple(files))[0] is None
+
+
+@contextmanager
+def downloaded(path: str) -> Iterator[str]:
+    """A local path to the slide, with its companion files beside it. It stays in the cache within the block."""
+    with ExitStack() as held:
+        with blame_source("unreadable", COPY_AGAIN):
+            copy = held.enter_context(storage.local_copy(path, companions(path)))
+        yield copy
 
 
 def _stat(path: str | FileInfo) -> FileInfo:

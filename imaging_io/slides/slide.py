@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from imaging_io.errors import SourceError, blame_source
+from imaging_io.slides.excerpt import Excerpt
 from imaging_io.slides.icc import to_srgb
 from imaging_io.slides.painter import Painter, Patch
 from imaging_io.slides.planes import Plane
@@ -67,6 +68,12 @@ class Slide:
         with blame_source("unreadable", COPY_AGAIN):
             for patch in Painter(self._source, self._recolour, overview=False).paint(plane, listed):
                 yield patch.pixels if patch.damaged is None else None
+
+    def excerpt(self, plane: Plane, boxes: np.ndarray) -> Excerpt | None:
+        """What `open_slide` needs to read these boxes without the header; None where the format does not allow it."""
+        if self.icc_applied and not self._source.read_profile:  # a profile is too large to travel
+            return None
+        return Excerpt.of(self._source, plane, boxes)
 
     def overview(self, downsample: float) -> Overview:
         """The slide within a factor of 1.5 of this downsample. Damage to a small level is mended from a finer one."""

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,7 @@ class TileSource(ABC):
     bounds: tuple[int, int, int, int] | None = None
     background: tuple[int, int, int] = (255, 255, 255)
     icc_profile: bytes | None = None
+    read_profile: Callable[[], bytes | None] | None = None  # gives it again, at less cost than the whole header
 
     @abstractmethod
     def fetch(self, level: int, tiles: list[int]) -> Iterable[Any]:
@@ -57,7 +58,7 @@ class RangeSource(TileSource):
 
     def __init__(self, levels: Sequence[Level], tables: Sequence[TileTable], bits: int | None = None) -> None:
         """`bits` is how many bits of a 16-bit sample are used."""
-        self.levels, self.tables, self._bits = levels, tables, bits
+        self.levels, self.tables, self.bits = levels, tables, bits
 
     def fetch(self, level: int, tiles: list[int]) -> Iterable[Any]:
         # An object store wants few, long requests. From a disk, a short run is still in the CPU's cache when decoded.
@@ -82,8 +83,8 @@ class RangeSource(TileSource):
         ]
 
     def decode(self, level: int, fetched: Any, reduction: int, rough: bool) -> np.ndarray:
-        if self._bits:
-            return shrink(to_8_bits(self._samples(level, fetched, 1, False), self._bits), reduction)
+        if self.bits:
+            return shrink(to_8_bits(self._samples(level, fetched, 1, False), self.bits), reduction)
         return self._samples(level, fetched, reduction, rough)
 
     def _samples(self, level: int, fetched: Any, reduction: int, rough: bool) -> np.ndarray:

@@ -1,9 +1,11 @@
 """Tile decoders. Each raises on a cut or corrupt stream, rather than return part of an image."""
 
+import functools
 import io
 import re
 import struct
 from collections.abc import Callable
+from typing import ParamSpec
 
 import cv2
 import numpy as np
@@ -14,6 +16,7 @@ from imaging_io.slides.planes import Size
 # From a tile's bytes and a reduction of 1, 2, 4 or 8 to uint8 or uint16 pixels with 1, 3 or 4 (RGBA) channels.
 # The last argument, `rough`, allows a faster reduction that is good enough only for an overview.
 Decoder = Callable[[bytes, int, bool], np.ndarray]
+P = ParamSpec("P")
 
 _START_OF_IMAGE, _END_OF_IMAGE = b"\xff\xd8", b"\xff\xd9"
 _START_OF_CODESTREAM, _START_OF_TILE, _START_OF_DATA = b"\xff\x4f\xff\x51", b"\xff\x90\x00\x0a", b"\xff\x93"
@@ -27,6 +30,31 @@ _RGB_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
 _LOPSIDED_CHROMA = {"422": 2, "440": 2, "411": 4, "441": 4}
 _CHROMA = np.array([[0, 1.402], [-0.344136, -0.714136], [1.772, 0]])
 _YCBCR_TO_RGB = np.column_stack([np.ones(3), _CHROMA, -128 * _CHROMA.sum(axis=1)])
+
+
+class _Portable(functools.partial):
+    """A decoder that pickles as the call which made it."""
+
+    recipe: Callable[[], Decoder]
+
+    def __reduce__(self) -> tuple[Callable[[], Decoder], tuple[()]]:
+        return self.recipe, ()
+
+
+def portable(make: Callable[P, Decoder]) -> Callable[P, Decoder]:
+    """Lets the decoders that a function makes be sent to another worker."""
+
+    @functools.wraps(make)
+    def make_portable(*args: P.args, **named: P.kwargs) -> Decoder:
+        decoder = _Portable(make(*args, **named))
+        decoder.recipe = functools.partial(make_portable, *args, **named)
+        return decoder
+
+    return make_portable
+
+
+def is_portable(decoder: Decoder) -> bool:
+    return isinstance(decoder, _Portable)
 
 
 def shrink(pixels: np.ndarray, factor: int) -> np.ndarray:
@@ -56,6 +84,7 @@ def _check_size(width: int, height: int, tile: Size) -> None:
         raise ValueError(f"A tile of {tile[0]} x {tile[1]} pixels claims to be {width} x {height}")
 
 
+@portable
 def jpeg_decoder(tile: Size, rgb: bool, tables: bytes | None = None) -> Decoder:
     """Decodes at reduced scale. `rgb` says that the container calls the components R, G and B.
 
@@ -95,6 +124,7 @@ def _decode_jpeg(stream: bytes, size: Size, subsampling: str, reduction: int) ->
     return shrink(pixels, reduction // scale)
 
 
+@portable
 def jpeg2000_decoder(tile: Size, ycbcr: bool) -> Decoder:
     """`ycbcr` says that the container calls the components Y, Cb and Cr. A stream's own colour transform beats it.
 
@@ -154,5 +184,6 @@ def _low_resolution(data: bytes, reduction: int) -> np.ndarray | None:
     return np.atleast_3d(np.asarray(image))
 
 
+@portable
 def raw_decoder(width: int, channels: int, dtype: str = "u1") -> Decoder:
     return lambda data, reduction, _: shrink(np.frombuffer(data, dtype).reshape(-1, width, channels), reduction)

@@ -6,17 +6,18 @@ Beam is imported only for a URL. Disk and network faults surface as StorageError
 import os
 import posixpath
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any, BinaryIO, TypeVar
 
-from imaging_io.storage import local, probes, remote, remote_listing, sending
+from imaging_io.storage import cache, local, probes, remote, remote_listing, sending
 from imaging_io.storage.local import FileInfo
 from imaging_io.storage.parallel import in_parallel
 
 __all__ = [
     "FileInfo",
     "absolute",
+    "cache_can_hold",
     "configure",
     "create",
     "delete",
@@ -30,6 +31,7 @@ __all__ = [
     "read_bytes",
     "read_into",
     "read_ranges",
+    "reading_on",
     "stat",
     "swap",
     "walk",
@@ -101,6 +103,11 @@ def open_read(path: str) -> BinaryIO:
     return probes.probed(path, _backend(path).open_read(path))
 
 
+def reading_on(file: FileInfo, stream: BinaryIO, start: int) -> AbstractContextManager[BinaryIO]:
+    """A stream for hopping through the rest of an open file. A remote one is fetched whole, in parallel pieces."""
+    return remote.open_onward(file, start) if is_remote(file.path) else nullcontext(stream)
+
+
 def read_bytes(path: str) -> bytes:
     return _backend(path).read_bytes(path)
 
@@ -139,6 +146,11 @@ def delete(paths: Iterable[str]) -> None:
     """Removes files of one filesystem. One that is already gone is no error."""
     if paths := list(paths):
         _backend(paths[0]).delete(paths)
+
+
+def cache_can_hold(files: Iterable[FileInfo]) -> bool:
+    """Whether this machine could keep a `local_copy` of all these files at once."""
+    return not (size := sum(file.size for file in files if is_remote(file.path))) or cache.can_hold(size)
 
 
 def local_copy(path: str, companions: Sequence[str] = ()) -> AbstractContextManager[str]:

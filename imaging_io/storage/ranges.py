@@ -3,7 +3,7 @@
 import io
 import itertools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 from imaging_io.errors import StorageError
@@ -42,6 +42,31 @@ def coalesce(spans: Iterable[Span]) -> list[Span]:
         else:
             requests.append((start, stop))
     return requests
+
+
+class OnwardReader(io.RawIOBase):
+    """A file from `start` on, as a stream that never goes back past the start of its last read."""
+
+    def __init__(self, pieces: Generator[bytes, None, None], start: int) -> None:
+        self._pieces, self._held, self._held_from, self._position = pieces, b"", start, start
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if whence != os.SEEK_SET or offset < self._held_from:
+            raise io.UnsupportedOperation("The stream only goes on")
+        self._position = offset
+        return offset
+
+    def read(self, size: int = -1) -> bytes:
+        while self._position + size > self._held_from + len(self._held) and (piece := next(self._pieces, b"")):
+            passed = min(self._position - self._held_from, len(self._held))
+            self._held, self._held_from = self._held[passed:] + piece, self._held_from + passed
+        data = self._held[(within := self._position - self._held_from) : within + size]
+        self._position += len(data)
+        return data
+
+    def close(self) -> None:
+        super().close()
+        self._pieces.close()
 
 
 class RangeReader(io.RawIOBase):

@@ -10,13 +10,13 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from imaging_io.errors import StorageError
 from imaging_io.storage import cache, stores
 from imaging_io.storage.local import FileInfo
 from imaging_io.storage.parallel import in_parallel
-from imaging_io.storage.ranges import RangeReader, coalesce
+from imaging_io.storage.ranges import OnwardReader, RangeReader, coalesce
 from imaging_io.storage.remote_listing import existing, needing_bucket, stat, walk
 from imaging_io.storage.sending import request
 
@@ -39,9 +39,11 @@ def open_read(path: str) -> BinaryIO:
     return io.BufferedReader(RangeReader(path, functools.partial(_fetch, path), lambda: existing(path).size))
 
 
-def read_through(path: str, start: int, stop: int) -> Iterator[bytes]:
-    starts = range(start, stop, _PIECE_BYTES)
-    return in_parallel(lambda at: _fetch(path, at, min(at + _PIECE_BYTES, stop)), starts, _PIECES_AT_ONCE)
+def open_onward(file: FileInfo, start: int) -> Any:
+    starts = range(start, file.size, _PIECE_BYTES)
+    return OnwardReader(
+        in_parallel(lambda at: _fetch(file.path, at, at + _PIECE_BYTES), starts, _PIECES_AT_ONCE), start
+    )
 
 
 def read_bytes(path: str) -> bytes:

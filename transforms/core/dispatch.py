@@ -38,6 +38,7 @@ class Totals:
     sources: dict[str, float] = field(default_factory=dict)  # by status
     splits: dict[str, int] = field(default_factory=dict)  # expected records
     problems: list[list[str]] = field(default_factory=list)  # status, source and detail of the first few
+    unplanned: int = 0  # sources that are planned where they are decoded, so their records are not counted here
 
     def __add__(self, other: "Totals") -> "Totals":
         return Totals(
@@ -47,6 +48,7 @@ class Totals:
             _added(self.sources, other.sources),
             _added(self.splits, other.splits),
             worst_problems(self.problems + other.problems),
+            self.unplanned + other.unplanned,
         )
 
     @staticmethod
@@ -133,7 +135,9 @@ def _plan_of(unit: Unit, settings: DatasetSettings) -> Totals:
     problems = [[o.status, o.source, o.detail] for o in unit.batch.outcomes if o.status in ("failed", "empty")]
     size = unit.encoded_bytes or _guessed_bytes(unit, settings)
     splits = {unit.batch.split: unit.records} if unit.batch.split else {}
-    return Totals(int(unit.work is not None), unit.records, size, sources, splits, problems)
+    has_work = unit.work is not None
+    unplanned = has_work and not unit.batch.unit
+    return Totals(int(has_work and not unplanned), unit.records, size, sources, splits, problems, int(unplanned))
 
 
 def _check_plan(run: Run, totals: Iterable[Totals]) -> Iterator[bool]:
@@ -152,7 +156,7 @@ def _gate(_: Run, unit: Unit, go_ahead: bool) -> Iterator[Unit]:
 
 def _check_splits(run: Run, plan: Totals) -> None:
     """Failed sources already raise the alarm and can be appended later, but empty ones would leave a gap unnoticed."""
-    if run.appending or getattr(run.settings, "limit", None) or plan.sources.get("failed"):
+    if run.appending or getattr(run.settings, "limit", None) or plan.sources.get("failed") or plan.unplanned:
         return
     for split, records in plan.splits.items():
         if not records and split != UNLABELLED:
