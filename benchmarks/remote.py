@@ -1,68 +1,124 @@
-"""Counts the requests and bytes with which the slide job reads one slide from an object store on loopback.
+"""Runs cohorts from a bucket on this machine and from the disk: requests, bytes fetched, and the ratio of wall times.
 
-    python -m benchmarks.remote SLIDE.svs [--store s3|gs] [flags of pipelines.wsi]
+    python -m benchmarks.remote FOLDER [--only svs dicom openslide ct] [--slide classic --slides 24 --slices 4000]
 
-The bytes are compared with the least that any reader needs: the stored tiles under the samples, and the mask level.
+Each request is delayed by 30 ms, and the dataset is written to the bucket too. There are more slides than a worker
+keeps headers of, and the download cache holds a quarter of them. Other flags go to the jobs.
 """
 
 import argparse
+import os
 import shutil
-import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import tifffile
+from pydicom import encaps, uid
 
-from imaging_io import open_dataset, storage
-from tests.object_stores import object_store
+from benchmarks import slide_inputs
+from benchmarks.bucket import Bucket
+from benchmarks.dicom_inputs import real_slices, write_scans
+from benchmarks.measure import measure, microtome, print_table
+from imaging_io import open_dataset
+from imaging_io.slides import open_slide
+from tests.object_stores import serving, without_cloud
+from tests.slide_files import dicom_level, picture
 
-MOST_REQUESTS, MOST_BYTES = 200, 1.5
-MASK_SIDE = 1000  # the smallest level at least this long is taken for the mask's
+MOST_BYTES, MOST_TIME = {"dicom": 2.2, "openslide": 1.2}, 1.5
+KINDS = ("svs", "dicom", "openslide", "ct")
 
 
-def least_bytes(slide: Path, dataset: str, mpp: float) -> tuple[int, int]:
-    """Of the tiles under the samples, in the coarsest level that is fine enough, and of the mask level."""
-    samples = open_dataset(dataset).index.select(["x", "y", "mpp", "width"]).to_pylist()
-    with tifffile.TiffFile(slide) as tiff:
-        levels = [level.keyframe for level in tiff.series[0].levels]
-        scales = {levels[0].imagewidth / level.imagewidth: level for level in levels}
-        scale = max(scale for scale in scales if scale * mpp <= samples[0]["mpp"] * 1.02)
-        level, tiles = scales[scale], set()
-        for sample in samples:
-            side = round(sample["width"] * sample["mpp"] / mpp)
-            rows, columns = (
-                range(int(start / scale) // tile, int((start + side - 1) / scale) // tile + 1)
-                for start, tile in ((sample["y"], level.tilelength), (sample["x"], level.tilewidth))
-            )
-            tiles.update(row * level.chunked[1] + column for row in rows for column in columns)
-        mask = [level for level in levels if max(level.shape) >= MASK_SIDE][-1]
-        return sum(level.databytecounts[tile] for tile in tiles), sum(mask.databytecounts)
+def write_as_dicom(slide: Path, folder: Path, count: int) -> None:
+    """As the Imaging Data Commons converts an SVS: the same JPEG tiles, a file for each level, no offset table."""
+    with open_slide(str(slide)) as opened, tifffile.TiffFile(slide) as tiff:
+        for number, page in enumerate(level.keyframe for level in tiff.series[0].levels):
+            stored = tiff.filehandle.read_segments(page.dataoffsets, page.databytecounts, sort=False)
+            tiles = [page.jpegtables[:-2] + tile[2:] if page.jpegtables else tile for tile, _ in stored]
+            mpp, side = opened.mpp[0] * round(opened.size[0] / page.imagewidth), page.tilewidth
+            level = dicom_level(picture(side, side), "2.25.0", mpp=mpp, codec="rgb", tile=side)
+            level.TotalPixelMatrixRows, level.TotalPixelMatrixColumns = page.shape[:2]
+            level.NumberOfFrames, level.PixelData = len(tiles), encaps.encapsulate(tiles, has_bot=False)
+            for copy in range(count):
+                level.SeriesInstanceUID, level.PatientID = f"2.25.{copy + 1}", str(copy)
+                (folder / str(copy)).mkdir(exist_ok=True)
+                level.save_as(folder / str(copy) / f"{number}.dcm", enforce_file_format=True)
+
+
+def write_cohort(kind: str, folder: Path, arguments: argparse.Namespace) -> None:
+    folder.mkdir()
+    if kind == "ct":
+        templates = real_slices(Path(os.environ["MICROTOME_SAMPLE_DATA"]), uid.JPEGLosslessSV1)
+        write_scans(folder, templates, arguments.slices)
+        return
+    slide = slide_inputs.slide(arguments.folder, arguments.slide)
+    if kind == "dicom":
+        write_as_dicom(slide, folder, arguments.slides)
+        return
+    for number in range(arguments.slides):  # OpenSlide goes by the content, and we by the extension
+        os.link(slide, folder / f"{number}.{'svs' if kind == 'svs' else 'ndpi'}")
+
+
+def compare(kind: str, bucket: Bucket, flags: Sequence[str], repeats: int) -> tuple[list[object], bool]:
+    """The table's row, and whether it meets the targets."""
+    size = sum(file.stat().st_size for file in (bucket.folder / kind).rglob("*") if file.is_file())
+    job, output = "dicom" if kind == "ct" else "wsi", bucket.folder / "out"
+
+    def start_afresh() -> None:
+        for folder in (output, os.environ["MICROTOME_CACHE"]):
+            shutil.rmtree(folder, ignore_errors=True)
+        bucket.log.clear()
+
+    def records() -> list[str]:
+        return sorted(open_dataset(str(output)).index["id"].to_pylist())
+
+    disk = measure([*microtome(job, input=bucket.folder / kind, output=output), *flags], repeats, start_afresh)
+    expected = records()
+    command = microtome(job, input=f"s3://bucket/{kind}", output="s3://bucket/out", s3_endpoint_url=bucket.url)
+    remote = measure([*command, *flags], repeats, start_afresh)
+    if records() != expected:
+        raise SystemExit(f"The {kind} cohort gave other records from the bucket.")
+    reads = [request.sent for request in bucket.log if request.key.startswith(kind)]
+    fetched, slowdown = sum(reads) / size, remote.wall / disk.wall
+    row = [kind, round(size / 1e6), len(expected), len(reads), len(bucket.log) - len(reads), fetched]
+    row += [MOST_BYTES.get(kind, ""), disk.cpu, remote.cpu, disk.wall, remote.wall, slowdown]
+    return row, fetched <= MOST_BYTES.get(kind, fetched) and slowdown <= MOST_TIME
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("slide", type=Path, help="an Aperio SVS")
-    parser.add_argument("--store", choices=("s3", "gs"), default="s3")
+    parser.add_argument("folder", type=Path, help="where the slide is made and kept")
+    parser.add_argument("--only", nargs="+", choices=KINDS, default=KINDS)
+    parser.add_argument("--slide", choices=slide_inputs.RECIPES, default="classic", help="one in RGB JPEG")
+    parser.add_argument("--slides", type=int, default=24)
+    parser.add_argument("--slices", type=int, default=4000)
+    parser.add_argument("--delay_ms", type=float, default=30)
+    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--spark", action="store_true", help="run on the tests' cluster of two hosts")
     arguments, flags = parser.parse_known_args()
-    with tifffile.TiffFile(arguments.slide) as tiff:
-        mpp = float(tifffile.tifffile.svs_description_metadata(tiff.pages[0].description)["MPP"])
+    slide_gb = slide_inputs.slide(arguments.folder, arguments.slide).stat().st_size / 1e9
+    results, address = [], "127.0.0.1"
+    with ExitStack() as stack:
+        work = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=arguments.folder.resolve())))
+        stack.enter_context(without_cloud())
+        os.environ.update(MICROTOME_CACHE=f"{work}/cache", MICROTOME_CACHE_GB=str(slide_gb * arguments.slides / 4))
+        if arguments.spark:
+            from tests.cluster.spark_cluster import MASTER, ON_CLUSTER, spark_cluster
 
-    with object_store(arguments.store) as store, tempfile.TemporaryDirectory() as output:
-        url = f"{store.root}/{arguments.slide.name}"
-        with open(arguments.slide, "rb") as source, storage.create(url) as target:
-            shutil.copyfileobj(source, target)
-        store.proxy.log.clear()
-        job = [sys.executable, "-m", "pipelines.wsi", f"--input={url}", f"--output={output}", *store.flags, *flags]
-        subprocess.run(job, check=True)
-        requests, fetched = store.proxy.traffic()
-        tissue, mask = least_bytes(arguments.slide, output, mpp)
-
-    ratio = fetched / (tissue + mask)
-    print(f"file {arguments.slide.stat().st_size / 1e6:.1f} MB, tissue tiles {tissue / 1e6:.1f}, mask {mask / 1e6:.1f}")
-    print(f"requests  {requests} (target: under {MOST_REQUESTS})")
-    print(f"bytes     {fetched / 1e6:.1f} MB, {ratio:.2f}x the tiles and the mask (target: at most {MOST_BYTES}x)")
-    return 0 if requests < MOST_REQUESTS and ratio <= MOST_BYTES else 1
+            stack.enter_context(spark_cluster(work))
+            address, flags, os.environ["SPARK_LOCAL_IP"] = MASTER, [*ON_CLUSTER, *flags], MASTER
+        (work / "bucket").mkdir()
+        bucket = stack.enter_context(serving(Bucket(work / "bucket", address, arguments.delay_ms / 1000)))
+        for kind in arguments.only:
+            write_cohort(kind, bucket.folder / kind, arguments)
+            results.append(compare(kind, bucket, flags, arguments.repeats))
+            shutil.rmtree(bucket.folder / kind)
+    header = ["cohort", "MB", "records", "requests for input", "for output", "bytes fetched, x the input", "target"]
+    header += ["CPU s, disk", "bucket", "wall s, disk", "bucket", f"ratio (target {MOST_TIME})"]
+    print_table(header, [row for row, _ in results])
+    return 0 if all(is_met for _, is_met in results) else 1
 
 
 if __name__ == "__main__":
