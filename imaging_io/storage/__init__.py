@@ -39,7 +39,8 @@ __all__ = [
     "write_bytes",
 ]
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def configure(options: Mapping[str, Any]) -> None:
