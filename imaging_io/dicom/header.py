@@ -50,6 +50,7 @@ _GROUPS = (
     "MRImageFrameTypeSequence",
 )
 _MAPPINGS = "RealWorldValueMappingSequence"
+_AS_MASKS = " Give its folder as --annotations to store it as masks."
 _STORAGE_CLASSES = "1.2.840.10008.5.1.4.1.1."
 
 
@@ -198,7 +199,8 @@ def _without_pixels(data: DataSet) -> SourceError:
         return SourceError("not_dicom", "Not a DICOM file.", "skipped")
     if "Image Storage" in name or _STORAGE_CLASSES.startswith(sop_class) or not re.fullmatch(r"[\d.]+", sop_class):
         return SourceError("truncated", "The file is cut or damaged before its pixel data. Copy or export it again.")
-    return SourceError("not_an_image", f"Holds no image: {name}.", "skipped")
+    hint = _AS_MASKS if _modality(data) == "RTSTRUCT" else ""
+    return SourceError("not_an_image", f"Holds no image: {name}.{hint}", "skipped")
 
 
 def _screen(data: DataSet, modality: str, selection: Selection) -> None:
@@ -209,6 +211,8 @@ def _screen(data: DataSet, modality: str, selection: Selection) -> None:
         # A broken image does not count as a failure if it was not wanted anyway.
         if error.status == "skipped" or modality in selection.modalities or not re.fullmatch("[A-Z]{2,}", modality):
             raise error
+    if modality == "SEG":
+        raise SourceError("not_an_image", f"Holds no image: a segmentation.{_AS_MASKS}", "skipped")
     if modality not in selection.modalities:
         remedy = f" Pass --modality={modality[:16]} to take it." if modality.isalnum() else ""
         raise SourceError("other_modality", f"Its modality is {modality[:16] or 'missing'}.{remedy}", "skipped")

@@ -24,9 +24,9 @@ from imaging_io.errors import SourceError
 UNDEFINED_LENGTH = 0xFFFFFFFF
 _META_TAGS = {TAGS[name] for name in ("MediaStorageSOPClassUID", "MediaStorageSOPInstanceUID", "TransferSyntaxUID")}
 _META_GROUP = range(0x0002_0000, 0x0003_0000)
-_BEFORE_PIXELS = range(TAGS["FloatPixelData"])
+_PIXELS = TAGS["FloatPixelData"]  # the first of their tags
 _DELIMITERS, _ITEM = 0xFFFE, 0xE000
-_LONG_VRS = frozenset(vr.encode() for vr in EXPLICIT_VR_LENGTH_32)
+LONG_VRS = frozenset(vr.encode() for vr in EXPLICIT_VR_LENGTH_32)
 _READ_BYTES = 8192
 _MAX_META_BYTES = 2**24
 _MAX_INFLATED_BYTES = 2**31
@@ -72,14 +72,14 @@ def read_meta(stream: BinaryIO) -> Elements:
     return _walk(stream, True, _META_GROUP, _META_TAGS, _MAX_META_BYTES)[0]
 
 
-def read_data_set(stream: BinaryIO, size: int, tags: Collection[int]) -> DataSet:
+def read_data_set(stream: BinaryIO, size: int, tags: Collection[int], stop_at: int = _PIXELS) -> DataSet:
     """The elements with these tags that come before the pixel data, from a file of `size` bytes."""
     has_preamble = _peek(stream, 132)[128:] == b"DICM"
     meta = read_meta(stream)
     syntax = meta.code("TransferSyntaxUID") or _guess_syntax(stream)
     if syntax == uid.DeflatedExplicitVRLittleEndian:
         stream, size = Inflated(stream), _MAX_INFLATED_BYTES
-    elements, (tag, offset, length) = _walk(stream, syntax != uid.ExplicitVRBigEndian, _BEFORE_PIXELS, tags, size)
+    elements, (tag, offset, length) = _walk(stream, syntax != uid.ExplicitVRBigEndian, range(stop_at), tags, size)
     return DataSet(has_preamble, meta, elements, syntax, offset, length if tag == TAGS["PixelData"] else None)
 
 
@@ -104,7 +104,7 @@ def _walk(
         tag, value_at = group << 16 | number, at + 8
         if implicit or group == _DELIMITERS or not b"AA" <= vr <= b"ZZ":
             vr, (length,) = None, unpack_length(data, at + 4)
-        elif vr in _LONG_VRS:
+        elif vr in LONG_VRS:
             value_at, (length,) = at + 12, unpack_length(data, at + 8)
         if depth:  # in a sequence of undefined length, which only a delimiter ends (PS3.5 7.5)
             depth += (length == UNDEFINED_LENGTH) - (group == _DELIMITERS and number != _ITEM)
@@ -132,8 +132,12 @@ def _peek(stream: BinaryIO, size: int) -> bytes:
 
 
 def _is_implicit(stream: BinaryIO) -> bool:
-    vr = _peek(stream, 6)[4:]
-    return not (vr.isalpha() and vr.isupper())
+    return not is_explicit(_peek(stream, 6)[4:])
+
+
+def is_explicit(vr: bytes) -> bool:
+    """By the two bytes that follow a data set's first tag."""
+    return vr.isalpha() and vr.isupper()
 
 
 def _guess_syntax(stream: BinaryIO) -> str:

@@ -35,11 +35,11 @@ def locate_frames(stream: BinaryIO, data: DataSet, instance: Instance) -> list[t
         if is_excess and stream.seek(start + size * instance.frames) and any(stream.read(min(spare, _READ_BYTES))):
             raise SourceError("bad_header", f"It holds {spare} more bytes of pixels than its header says. {_REMEDY}")
         return [(start + number * size, size) for number in range(instance.frames)]
-    starts = [start] if instance.frames == 1 else _frame_starts(stream, start, instance.frames)
+    starts = [start] if instance.frames == 1 else frame_starts(stream, start, instance.frames)
     return [(at, end - at) for at, end in itertools.pairwise([*starts, instance.file.size])]
 
 
-def _frame_starts(stream: BinaryIO, start: int, count: int) -> list[int]:
+def frame_starts(stream: BinaryIO, start: int, count: int) -> list[int]:
     """PS3.5 A.4: a frame is one fragment, or several, which the offset table or an end marker tells apart."""
     stream.seek(start)
     table = encaps.parse_basic_offsets(stream)
@@ -91,10 +91,10 @@ def read_stored(frames: Sequence[Frame], outs: Sequence[np.ndarray]) -> None:
     format = frames[0].instance.format
     with blame_source("bad_pixels", _REMEDY):
         for data, out in zip(read_encoded(frames), outs, strict=True):
-            _keep_stored_bits(_decode(data, format), format, out)
+            _keep_stored_bits(decode_frame(data, format), format, out)
 
 
-def _decode(data: bytes, format: PixelFormat) -> np.ndarray:
+def decode_frame(data: bytes, format: PixelFormat) -> np.ndarray:
     if format.syntax not in NATIVE_SYNTAXES:
         return decompress(_join_fragments(data), format)
     if len(data) < format.frame_bytes:

@@ -39,6 +39,9 @@ def choose_records(
     neighbors: int,
 ) -> ToDo:
     stacks = series.stacks
+    for path, old in series.settled.items():
+        if path in stamps and old.stamp.labels.partition("/")[2] != stamps[path].labels.partition("/")[2]:
+            old.allows(path, "its series has other annotations")
     done = {path: old for path, old in series.settled.items() if path in stamps and old.has_labels(path, stamps[path])}
     stored = {path: old for path, old in done.items() if old.in_dataset}
     if not (new := stamps.keys() - done.keys()):
@@ -69,9 +72,9 @@ def choose_records(
 
 
 def stamp_files(
-    series: Series, records: Sequence[Record], labels_of: Mapping[str, dict[str, Any]], neighbors: int
+    series: Series, records: Sequence[Record], labels_of: Mapping[str, dict[str, Any]], neighbors: int, drawn: str
 ) -> dict[str, Stamp]:
-    """A file's context is all that the rest of its series contributes to its records."""
+    """A file's context is all that the rest of its series adds to its records. `drawn` hashes the annotations."""
     contexts = defaultdict(list)
     for record in records:
         frames = record.frames(series.stacks, neighbors).values()
@@ -81,7 +84,10 @@ def stamp_files(
     of_labels = functools.cache(digest)  # the files of a series mostly have the same
     return {
         path: file_stamp(
-            frame.instance, study_key(frame), of_labels(*sorted(labels_of[path].items())), digest(contexts[path])
+            frame.instance,
+            study_key(frame),
+            of_labels(*sorted(labels_of[path].items())) + (drawn and f"/{drawn}"),
+            digest(contexts[path]),
         )
         for path, frame in series.files().items()
     }

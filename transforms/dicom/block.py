@@ -53,13 +53,8 @@ def read_block(
         if isinstance(result, SourceError):
             return outcome.stopped(result)
         if outcome.source in mended_files:
-            outcome = warned(outcome, _SIGN_MENDED)
+            outcome = outcome.warned(_SIGN_MENDED)
         return replace(outcome, stamp=outcome.stamp.with_probes(result))
 
     failed = {path for path, result in found.items() if isinstance(result, SourceError)}
     return replace(batch, outcomes=tuple(map(updated, batch.outcomes))), block, failed
-
-
-def warned(outcome: Outcome, warning: str) -> Outcome:
-    warnings = filter(None, [outcome.facts.get("warning"), warning])
-    return replace(outcome, facts={**outcome.facts, "warning": "; ".join(map(str, warnings))})

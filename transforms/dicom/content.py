@@ -9,6 +9,12 @@ from imaging_io.dicom.frames import Instance
 from transforms.core.batch import Stamp
 from transforms.output.append.earlier import Settled
 
+ANNOTATION = "annotation"  # begins the id in an annotation's stamp, where an image's has its study
+
+
+def is_annotation(stamp: Stamp) -> bool:
+    return study_of(stamp) == ANNOTATION
+
 
 def file_stamp(instance: Instance, study: str, labels: str, context: str) -> Stamp:
     """`study` is the key under which the files of one study meet."""

@@ -2,7 +2,8 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,13 +17,15 @@ from imaging_io.volumes.scan import Scan
 from transforms.core.batch import Batch
 from transforms.core.run import Run
 from transforms.core.sample import Sample
-from transforms.dicom.block import read_block, warned
+from transforms.dicom.annotations.painting import Painting, painted
+from transforms.dicom.block import read_block
 from transforms.dicom.geometry import slice_affine, volume_scan
 from transforms.dicom.preview import preview_of
 from transforms.dicom.records import Record
 from transforms.dicom.series import id_of
 from transforms.dicom.settings import DicomSettings
 from transforms.dicom.units import Work
+from transforms.volumes.masks import with_mask
 from transforms.volumes.plan import check_gaps, plan_volume
 from transforms.volumes.planes import as_channels
 
@@ -42,10 +45,35 @@ def decode_unit(run: Run[DicomSettings], batch: Batch, work: Work) -> Batch:
             batch = _with_volume(batch, work, block, row_of, settings)
         except SourceError as error:  # too few slices are left
             return batch.stopped(error)
+    masks = None
+    if work.painting and batch.samples:
+        batch, masks = _with_masks(batch, work.painting, row_of, block.shape[1:], settings)
     if work.preview and batch.samples:
         planes = {index: (block[row], work.frames[index]) for index, row in row_of.items()}
-        preview_of(planes, work.preview, settings).save(run, batch.samples[0].source)
+        classes = work.painting.classes if work.painting else ()
+        preview_of(planes, work.preview, settings, masks, classes).save(run, batch.samples[0].source)
     return batch
+
+
+def _with_masks(
+    batch: Batch, painting: Painting, readable: Collection[int], shape: tuple[int, ...], settings: DicomSettings
+) -> tuple[Batch, dict[int, np.ndarray]]:
+    """The batch with its samples' masks and its sources' counts, and the masks by slice index."""
+    painting = painting.only(readable)
+    masks, counts, samples = painted(painting, shape), defaultdict[str, Counter[str]](Counter), []
+    is_volume = settings.unit == "volume"
+    overlaps = [sum(masks.overlaps)] if is_volume else masks.overlaps
+    for sample, mask, shared in zip(
+        batch.samples, [masks.values] if is_volume else masks.values, overlaps, strict=True
+    ):
+        sample, voxels = with_mask(sample, mask, painting.classes, settings)
+        counts[sample.source].update({**voxels, "overlap_voxels": shared})
+        samples.append(sample)
+    outcomes = [replace(outcome, counts=dict(counts.get(outcome.source, {}))) for outcome in batch.outcomes]
+    if names := [painting.classes[value] for value in sorted(masks.hidden)]:
+        outcomes = [one.warned(f"Later classes cover all of {', '.join(names)}") for one in outcomes]
+    batch = replace(batch, samples=tuple(samples), outcomes=tuple(outcomes))
+    return batch, dict(zip(painting.levels, masks.values, strict=True))
 
 
 def _shared_features(record: Record, frame: Frame, work: Work, settings: DicomSettings) -> dict[str, Any]:
@@ -95,13 +123,15 @@ def _with_volume(
     plan = plan_volume(scan, None)
     check_gaps(plan.slices, settings)
     features = _shared_features(work.records[0], frames[0], work, settings)
+    if patches := [record.patch for record in work.records if record.patch]:
+        scan, features["id"] = scan._replace(patches=patches), batch.outcomes[0].facts["volume"]
     for name, feature in batch.features.items():
         if feature.label and feature.shape:
             features[name] = _without_gaps([features[name][index] for index in row_of], feature)
     if lost := len(block) - len(frames):
         block = block[list(row_of.values())]
         warning = f"The volume was made without {lost} unreadable slice(s)"
-        batch = replace(batch, outcomes=tuple(warned(outcome, warning) for outcome in batch.outcomes))
+        batch = replace(batch, outcomes=tuple(outcome.warned(warning) for outcome in batch.outcomes))
     # A tilted or uneven stack has no affine until it is resampled.
     features |= plan.features() if plan.keeps_voxels else {}
     scan = scan.on_grid(scan.grid, features.get("affine"))

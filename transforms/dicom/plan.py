@@ -13,8 +13,10 @@ from imaging_io.errors import SourceError
 from transforms.cohort.labels import Labels
 from transforms.core.batch import Outcome, Stamp
 from transforms.core.packed import Packed, PicklesPacked
-from transforms.core.run import Run
+from transforms.core.run import Run, digest
 from transforms.core.split_names import FOLD
+from transforms.dicom.annotations.matching import NO_MARKS, CohortMarks, StackMarks
+from transforms.dicom.annotations.regions import StackRegions
 from transforms.dicom.append import choose_records, stamp_files
 from transforms.dicom.geometry import check_stack
 from transforms.dicom.records import Record, Stacks, list_records
@@ -23,6 +25,7 @@ from transforms.dicom.settings import DicomSettings
 from transforms.dicom.settle import SeriesCatalogue, SeriesEntry, SeriesLabels
 
 _BEYOND_LIMIT = SourceError("limit", "Its series lies beyond --limit.", "skipped")
+_NO_RECORDS = SourceError("series_left_out", "Its series gives no records. Its files' rows say why.", "skipped")
 _THINNED = SourceError("thinned", "Left out of the train split by --keep_fraction or --balance.", "skipped")
 
 
@@ -39,6 +42,8 @@ class SeriesPlan(PicklesPacked):
     features: Mapping[str, Feature] = field(default_factory=dict)
     keywords: tuple[str, ...] = ()
     remade: Sequence[Record] = ()  # in the dataset already, so not to be thinned again
+    classes: tuple[str, ...] = ()  # of the masks, under --annotations
+    marks: Sequence[StackMarks] = ()  # of each stack
 
     @property
     def split(self) -> str:
@@ -62,40 +67,60 @@ class SeriesPlan(PicklesPacked):
 
 
 def plan_series(
-    run: Run[DicomSettings], packed: Packed[Series], labels: Labels, cohort: SeriesCatalogue
+    run: Run[DicomSettings],
+    packed: Packed[Series],
+    labels: Labels,
+    cohort: SeriesCatalogue,
+    matches: CohortMarks = NO_MARKS,
 ) -> Iterator[SeriesPlan]:
     series, settings, table = packed.unpack(), run.settings, labels.table()
     stacks, place = series.stacks, cohort.entries.get(series.key)
+    left_out = [outcome for outcome in series.left_out if outcome.source not in matches.paths]
+    marks = [matches.of(series.key, number) for number in range(len(stacks))]
+    annotations = {outcome.source: outcome for own in marks for outcome in own.outcomes}
     if place is None:
-        beyond = [Outcome(path).stopped(_BEYOND_LIMIT) for path in series.files() if path not in series.settled]
-        yield SeriesPlan(series.key, [], series.left_out + beyond)
+        beyond = (path for path in (*series.files(), *annotations) if path not in series.settled)
+        yield SeriesPlan(series.key, [], left_out + [Outcome(path).stopped(_BEYOND_LIMIT) for path in beyond])
         return
     joined = SeriesLabels(settings, table, cohort.key) if table and cohort.key else None
     labels_of, unlabelled = _join(series.files(), joined)
     refusals = [check_stack(stack, settings) for stack in stacks]
+    regions = [StackRegions(*own, matches.classes, settings) for own in zip(stacks, marks, strict=True)]
 
     def error_of(record: Record) -> SourceError | None:
         lacks_row = not unlabelled.isdisjoint(record.paths(stacks))
-        return refusals[record.stack] or (place.placement.unlabelled_error if lacks_row else None)
+        error = refusals[record.stack] or (place.placement.unlabelled_error if lacks_row else None)
+        return error or regions[record.stack].error_of(record)
 
     def labelled(records: Sequence[Record]) -> list[Record]:
         fold = {FOLD: place.placement.fold} if settings.folds else {}
-        return [r._replace(labels=_labels(r, stacks, labels_of, cohort.features) | fold) for r in records]
+        records = [r._replace(labels=_labels(r, stacks, labels_of, cohort.features) | fold) for r in records]
+        return [one for r in records for one in regions[r.stack].labelled(r)] if settings.annotations else records
 
     records = list(list_records(stacks, settings.unit, place.name))
-    stamps = stamp_files(series, records, labels_of, settings.neighbors)
+    layers = sorted({digest(layer.identity) for own in marks for layer in own.layers})
+    stamps = stamp_files(series, records, labels_of, settings.neighbors, digest(layers) if layers else "")
     to_do = choose_records(series, records, stamps, error_of, place.is_part_listed, settings.neighbors)
+    is_used = to_do.fresh or any(old.in_dataset for old in series.settled.values())
+    left_out += [outcome if is_used else outcome.stopped(_NO_RECORDS) for outcome in annotations.values()]
     yield SeriesPlan(
         series.key,
         stacks,
-        series.left_out + to_do.left_out,
+        left_out + to_do.left_out,
         place,
         labelled(to_do.fresh),
         stamps,
         cohort.features,
         keywords(settings, table),
         labelled(to_do.remade),
+        matches.classes,
+        marks,
     )
+
+
+def plan_unused(_: Run[DicomSettings], matches: CohortMarks) -> Iterator[SeriesPlan]:
+    """For the rows of the annotations that no series takes."""
+    yield SeriesPlan("", [], list(matches.unused))
 
 
 def _join(files: Mapping[str, Frame], joined: SeriesLabels | None) -> tuple[dict[str, dict[str, Any]], set[str]]:

@@ -12,8 +12,11 @@ from transforms.cohort.thin import Thin
 from transforms.core.batch import Batch
 from transforms.core.chain import Reading
 from transforms.core.run import Run
+from transforms.dicom.annotations.claims import claim_annotations
+from transforms.dicom.annotations.matching import CohortMarks, match_annotations
+from transforms.dicom.annotations.survey import index_annotations, list_annotations, survey
 from transforms.dicom.decode import decode_unit
-from transforms.dicom.plan import plan_series
+from transforms.dicom.plan import plan_series, plan_unused
 from transforms.dicom.series import ChunkFiles, order_series, read_headers
 from transforms.dicom.settings import DicomSettings
 from transforms.dicom.settle import choose_key, count_matches, settle, summarise
@@ -52,13 +55,24 @@ class ReadDicom(beam.PTransform):
         key = AsSingleton(
             series | "CountMatches" >> run.step(count_matches, labels) | "ChooseKey" >> run.gather(choose_key, labels)
         )
-        cohort = AsSingleton(
-            series | "Summarise" >> run.step(summarise, labels, key) | "Settle" >> run.gather(settle, labels, key)
-        )
-        units = (
-            series
-            | "Plan" >> run.step(plan_series, labels, cohort)
-            | Thin(settings)
-            | "CutUnits" >> run.step(cut_units)
-        )
+        matched = _match(series, run) if settings.annotations else None
+        matches = [AsSingleton(matched)] if matched else []
+        summaries = series | "Summarise" >> run.step(summarise, labels, key)
+        cohort = AsSingleton(summaries | "Settle" >> run.gather(settle, labels, key, *matches))
+        plans = series | "Plan" >> run.step(plan_series, labels, cohort, *matches)
+        if matched:
+            plans = (plans, matched | "PlanUnused" >> run.step(plan_unused)) | beam.Flatten()
+        units = plans | Thin(settings) | "CutUnits" >> run.step(cut_units)
         return decode_scans(units, settings, functools.partial(decode_unit, run), _READING)
+
+
+def _match(series: beam.PCollection, run: Run[DicomSettings]) -> beam.PCollection[CohortMarks]:
+    index = AsSingleton(
+        series.pipeline
+        | "Annotations" >> beam.Impulse()
+        | "ListAnnotations" >> run.step(list_annotations)
+        | "SpreadAnnotations" >> beam.Reshuffle()
+        | "Survey" >> run.step(survey)
+        | "Index" >> run.gather(index_annotations)
+    )
+    return series | "Claim" >> run.step(claim_annotations, index) | "Match" >> run.gather(match_annotations, index)

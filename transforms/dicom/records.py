@@ -14,6 +14,7 @@ class Record(NamedTuple):
     stack: int
     level: int | None  # its slice index; None for a volume
     labels: dict[str, Any]
+    patch: tuple[int, ...] | None = None  # its corner, where planning chooses among a volume's patches
 
     def frames(self, stacks: Stacks, neighbors: int = 0) -> dict[int, Frame]:
         """By index within the stack."""
@@ -28,12 +29,16 @@ class Record(NamedTuple):
         return {frame.path: None for frame in self.frames(stacks, neighbors).values()}
 
 
+def volume_id(series_name: str, stack: int) -> str:
+    return f"{series_name}_{stack}"
+
+
 def list_records(stacks: Stacks, unit: str, series_name: str) -> Iterator[Record]:
     """With ids that do not depend on where the files lie. Images that share a UID are numbered."""
     seen = Counter[str]()
     for number, stack in enumerate(stacks):
         if unit == "volume":
-            yield Record(f"{series_name}_{number}", number, None, {})
+            yield Record(volume_id(series_name, number), number, None, {})
             continue
         for index, frame in enumerate(stack):
             name = f"{series_name}_{frame.instance.sop_uid}_{frame.number}"

@@ -28,7 +28,7 @@ from transforms.cohort.labels import Labels
 from transforms.core.batch import Outcome
 from transforms.core.packed import Packed
 from transforms.core.run import Run, digest
-from transforms.dicom.content import match_stored, pixel_difference, study_of
+from transforms.dicom.content import is_annotation, match_stored, pixel_difference, study_of
 from transforms.dicom.selection import selection_of
 from transforms.dicom.settings import DicomSettings
 from transforms.output.append.earlier import Earlier, Settled
@@ -36,6 +36,7 @@ from transforms.output.append.earlier import Earlier, Settled
 T = TypeVar("T")
 # What a label table may be keyed by unasked, from fine to coarse.
 ID_KEYWORDS = ("SOPInstanceUID", "SeriesInstanceUID", "AccessionNumber", "StudyInstanceUID", "PatientID")
+PLACE = "FrameOfReferenceUID"
 _CHUNK_FILES = 128
 _REMOTE_READS = 8
 # A trial must not wait for every header of a large archive.
@@ -75,12 +76,13 @@ def keyword_named(name: str | None) -> str | None:
 def keywords(settings: DicomSettings, table: LabelTable | None) -> tuple[str, ...]:
     """Those whose values are kept, in the order of Frame.values."""
     named = map(keyword_named, (*(table.spec.key_columns if table else ()), settings.group_by))
-    return tuple(dict.fromkeys((*ID_KEYWORDS, *filter(None, named), *settings.tags)))
+    place = [PLACE] if settings.annotations else []
+    return tuple(dict.fromkeys((*ID_KEYWORDS, *place, *filter(None, named), *settings.tags)))
 
 
 def id_of(frame: Frame, keyword: str) -> str:
-    """The value of one of ID_KEYWORDS."""
-    return frame.values[ID_KEYWORDS.index(keyword)]
+    """The value of one of ID_KEYWORDS; or, under --annotations, of PLACE."""
+    return frame.values[len(ID_KEYWORDS) if keyword == PLACE else ID_KEYWORDS.index(keyword)]
 
 
 def study_key(frame: Frame) -> str:
@@ -97,7 +99,7 @@ class ChunkFiles(beam.DoFn):
         self._run = run
 
     def start_bundle(self) -> None:
-        self._unlisted = Earlier(self._run).settled
+        self._unlisted = {p: old for p, old in Earlier(self._run).settled.items() if not is_annotation(old.stamp)}
         self._chunk: Chunk = []
         self._taken, self._folder = 0, ""
 

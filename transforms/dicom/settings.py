@@ -9,6 +9,7 @@ from imaging_io.errors import UsageError
 from transforms.cohort.settings import CohortSettings
 from transforms.core.settings import setting, suggestion
 from transforms.embed.settings import EmbedSettings
+from transforms.volumes.region_settings import ScanRegionSettings
 from transforms.volumes.settings import VolumeSettings, window_names
 
 _MODALITY_CODES = {"MRI": "MR", "PET": "PT", "SPECT": "NM", "XRAY": "DX,CR", "X-RAY": "DX,CR"}
@@ -20,7 +21,7 @@ def _split_filters(text: str) -> list[str]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DicomSettings(EmbedSettings, CohortSettings, VolumeSettings):
+class DicomSettings(ScanRegionSettings, EmbedSettings, CohortSettings, VolumeSettings):
     kind: ClassVar[str] = "dicom"
 
     preset: Literal["rsna"] | None = setting(

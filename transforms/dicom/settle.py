@@ -25,11 +25,13 @@ from transforms.cohort.placing import place_subjects
 from transforms.cohort.splits import Placement
 from transforms.core.packed import Packed
 from transforms.core.run import Run, digest
+from transforms.dicom.annotations.matching import NO_MARKS, CohortMarks
 from transforms.dicom.features import FEATURES
 from transforms.dicom.series import ID_KEYWORDS, Series, id_of, keyword_named, keywords
 from transforms.dicom.settings import DicomSettings
 from transforms.output.append.earlier import Earlier
 from transforms.output.records import COMMON_FEATURES
+from transforms.volumes.masks import declare_regions
 
 _RSNA_COLUMN, _RSNA_FEATURE = "pe_present_on_image", "label"
 _FRAMES_PER_PART = 50_000
@@ -76,7 +78,7 @@ class SeriesLabels:
     def __init__(self, settings: DicomSettings, table: LabelTable, key: Key) -> None:
         named = {loose(feature) for feature, _ in settings.stored_columns()}
         self._rsna_column = table.column(_RSNA_COLUMN) if settings.preset and _RSNA_FEATURE not in named else None
-        reserved = [*COMMON_FEATURES, *FEATURES[settings.unit], *settings.tags]
+        reserved = [*COMMON_FEATURES, *FEATURES[settings.unit], *settings.tags, *settings.region_features()]
         self.join = _join(table, key, *reserved, *([_RSNA_FEATURE] if self._rsna_column else []))
         self._keywords = keywords(settings, table)
 
@@ -151,7 +153,11 @@ def summarise(
 
 
 def settle(
-    run: Run[DicomSettings], found: Sequence[_Summary | None], labels: Labels, key: Key | None
+    run: Run[DicomSettings],
+    found: Sequence[_Summary | None],
+    labels: Labels,
+    key: Key | None,
+    marked: CohortMarks = NO_MARKS,
 ) -> Iterator[SeriesCatalogue]:
     settings = run.settings
     table, earlier = labels.table(), Earlier(run)
@@ -169,10 +175,11 @@ def settle(
     subjects = [summary.subject for summary in summaries]
     join = joined.join if joined else None
     stored = stored_placements(earlier, join, settings)
-    placements, features, facts, link = place_subjects(subjects, join, settings, stored)
+    placements, features, facts, link = place_subjects(subjects, join, settings, stored, settings.region_features())
     features |= joined.preset_features() if joined else {}
     if key and settings.unit == "volume" and _is_per_slice(key, subjects):
         features = {name: replace(f, shape=(None,)) if f.label else f for name, f in features.items()}
+    features |= declare_regions(marked.classes) if settings.annotations else {}
     earlier.check_features(features)
     pending = [summary.key for summary in summaries if summary.is_pending]
     beyond = set(pending[settings.limit :] if settings.limit else ())

@@ -12,12 +12,15 @@ from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.series import geometry, geometry_warnings
 from transforms.core.batch import BATCH_BYTES, Batch, Outcome, Unit
 from transforms.core.run import Run
+from transforms.dicom.annotations.matching import StackMarks
+from transforms.dicom.annotations.painting import Painting, planes_of_stack
 from transforms.dicom.append import note_frames
 from transforms.dicom.geometry import record_shape
 from transforms.dicom.plan import SeriesPlan
 from transforms.dicom.preview import describe_stack
-from transforms.dicom.records import Record
+from transforms.dicom.records import Record, volume_id
 from transforms.dicom.settings import DicomSettings
+from transforms.volumes.sizes import records_of
 
 _UNIT_BYTES = 15e6
 
@@ -31,6 +34,7 @@ class Work(NamedTuple):
     keywords: tuple[str, ...]
     preview: Mapping[str, str] | None  # facts, if this unit pictures its stack for the report
     long_gaps: Sequence[int] = ()  # the slices that have no neighbour above, since too many are missing there
+    painting: Painting | None = None
 
 
 def cut_units(run: Run[DicomSettings], plan: SeriesPlan) -> Iterator[Unit]:
@@ -42,19 +46,23 @@ def cut_units(run: Run[DicomSettings], plan: SeriesPlan) -> Iterator[Unit]:
     settings = run.settings
     wanted = sorted([*plan.records, *plan.remade], key=lambda record: (record.stack, record.level))
     by_stack = {number: list(group) for number, group in itertools.groupby(wanted, lambda record: record.stack)}
-    sizes = {number: _record_bytes(plan.stacks[number], settings) for number in by_stack}
-    cuts = {number: list(_cut(plan, records, settings, sizes[number])) for number, records in by_stack.items()}
+    sizes = {number: records_of(record_shape(plan.stacks[number], settings), settings) for number in by_stack}
+    cuts = {number: list(_cut(plan, records, settings, sizes[number][1])) for number, records in by_stack.items()}
     units_of = Counter(path for chunks in cuts.values() for chunk in chunks for path in plan.paths(chunk))
     stamps, is_volume = note_frames(plan.stamps, plan.stacks, wanted), settings.unit == "volume"
     for number, chunks in cuts.items():
         stack = plan.stacks[number]
-        warnings = geometry_warnings(stack)
+        marks, (pieces, size) = plan.marks[number], sizes[number]
+        warnings = [*geometry_warnings(stack), *marks.warnings]
         if plan.place.series_in_study > 1:  # kernels, reformats and phases all get the study's label
             warnings.append(f"One of {plan.place.series_in_study} series of its study")
         facts = {"warning": "; ".join(warnings)} if warnings else {}
-        facts |= {"volume": chunks[0][0].id} if is_volume else {}
+        facts |= {"volume": volume_id(plan.place.name, number)} if is_volume else {}
+        facts |= {"annotation": marks.layers[0].file.path} if len(marks.layers) == 1 else {}
+        planes = planes_of_stack(stack) if marks.layers else None
         found = geometry(stack) if settings.neighbors else None
         long_gaps = found.long_gaps(settings.max_missing) if found else []
+        pictured = _pictured(chunks, marks)
         for position, records in enumerate(chunks):
             frames = {at: f for record in records for at, f in record.frames(plan.stacks, settings.neighbors).items()}
             outcomes = tuple(
@@ -62,7 +70,10 @@ def cut_units(run: Run[DicomSettings], plan: SeriesPlan) -> Iterator[Unit]:
                 for order, path in enumerate(plan.paths(records))
             )
             inputs = [(at, f.instance.file, f.instance.header, f.number) for at, f in frames.items()]
-            name = run.unit_name(inputs, records, plan.split, plan.place.placement.group, len(stack), facts, long_gaps)
+            drawn = [plan.classes, *(layer.identity for layer in marks.layers)]
+            name = run.unit_name(
+                inputs, drawn, records, plan.split, plan.place.placement.group, len(stack), facts, long_gaps
+            )
             batch = Batch(
                 outcomes,
                 plan.place.part,
@@ -72,16 +83,26 @@ def cut_units(run: Run[DicomSettings], plan: SeriesPlan) -> Iterator[Unit]:
                 plan.place.placement.group,
                 features=plan.features,
             )
-            preview = describe_stack(stack) if position == len(chunks) // 2 else None
-            work = Work(records, frames, len(stack), plan.keywords, preview, long_gaps)
-            yield Unit(batch, work, len(records), len(records) * sizes[number])
+            preview = describe_stack(stack) if position == pictured else None
+            levels = list(frames) if is_volume else [record.level or 0 for record in records]
+            painting = Painting.of(plan.classes, marks.layers, planes, levels) if plan.classes else None
+            work = Work(records, frames, len(stack), plan.keywords, preview, long_gaps, painting)
+            count = len(records) * (1 if records[0].patch else pieces)
+            yield Unit(batch, work, count, count * size)
 
 
-def _record_bytes(stack: Sequence[Frame], settings: DicomSettings) -> int:
-    return math.prod(record_shape(stack, settings)) * np.dtype(settings.dtype).itemsize
+def _pictured(chunks: Sequence[Sequence[Record]], marks: StackMarks) -> int:
+    """Which unit makes the stack's card: the middle one, or the one nearest to the middle of what is drawn."""
+    if marks.middle is None:
+        return len(chunks) // 2
+    distances = [min(abs((record.level or 0) - marks.middle) for record in chunk) for chunk in chunks]
+    return distances.index(min(distances))
 
 
 def _cut(plan: SeriesPlan, records: list[Record], settings: DicomSettings, size: int) -> Iterator[Sequence[Record]]:
+    if settings.unit == "volume":  # with all of its patches
+        yield records
+        return
     stack = plan.stacks[records[0].stack]
     format, span = stack[0].instance.format, 2 * settings.neighbors + 1
     # Neighbours at a unit's edges are decoded twice, so such units are longer.

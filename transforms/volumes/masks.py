@@ -7,7 +7,8 @@ from typing import Any
 import cv2
 import numpy as np
 
-from imaging_io.annotations.classes import Painted
+from imaging_io.annotations.classes import MAX_MASK_CLASSES, Painted
+from imaging_io.annotations.tally import found_note
 from imaging_io.dataset.manifest import Feature, Manifest
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.names import loose
@@ -19,7 +20,7 @@ from transforms.kernels.overlay import class_colour, draw_mask
 from transforms.volumes.region_settings import ScanRegionSettings
 
 NO_REGION = "none"
-_NAMES_NOTED, _NAMES_PLANNED = 20, 500
+_NAMES_NOTED = 20
 Classes = Sequence[str]  # of a mask's values, from 0
 
 
@@ -30,10 +31,10 @@ def choose_classes(settings: ScanRegionSettings, found: Collection[str], model: 
     """
     rules = settings.region_classes()
     known = [] if rules.rules or not model else _stored_classes(model)
-    classes = rules.of_mask(found, known)
+    is_plan = getattr(settings, "plan_only", False)  # which is how one learns the names
+    classes = rules.of_mask(sorted(found)[: MAX_MASK_CLASSES - len(known)] if is_plan else found, known)
     drawn = {rules.class_of(name) for name in found}
-    # A few new scans may well lack a class, and a plan is how one learns the names.
-    if not model and not getattr(settings, "plan_only", False) and (absent := set(classes[1:]) - drawn):
+    if not model and not is_plan and (absent := set(classes[1:]) - drawn):  # a few more scans may well lack a class
         name = min(absent)
         raise UsageError(
             f"--roi_classes names {name}, but no region is that class's. The regions are: "
@@ -53,14 +54,10 @@ def _stored_classes(model: Manifest) -> list[str]:
 
 
 def describe_regions(settings: ScanRegionSettings, found: Mapping[str, int]) -> list[str]:
-    """Notes for the summary, from the number of files that have each name. A plan has a line for each."""
+    """Notes for the summary, from the number of files that have each name. A plan lists them all."""
     rules, names = settings.region_classes(), sorted(found, key=lambda name: (-found[name], name))
     if getattr(settings, "plan_only", False):
-        lines = [
-            f"Region {name!r} is in {found[name]:,} file(s): {rules.class_of(name) or 'left out'}." for name in names
-        ]
-        more = [f"{len(names) - _NAMES_PLANNED:,} rarer names are not listed."] * (len(names) > _NAMES_PLANNED)
-        return lines[:_NAMES_PLANNED] + more
+        return [found_note(found, rules, "files")]
     if left_out := [f"{name!r} ({found[name]:,})" for name in names if rules.class_of(name) is None]:
         more = [f"{len(left_out) - _NAMES_NOTED:,} more"] * (len(left_out) > _NAMES_NOTED)
         return [f"--roi_classes left out these regions: {', '.join(left_out[:_NAMES_NOTED] + more)}."]
@@ -123,13 +120,13 @@ def left_out_by_roi(region: str, settings: ScanRegionSettings) -> SourceError | 
     return SourceError("roi", f"It holds {holds}, so --roi={settings.roi} leaves it out.", "skipped")
 
 
-def unannotated_error(settings: ScanRegionSettings, cause: str) -> SourceError | None:
+def unannotated_error(settings: ScanRegionSettings, cause: str, remedy: str = "Add one") -> SourceError | None:
     """For a scan that has no annotation. `cause` is a sentence that says what was looked for."""
     if settings.unannotated == "keep":
         return None
     return SourceError(
         "no_annotations",
-        f"{cause} Add one, or pass --unannotated=skip to leave such scans out, or --unannotated=keep if nothing was "
+        f"{cause} {remedy}, or pass --unannotated=skip to leave such scans out, or --unannotated=keep if nothing was "
         "drawn on them.",
         "skipped" if settings.unannotated == "skip" else "failed",
     )
