@@ -76,7 +76,9 @@ def main() -> None:
             stream.writelines(f"1.2.1,1.2.1.1,1.3.1.{number}{',0' * 14}\n" for number in range(4))
         tools = {"this version": _plan(work, large)}
         if options.before:
-            (python := work / "before").write_text(f'#!/bin/sh\ncd "{options.before}" && exec "{sys.executable}" "$@"\n')
+            (python := work / "before").write_text(
+                f'#!/bin/sh\ncd "{options.before}" && exec "{sys.executable}" "$@"\n'
+            )
             python.chmod(0o755)
             tools["before"] = _plan(work, large, str(python))
         rows = [[name, cost.cpu, round(cost.peak_mb)] for name, cost in in_turns(tools, options.repeats).items()]

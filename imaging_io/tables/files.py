@@ -1,16 +1,10 @@
 """Opens each file of a label table with the reader for its format: delimited text, a workbook or Parquet."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Sequence
 
 from imaging_io.errors import UsageError
-from imaging_io.tables.layout import PARQUET_MARK, WORKBOOK_MARKS, TableLayout, first_bytes, inspect_table
-from imaging_io.tables.rows import TextBlock, read_blocks
-
-
-class TableFile(NamedTuple):
-    layout: TableLayout
-    blocks: Callable[[TableLayout], Iterator[TextBlock]]  # takes the layout, whose columns may have been renamed
+from imaging_io.tables.layout import PARQUET_MARK, WORKBOOK_MARKS, first_bytes, inspect_table
+from imaging_io.tables.rows import TableFile, read_blocks
 
 
 def is_workbook(path: str) -> bool:
@@ -32,7 +26,7 @@ def open_tables(
         if mark in WORKBOOK_MARKS:
             from imaging_io.tables.workbook import open_workbook
 
-            files.append(TableFile(*open_workbook(path, next(next_sheet, None), expected)))
+            files.append(open_workbook(path, next(next_sheet, None), expected))
         elif mark == PARQUET_MARK:
             from imaging_io.tables.parquet import inspect_parquet, parquet_blocks
 

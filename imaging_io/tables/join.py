@@ -122,7 +122,7 @@ class Join:
 
     def _add_zeros(self) -> list[str]:
         """Adds `zero_row` to the columns of numbers, and gives their names. Of joined tables, the last has those."""
-        table, last = self.table, self.table.origin(self.table.columns[-1])
+        table, last = self.table, self.table.last_file
         names = [
             name for name in self.stored.values() if table.origin(name) is last and self._column(name).holds_numbers()
         ]

@@ -16,6 +16,7 @@ from imaging_io.tables.labels import Ids, LabelTable
 from imaging_io.tables.typed_cells import NUMBER
 
 FOLDER, FILE_NAME = "folder", "file name"
+SPELLED_ALIKE = "its ids kept their leading zeros, and gained no .0 or thousands separator"
 IdsByKind = Mapping[str, Ids]  # from fine to coarse; each list has an entry for every source
 
 
@@ -165,8 +166,7 @@ def _no_match(table: LabelTable, kinds: Sequence[str]) -> UsageError:
     where = f"No {'row' if len(spec.key_columns) > 1 else 'cell'} in column {spec.key}" if spec.key else "No column"
     causes = [*table.notes, *filter(None, map(table.lost_ids, spec.key_columns or filter(names_an_id, table.columns)))]
     remedy = (
-        "Check that the table belongs to these inputs and that its ids kept their leading zeros, and name the id "
-        "column with --label_key."
+        f"Check that the table belongs to these inputs and that {SPELLED_ALIKE}. Name the id column with --label_key."
     )
     return UsageError(
         " ".join([f"{where} of {spec.path} matches any source by {' or '.join(kinds)}.", *causes, remedy])

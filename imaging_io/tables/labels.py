@@ -12,8 +12,8 @@ from imaging_io.errors import UsageError
 from imaging_io.names import find_column, loose
 from imaging_io.tables import cells
 from imaging_io.tables.columns import Column, names_patient, names_uid
-from imaging_io.tables.files import TableFile
 from imaging_io.tables.layout import TableLayout
+from imaging_io.tables.rows import TableFile
 from imaging_io.tables.spec import ROW_NUMBER, LabelSpec
 from imaging_io.tables.typed_cells import DATE, LONG_NUMBER, NUMBER, as_number
 
@@ -48,8 +48,9 @@ class LabelTable:
     text: dict[str, Column]
     hashed: dict[str, np.ndarray]  # UID columns, whose text is not worth its memory; and a key of several columns
     stored_as: dict[str, np.ndarray]  # for a workbook or Parquet, each cell's type: see `typed_cells`
+    last_file: Origin  # which may have given no column but the one that it was joined on
     links: tuple[str, ...] = ()  # the columns that several files were joined on
-    notes: tuple[str, ...] = ()  # on that join
+    notes: tuple[str, ...] = ()  # on that join, and on the choice of a sheet
     _indexes: dict[str, IdIndex] = field(default_factory=dict, repr=False)
 
     @classmethod
@@ -79,7 +80,7 @@ class LabelTable:
         origin = Origin(layout, np.frombuffer(rows, np.int32))
         if spec.key == ROW_NUMBER:
             hashed[ROW_NUMBER] = _row_numbers(origin)
-        return cls(spec, dict.fromkeys(layout.columns, origin), text, hashed, stored_as)
+        return cls(spec, dict.fromkeys(layout.columns, origin), text, hashed, stored_as, origin, notes=file.notes)
 
     def __len__(self) -> int:
         return len(self.origin().rows)

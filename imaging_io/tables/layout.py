@@ -98,7 +98,7 @@ def first_bytes(path: str, count: int) -> bytes:
 
 
 def wrong_encoding(path: str, encoding: str | None, where: str = "", is_wide: bool = False) -> UsageError:
-    """`is_wide` says that the text has zero bytes, as UTF-16 has in every Latin letter."""
+    """`is_wide` says that the text has many zero bytes, as UTF-16 has in every Latin letter."""
     if encoding is None:
         return UsageError(f"{path} is not UTF-8 text{where}. {SAVE_AS}")
     likely = "utf-16" if is_wide else "cp1252"
@@ -115,12 +115,15 @@ def _first_lines(path: str, encoding: str | None) -> tuple[list[str], int]:
     head = first_bytes(path, _HEAD_BYTES)
     if head.startswith((*WORKBOOK_MARKS, PARQUET_MARK, b"\x1f\x8b")):
         raise UsageError(f"{path} is a workbook or a compressed file, not a text table. {SAVE_AS}")
+    is_wide = head.count(0) > len(head) / 10
     try:
         marked = codecs.getincrementaldecoder(encoding or "utf-8")().decode(head)
     except UnicodeError:
-        marked = "\0"
+        raise wrong_encoding(path, encoding, is_wide=is_wide) from None
+    if "\0" in marked and is_wide:
+        raise wrong_encoding(path, encoding, is_wide=True)
     if "\0" in marked:
-        raise wrong_encoding(path, encoding, is_wide=b"\0" in head)
+        raise UsageError(f"{path} holds a zero byte, so it is damaged or is not text. {SAVE_AS}")
     text = marked.removeprefix("\N{BYTE ORDER MARK}")
     lines = io.StringIO(text, newline="").readlines()
     if len(head) == _HEAD_BYTES and len(lines) > 1:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from imaging_io.errors import UsageError
 from imaging_io.names import find_column, loose
 from imaging_io.tables.columns import Column, names_an_id
-from imaging_io.tables.keys import check_spellings, number_spellings
+from imaging_io.tables.keys import SPELLED_ALIKE, check_spellings, number_spellings
 from imaging_io.tables.labels import LabelTable, Origin
 from imaging_io.tables.spec import LabelSpec, resolve_names
 
@@ -26,6 +26,10 @@ def _merge(left: LabelTable, right: LabelTable) -> LabelTable:
     named = [name for name in left.columns if not left.is_unnamed(name)]
     others = [name for name in right.columns if not right.is_unnamed(name)]
     shared = {found: name for name in others if (found := find_column(name, named))}  # left's spelling to right's
+    notes = (*left.notes, *right.notes)
+    if not shared:
+        cause = f"{left.origin().layout.path} and {right.origin().layout.path} share no column to be joined on."
+        raise UsageError(" ".join([cause, "Give the id the same header in both.", *notes]))
     link = _link(left, right, shared)
     left_ids, right_ids = _link_ids(left, link, right, shared[link]), _link_ids(right, shared[link], left, link)
     order = np.argsort(right_ids, kind="stable")
@@ -36,7 +40,9 @@ def _merge(left: LabelTable, right: LabelTable) -> LabelTable:
     lost = list(filter(None, [left.lost_ids(link, left_over[0]), right.lost_ids(shared[link], left_over[1])]))
     if not counts.any() or (lost and left.spec.zero):
         cause = "cannot be joined" if counts.any() else "have no value in common"
-        raise UsageError(" ".join([f"{paths[0]} and {paths[1]} {cause} in {link}.", *(lost or ["Check its ids."])]))
+        raise UsageError(
+            " ".join([f"{paths[0]} and {paths[1]} {cause} in {link}.", *(lost or [f"Check that {SPELLED_ALIKE}."])])
+        )
     if counts.sum() > _MAX_GROWTH * (len(left) + len(right)):
         raise UsageError(f"{link} repeats too often in both {' and '.join(paths)} to join them. Give both a finer id.")
     copies = np.maximum(counts, left.spec.zero)
@@ -57,7 +63,7 @@ def _merge(left: LabelTable, right: LabelTable) -> LabelTable:
             first.origins[name] = second.origins[name]
             for mine, theirs in zip(_stores(first), _stores(second), strict=True):
                 mine.update({name: theirs[name]} if name in theirs else {})
-    return replace(first, links=(*left.links, link), notes=(*left.notes, note, *lost))
+    return replace(first, last_file=second.last_file, links=(*left.links, link), notes=(*notes, note, *lost))
 
 
 def _stores(table: LabelTable) -> tuple[dict, ...]:
@@ -67,8 +73,6 @@ def _stores(table: LabelTable) -> tuple[dict, ...]:
 def _link(left: LabelTable, right: LabelTable, shared: dict[str, str]) -> str:
     """The shared column to join on: of several, the id that tells most rows apart."""
     paths = f"{left.origin().layout.path} and {right.origin().layout.path}"
-    if not shared:
-        raise UsageError(f"{paths} share no column to be joined on. Give the id the same header in both.")
     ids = [name for name in shared if names_an_id(name)] or list(shared)
     # Two tables may each number their own rows in a column named id, so one that says whose id it is comes first.
     ids = [name for name in ids if loose(name) != "id"] or ids
@@ -114,6 +118,7 @@ def _taken(table: LabelTable, rows: np.ndarray) -> LabelTable:
         {name: take_text(column) for name, column in table.text.items()},
         {name: take(hashes) for name, hashes in table.hashed.items()},
         {name: take(types) for name, types in table.stored_as.items()},
+        origins[id(table.origin())],
     )
 
 

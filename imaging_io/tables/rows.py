@@ -29,6 +29,12 @@ class TextBlock(NamedTuple):
     stored_as: Sequence[np.ndarray] = ()  # for each column of a workbook or Parquet, its cells' types
 
 
+class TableFile(NamedTuple):
+    layout: TableLayout
+    blocks: Callable[[TableLayout], Iterator[TextBlock]]  # takes the layout, whose columns may have been renamed
+    notes: tuple[str, ...] = ()  # for the summary, and for a refusal that the choice of sheet may explain
+
+
 def read_blocks(layout: TableLayout, numeric: Collection[str] = ()) -> Iterator[TextBlock]:
     """The table, a block at a time, in constant memory. Blank rows and repeats of the header are left out.
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 from imaging_io.errors import UsageError
 from imaging_io.names import find_column, loose, require_column
-from imaging_io.tables.files import TableFile, open_tables
+from imaging_io.tables.files import open_tables
 from imaging_io.tables.layout import TableLayout
+from imaging_io.tables.rows import TableFile
 
 ROW_NUMBER = "row_number"
 # A first row with one of these is a header, whatever else it holds.
@@ -41,9 +42,17 @@ class LabelSpec:
 
 def resolve_names(spec: LabelSpec) -> tuple[LabelSpec, list[TableFile]]:
     """The opened files, and the spec with its columns spelled as they spell them."""
-    listed, keys = [column for _, column in spec.columns], (spec.key or "").split(",")
-    expected = [*_USUAL_KEYS, *listed, *filter(None, [spec.key, *keys]), *spec.stratify, *spec.box_columns]
+    listed, keys = (column for _, column in spec.columns), [spec.key, *spec.key.split(",")] if spec.key else []
+    expected = [*_USUAL_KEYS, *listed, *keys, *spec.stratify, *spec.box_columns]
     files = open_tables(spec.paths, spec.sheets, spec.encodings, expected)
+    try:
+        return _resolved(spec, files)
+    except UsageError as error:
+        raise UsageError(" ".join([str(error), *(note for file in files for note in file.notes)])) from None
+
+
+def _resolved(spec: LabelSpec, files: list[TableFile]) -> tuple[LabelSpec, list[TableFile]]:
+    listed, keys = [column for _, column in spec.columns], (spec.key or "").split(",")
     by_row_number = loose(spec.key or "") == loose(ROW_NUMBER)
     if len(files) > 1:
         _check_joinable(files, by_row_number)
@@ -51,7 +60,7 @@ def resolve_names(spec: LabelSpec) -> tuple[LabelSpec, list[TableFile]]:
         files = [files[0]._replace(layout=_named(files[0].layout, listed))]
         if all(feature == column for feature, column in spec.columns) and not by_row_number:
             spec = replace(spec, columns=())  # the flag only named the columns, so ids still stay out
-    columns = column_names([file.layout for file in files])
+    columns = _column_names([file.layout for file in files])
 
     def spelled(names: Sequence[str], flag: str) -> tuple[str, ...]:
         return tuple(require_column(name.strip(), columns, flag, spec.path) for name in names)
@@ -68,7 +77,7 @@ def resolve_names(spec: LabelSpec) -> tuple[LabelSpec, list[TableFile]]:
         spec,
         key=",".join(key_columns) or None,
         key_columns=key_columns,
-        columns=tuple((feature, *spelled([column], "--label_columns")) for feature, column in spec.columns),  # type: ignore[misc]
+        columns=tuple((feature, spelled([column], "--label_columns")[0]) for feature, column in spec.columns),
         text_columns=spelled(spec.text_columns, "--text_columns"),
         box_columns=spelled(spec.box_columns, "--box_columns"),
         group_by=group_by if group_by in columns else None,  # None for slide, study or series
@@ -77,7 +86,7 @@ def resolve_names(spec: LabelSpec) -> tuple[LabelSpec, list[TableFile]]:
     return resolved, files
 
 
-def column_names(layouts: Sequence[TableLayout]) -> Collection[str]:
+def _column_names(layouts: Sequence[TableLayout]) -> Collection[str]:
     """Of the joined table. A shared column is spelled as the first table spells it."""
     names = list(layouts[0].columns)
     for layout in layouts[1:]:

@@ -23,7 +23,7 @@ from imaging_io import storage
 from imaging_io.errors import UsageError
 from imaging_io.names import find_column
 from imaging_io.tables.layout import SAMPLE_ROWS, SAVE_AS, TableLayout, find_layout
-from imaging_io.tables.rows import TextBlock, data_block
+from imaging_io.tables.rows import TableFile, TextBlock, data_block
 from imaging_io.tables.typed_cells import TEXT, as_text
 
 _ARROW_TYPES = {str: pa.string(), float: pa.float64(), int: pa.int64()}
@@ -35,23 +35,27 @@ _SPELLINGS: dict[type, Callable[[Any], str]] = {
 _EMPTY = type(None)
 
 
-def open_workbook(
-    path: str, sheet: str | None, expected: Collection[str]
-) -> tuple[TableLayout, Callable[[TableLayout], Iterator[TextBlock]]]:
+def open_workbook(path: str, sheet: str | None, expected: Collection[str]) -> TableFile:
     """The named sheet, or else the first one that is not hidden. Its header is found as a text file's is."""
     try:
         with CalamineWorkbook.from_filelike(io.BytesIO(storage.read_bytes(path))) as workbook:
             name = _sheet_name(workbook, path, sheet)
-            rows = _read_rows(workbook, name)
+            rows, others = _read_rows(workbook, name), [one for one in workbook.sheet_names if one != name]
     except PasswordError:
         raise UsageError(f"{path} is locked with a password. Save a copy without one.") from None
     except CalamineError as error:
+        if "limit exceeded" in str(error):
+            raise UsageError(
+                f"{path} spans over 100 million cells. Delete the stray ones far from the table."
+            ) from None
         raise UsageError(f"{path} is a damaged workbook, or an archive of other files ({error}). {SAVE_AS}") from None
     head = [_column_text(cells)[0].to_pylist() for cells in zip(*rows[:SAMPLE_ROWS], strict=True)]
     if not any(map(any, head)):
         raise UsageError(f"The sheet {name} of {path} is empty. Name another with --labels_sheet.")
     layout = find_layout(path, [list(row) for row in zip(*head, strict=True)], expected)
-    return layout, functools.partial(_blocks, rows[layout.first_row - 1 :])
+    note = f"The sheet {name} of {path} was read; --labels_sheet can name another: {', '.join(others)}."
+    blocks = functools.partial(_blocks, rows[layout.first_row - 1 :])
+    return TableFile(layout, blocks, (note,) if others and not sheet else ())
 
 
 def _sheet_name(workbook: CalamineWorkbook, path: str, wanted: str | None) -> str:

@@ -45,6 +45,9 @@ def test_the_first_sheet_on_show_or_the_named_one(tmp_path):
     assert labels_of(settle(tmp_path, None, ["a"], labels_csv=path, labels_sheet="2021, Final")) == {"a": {"g": 2}}
     with pytest.raises(UsageError, match=r"no sheet third.*old, new"):
         settle(tmp_path, None, ["a"], labels_csv=path, labels_sheet="third")
+    for flags in ({}, {"label_key": "name"}):
+        with pytest.raises(UsageError, match=r"The sheet new of .* can name another: old, 2021, final"):
+            settle(tmp_path, None, ["b"], labels_csv=path, **flags)
     with pytest.raises(UsageError, match="names 0 workbook"):
         settle(tmp_path, TEXT, ["a"], labels_sheet="new")
 
@@ -91,6 +94,14 @@ def test_other_such_ids_are_named_as_the_cause(tmp_path, cell, name, cause):
 def test_a_damaged_file_is_refused(tmp_path, start, cause):
     with pytest.raises(UsageError, match=cause):
         settle(tmp_path, start + bytes(100), ["a"])
+
+
+def test_a_stray_cell_in_the_far_corner_is_refused(tmp_path):
+    book = openpyxl.load_workbook(path := write_workbook(tmp_path / "t.xlsx", s=[HEADER, *ROWS]))
+    book["s"]["XFD1048576"] = "x"
+    book.save(path)
+    with pytest.raises(UsageError, match="over 100 million cells"):
+        settle(tmp_path, None, ["a"], labels_csv=path)
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])

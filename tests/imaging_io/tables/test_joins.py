@@ -87,6 +87,8 @@ def test_a_bare_list_of_positives_gets_a_label_to_stratify_by(tmp_path):
 def test_of_joined_tables_only_the_last_may_leave_sources_out(tmp_path):
     cohort = joined(tmp_path, SLIDES, CLINICAL, "ade", unlabelled="zero")
     assert labels_of(cohort) == {"a": {"stain": "HE", "msi": 1}, "d": {"stain": "HE", "msi": 0}}
+    listed = joined(tmp_path, SLIDES, [["patient"], [8]], unlabelled="zero")
+    assert [one["label"] for one in labels_of(listed).values()] == [0, 0, 1, 0]
 
 
 @pytest.mark.parametrize(
