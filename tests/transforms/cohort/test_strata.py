@@ -56,3 +56,11 @@ def test_the_site_comes_from_a_column_or_else_a_barcode(tmp_path):
     assert blocks("patient,site\n" + "".join(f"{one},S{one[-1]}\n" for one in patients), patients) == [0, 1, 2] * 3
     with pytest.raises(UsageError, match="no column named site, and no TCGA barcode"):
         blocks(TABLE, NAMES)
+
+
+def test_an_append_moves_nobody_and_evens_out_the_new_quantiles(tmp_path):
+    flags = {"stratify": "age", "folds": 2}
+    first = settle(tmp_path, TABLE, NAMES[:40], **flags)
+    grown = settle(tmp_path, TABLE, NAMES, {place.group: place for place in first.placements}, **flags).slides
+    assert [one.fold for one in grown[:40]] == [one.fold for one in first.slides]
+    assert set(Counter((one.fold, one.labels["age"] // 20) for one in grown).values()) == {10}
