@@ -27,14 +27,22 @@ _WORKER_IMAGE = {
     "helpText": "The image that workers run, normally this template's own. Without it they install from PyPI.",
     "isOptional": True,
 }
+_REQUESTER_PAYS = {
+    "name": "requester_pays",
+    "label": "Requester pays",
+    "helpText": "Agree to pay for requests and transfer; on gs://, the project is billed.",
+    "isOptional": True,
+    "regexes": ["^(true|false)$"],
+}
 
 
 def metadata(job: str) -> dict[str, Any]:
     module = importlib.import_module(f"pipelines.{job}")
     settings = declarations(getattr(module, JOBS[job])).values()
     parameters = [_parameter(setting) for setting in settings if setting.name not in _LOCAL_ONLY]
+    parameters += [_REQUESTER_PAYS, _WORKER_IMAGE]
     description = str(module.__doc__).splitlines()[0]
-    return {"name": f"Microtome {job}", "description": description, "parameters": [*parameters, _WORKER_IMAGE]}
+    return {"name": f"Microtome {job}", "description": description, "parameters": parameters}
 
 
 def _parameter(setting: Declaration) -> dict[str, Any]:

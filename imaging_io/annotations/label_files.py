@@ -12,7 +12,9 @@ from imaging_io.storage import FileInfo
 
 _MAP_WORD = r"(seg(mentations?)?|masks?|labels?|label[._ -]?map|gt)"
 _MAP_SUFFIX = re.compile(rf"((^|[._ -]){_MAP_WORD})+$", re.IGNORECASE)
+_NUMBERED_MAP = re.compile(rf"{_MAP_WORD}[._ -]?(?P<number>\d+)", re.IGNORECASE)
 _SCAN_WORD = re.compile(r"imaging|image|img|volume|scan|ct|mri?|data", re.IGNORECASE)
+_NUMBERED_SCAN = re.compile(rf"({_SCAN_WORD.pattern})[._ -]?(?P<number>\d+)", re.IGNORECASE)
 
 
 class LabelFile(NamedTuple):
@@ -23,6 +25,10 @@ class LabelFile(NamedTuple):
 def without_map_word(stem: str) -> str:
     """case_7 for case_7_seg, and nothing for segmentation."""
     return _MAP_SUFFIX.sub("", stem)
+
+
+def is_map_name(stem: str) -> bool:
+    return without_map_word(stem) != stem or bool(_NUMBERED_MAP.fullmatch(stem))
 
 
 def is_scan_word(stem: str) -> bool:
@@ -38,6 +44,7 @@ class LabelFiles:
 
     def __init__(self, files: Iterable[FileInfo]) -> None:
         self._whole: dict[str, list[FileInfo]] = defaultdict(list)
+        self._numbered: dict[str, list[FileInfo]] = defaultdict(list)  # segmentation-7 goes with volume-7
         self._structures: dict[str, list[LabelFile]] = defaultdict(list)
         for file in sorted(files):
             if (stem := stem_of(file.path)) is None or is_scan_word(stem):
@@ -47,13 +54,16 @@ class LabelFiles:
                 folders.pop()
             for key in {caseless(stem), caseless(name)} if name else folders[-1:]:
                 self._whole[key].append(file)
+            if numbered := _NUMBERED_MAP.fullmatch(stem):
+                self._numbered[numbered["number"]].append(file)
             if name and folders:
                 self._structures[folders[-1]].append(LabelFile(file, name))
 
     def find(self, names: Sequence[str]) -> tuple[LabelFile, ...]:
         """Those of the first of a scan's names that has any."""
         for name in names:
-            files = self._whole.get(caseless(name), [])
+            numbered = _NUMBERED_SCAN.fullmatch(name)
+            files = self._whole.get(caseless(name)) or self._numbered.get(numbered["number"] if numbered else "", [])
             files = [file for file in files if f"/{name}" in file.path] or files  # case matters only to tell two apart
             if len(files) > 1:
                 raise SourceError(

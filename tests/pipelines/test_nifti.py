@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 from nibabel.processing import resample_from_to
 
-from pipelines import nifti, preprocess, repack
+from imaging_io.errors import StorageError
+from imaging_io.nifti.slices import Slices
+from pipelines import export, nifti, preprocess, repack
 from tests.jobs import run_job
 from tests.nifti_files import LPS, phantom, ras, write_decathlon, write_nifti
 from tests.object_stores import object_store, upload
@@ -89,6 +91,32 @@ def test_an_object_store_gives_the_same_records(task, volumes, tmp_path):
         )
     (record,), stored = remote.records, next(one for one in volumes.records if one["id"] == "liver_0_0")
     np.testing.assert_equal([record["image"], record["mask"]], [stored["image"], stored["mask"]])
+
+
+def test_an_export_for_nnunet_reads_back_the_same(volumes, tmp_path):
+    run_job(export, tmp_path / "Dataset001_Liver", input=volumes.folder, to="nnunet")
+    again = run_job(nifti, tmp_path / "out", input=tmp_path / "Dataset001_Liver", unit="volume")
+    assert again.manifest["features"]["mask"]["classes"] == ["background", "liver", "cancer"]
+    first, second = (sorted(one.records, key=lambda record: record["affine"][11]) for one in (volumes, again))
+    for before, after in zip(first, second, strict=True):
+        np.testing.assert_equal([after["image"], after["mask"]], [before["image"], before["mask"]])
+        np.testing.assert_allclose(after["affine"], before["affine"], atol=1e-4)
+
+
+def test_a_stopped_job_resumes_without_reading_what_it_wrote(task, tmp_path, monkeypatch):
+    read, log = Slices.read, tmp_path / "log"
+
+    def fails_on_the_third(slices, path, *rest):
+        with log.open("a") as stream:
+            stream.write(f"{path}\n")
+        if len(log.read_text().splitlines()) == 3:
+            raise StorageError("The network is down.")
+        return read(slices, path, *rest)
+
+    monkeypatch.setattr(Slices, "read", fails_on_the_third)
+    run_job(nifti, tmp_path / "out", 1, input=task, unit="volume")
+    assert len(run_job(nifti, tmp_path / "out", input=task, unit="volume").records) == 4
+    assert len(log.read_text().splitlines()) == 5
 
 
 def test_splits_need_a_patient_rule(task, tmp_path, capsys):

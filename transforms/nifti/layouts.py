@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from imaging_io import storage
-from imaging_io.annotations.label_files import LabelFile, LabelFiles, is_scan_word, without_map_word
+from imaging_io.annotations.label_files import LabelFile, LabelFiles, is_map_name, is_scan_word, without_map_word
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.nifti.header import stem_of
 from imaging_io.storage import FileInfo
@@ -87,7 +87,7 @@ def _folder(file: FileInfo) -> str:
 def _is_named_as_map(file: FileInfo) -> bool:
     stem, folder = stem_of(file.path) or "", _folder(file)
     in_folder = _LABEL_FOLDER.fullmatch(folder) or (folder and not without_map_word(folder))
-    return without_map_word(stem) != stem or bool(in_folder and not is_scan_word(stem))
+    return is_map_name(stem) or bool(in_folder and not is_scan_word(stem))
 
 
 def _scan(file: FileInfo, finder: LabelFiles, stems: Collection[tuple[str, str]], unnamed: int) -> ScanFile:

@@ -62,7 +62,7 @@ def sort_listing(run: Run[NiftiSettings], files: Sequence[FileInfo | str]) -> It
     if not scans:
         example = f" For example, {others[0][0].path}: {others[0][1]}" if others else ""
         raise UsageError(f"--input holds no NIfTI or NRRD scan.{example}")
-    is_annotated = settings.annotations or any(scan.maps for scan in scans)
+    is_annotated = settings.annotations or any(error.reason.endswith("annotation") for _, error in others)
     names_in, paths = cache(value_names), dict[str, str]()
     for scan in scans:
         if (first := paths.setdefault(scan.id, scan.file.path)) != scan.file.path:

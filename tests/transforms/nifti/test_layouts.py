@@ -25,6 +25,11 @@ def files(paths):
         ("c0/imaging c0/segmentation c0/instances/k c1/imaging", "", {"c0_0": "c0/segmentation", "c1_0": ""}),
         ("s1/ct s1/segmentations/a s1/segmentations/b", "", {"s1_0": "s1/segmentations/a s1/segmentations/b"}),
         ("x/ct x/b x/b_seg", "", {"ct_0": "", "b_0": "x/b_seg"}),
+        (
+            "volume-7 segmentation-7 img/img02 label/label02",
+            "",
+            {"volume-7_0": "segmentation-7", "img02_0": "label/label02"},
+        ),
         ("x/a x/b_ct x/b_seg", "", {"a_0": "", "b_ct_0": "x/b_seg"}),
         ("x/a x/a_seg drawn/a", "drawn/a", {"a_0": "drawn/a"}),
         ("x/a x/a_seg", "x/a x/a_seg", {"a_0": "x/a_seg"}),
