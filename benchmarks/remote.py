@@ -21,14 +21,16 @@ from pydicom import encaps, uid
 from benchmarks import slide_inputs
 from benchmarks.bucket import Bucket
 from benchmarks.dicom_inputs import real_slices, write_scans
-from benchmarks.measure import measure, microtome, print_table
+from benchmarks.measure import ROOT, measure, microtome, print_table
 from imaging_io import open_dataset
 from imaging_io.slides import open_slide
+from tests.cluster.spark_cluster import MASTER, MASTER_URL, secret_flag, spark_cluster
 from tests.object_stores import serving, without_cloud
 from tests.slide_files import dicom_level, picture
 
 MOST_BYTES, MOST_TIME = {"dicom": 2.2, "openslide": 1.2}, 1.5
 KINDS = ("svs", "dicom", "openslide", "ct")
+_ISOLATED = "MICROTOME_BENCHMARK_ISOLATED"
 
 
 def write_as_dicom(slide: Path, folder: Path, count: int) -> None:
@@ -87,6 +89,23 @@ def compare(kind: str, bucket: Bucket, flags: Sequence[str], repeats: int) -> tu
     return row, fetched <= MOST_BYTES.get(kind, fetched) and slowdown <= MOST_TIME
 
 
+def start_again_isolated() -> None:
+    """The cluster and its bucket listen beyond loopback, so they get a network of their own, as in the tests."""
+    if "SPARK_JOB_SERVER_JAR" not in os.environ:
+        if not (jar := max((ROOT / "build" / "spark").glob("*/job-server.jar"), default=None)):
+            raise SystemExit("Run make test-spark first, or set SPARK_HOME and SPARK_JOB_SERVER_JAR.")
+        os.environ.update(SPARK_JOB_SERVER_JAR=str(jar), SPARK_HOME=str(jar.with_name("pyspark")))
+    unshare = ["unshare", "--map-root-user", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    script = f'ip link set lo up && hostname localhost && {_ISOLATED}=1 "$@"; exit $?'
+    os.execvp("unshare", [*unshare, "sh", "-c", script, "sh", *sys.orig_argv])
+
+
+def spark_flags(work: Path) -> list[str]:
+    server = [f"--spark_job_server_jar={os.environ['SPARK_JOB_SERVER_JAR']}", f"--spark_master_url={MASTER_URL}"]
+    workers = ["--environment_type=EXTERNAL", "--environment_config=localhost:50000", "--num_workers=2"]
+    return ["--runner=SparkRunner", *server, *workers, secret_flag(work)]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("folder", type=Path, help="where the slide is made and kept")
@@ -96,8 +115,10 @@ def main() -> int:
     parser.add_argument("--slices", type=int, default=4000)
     parser.add_argument("--delay_ms", type=float, default=30)
     parser.add_argument("--repeats", type=int, default=1)
-    parser.add_argument("--spark", action="store_true", help="run on the tests' cluster of two hosts")
+    parser.add_argument("--spark", action="store_true", help="on the cluster of two hosts that make test-spark sets up")
     arguments, flags = parser.parse_known_args()
+    if arguments.spark and not os.environ.get(_ISOLATED):
+        start_again_isolated()
     slide_gb = slide_inputs.slide(arguments.folder, arguments.slide).stat().st_size / 1e9
     results, address = [], "127.0.0.1"
     with ExitStack() as stack:
@@ -105,10 +126,8 @@ def main() -> int:
         stack.enter_context(without_cloud())
         os.environ.update(MICROTOME_CACHE=f"{work}/cache", MICROTOME_CACHE_GB=str(slide_gb * arguments.slides / 4))
         if arguments.spark:
-            from tests.cluster.spark_cluster import MASTER, ON_CLUSTER, spark_cluster
-
             stack.enter_context(spark_cluster(work))
-            address, flags, os.environ["SPARK_LOCAL_IP"] = MASTER, [*ON_CLUSTER, *flags], MASTER
+            address, flags, os.environ["SPARK_LOCAL_IP"] = MASTER, [*spark_flags(work), *flags], MASTER
         (work / "bucket").mkdir()
         bucket = stack.enter_context(serving(Bucket(work / "bucket", address, arguments.delay_ms / 1000)))
         for kind in arguments.only:
