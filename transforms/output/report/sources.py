@@ -30,10 +30,7 @@ class Card:
     row: Row
     path: str
     flags: list[str]
-
-    @property
-    def preview(self) -> Preview:
-        return Preview.load(self.path)
+    preview: Preview | None = None  # loaded for the cards that are shown
 
 
 @dataclass
@@ -61,6 +58,9 @@ def review_sources(run: Run, manifest: Manifest) -> SourceReview:
     review.cards = flagged[: MAX_CARDS - min(len(plain), MAX_CARDS // 4)]
     room = min(len(plain), MAX_CARDS - len(review.cards))
     review.cards += [plain[number * len(plain) // room] for number in range(room)]
+    loaded = storage.map_requests(Preview.load, [card.path for card in review.cards], run.folder)
+    for card, preview in zip(review.cards, loaded, strict=True):
+        card.preview = preview
     review.with_preview, review.flagged = len(cards), len(flagged)
     return review
 
