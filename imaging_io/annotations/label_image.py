@@ -91,6 +91,8 @@ class LabelImage:
 
 
 def _runs(numbers: np.ndarray) -> list[tuple[int, slice]]:
+    if numbers[0] == numbers[-1]:
+        return [(int(numbers[0]), slice(None))]
     edges = [0, *(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist(), len(numbers)]
     return [(int(numbers[start]), slice(start, end)) for start, end in itertools.pairwise(edges)]
 

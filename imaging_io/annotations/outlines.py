@@ -161,9 +161,9 @@ def _is_scribble(outline: shapely.Geometry) -> bool:
 def _area(parts: list[shapely.Geometry], holes: list[shapely.Geometry]) -> shapely.Geometry:
     """The parts less the holes. A part drawn within a hole is an island, and keeps all but the holes within it."""
     if not holes:
-        return shapely.union_all(parts)
+        return shapely.disjoint_subset_union_all(parts)  # quicker, as most outlines touch no other
     tree, kept = shapely.STRtree(holes), []
     for part in parts:
         cutting = [hole for hole in tree.geometries[tree.query(part)] if not hole.contains_properly(part)]
         kept.append(part.difference(shapely.union_all(cutting)) if cutting else part)
-    return shapely.union_all(kept)
+    return shapely.disjoint_subset_union_all(kept)

@@ -58,15 +58,15 @@ class Rings(NamedTuple):
         if len(near):
             counts = self.starts[near + 1] - self.starts[near] - 1
             edges, values = _ranges(self.starts[near], counts), self.values[near].repeat(counts)
-            ends = (np.stack([self.points[edges], self.points[edges + 1]]) - (x, y)) * (side / width, side / height)
+            ends = (self.points[np.add.outer([0, 1], edges)] - (x, y)) * (side / width, side / height)
             pixels, edge_of = _crossings(ends - 0.5 - _TIE, side)
             crossed = values[edge_of]
-            for value in np.unique(self.values[near]):
+            for value in set(self.values[near].tolist()):
                 # Each row has an even number of crossings, so runs outside and inside alternate through the mask.
-                lengths = np.diff(np.sort(pixels[crossed == value]), prepend=0, append=side * side)
-                fills = np.zeros(len(lengths), np.uint8)
+                turns = np.concatenate([[0], np.sort(pixels[crossed == value]), [side * side]])
+                fills = np.zeros(len(turns) - 1, np.uint8)
                 fills[1::2] = value
-                np.maximum(mask, fills.repeat(lengths), out=mask)
+                np.maximum(mask, fills.repeat(turns[1:] - turns[:-1]), out=mask)
         return mask.reshape(side, side)
 
 

@@ -130,6 +130,8 @@ def _extent(windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _pixel_counts(mask: np.ndarray) -> dict[int, int]:
     """Of each value but 0. A mask is mostly long runs, and counting those is several times quicker."""
     flat = mask.ravel()
-    starts = np.append(0, np.flatnonzero(flat[1:] != flat[:-1]) + 1)
-    counts = np.bincount(flat[starts], np.append(starts[1:], flat.size) - starts)
+    if (highest := int(flat.max())) == 0 or highest == flat.min():
+        return {highest: flat.size} if highest else {}
+    ends = np.concatenate([[-1], np.flatnonzero(flat[1:] != flat[:-1]), [flat.size - 1]])
+    counts = np.bincount(flat[ends[1:]], ends[1:] - ends[:-1])
     return {value: int(counts[value]) for value in np.flatnonzero(counts).tolist() if value}
