@@ -62,7 +62,7 @@ def _surviving(
     tile_of_cell, offsets = plan.cells // grid.samples_per_tile, grid.offsets(plan.cells).tolist()
     starts = np.flatnonzero(np.diff(tile_of_cell, prepend=-1)).tolist()
     by_edges = settings.tissue_filter == "edges"
-    with working_on(plan.files[0].path), open_slide(plan.files, settings.icc) as slide:
+    with working_on(plan.files[0].path), open_slide(plan.files, settings.icc, plan.excerpt) as slide:
         tiles = _in_runs(read_tiles(slide, plan.scale, tile_of_cell[starts]), grid.tile_size)
         for tile, (start, end) in zip(tiles, pairwise([*starts, len(offsets)]), strict=True):
             if tile is not None and plan.on_black_fill is not None and plan.on_black_fill[start]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from imaging_io.errors import SourceError
-from imaging_io.slides import Slide
+from imaging_io.slides import Excerpt, Slide
 from imaging_io.storage import FileInfo, is_remote
 from transforms.core.batch import BATCH_BYTES, Batch
 from transforms.slides.scale import Scale
@@ -41,6 +41,7 @@ class SlidePlan:
     classes: tuple[str, ...] | None = None  # of the job's masks or boxes, from the background
     marks: "Marks | None" = None  # gives each sample its mask or boxes
     is_scattered: bool = False  # the samples are centred on objects
+    excerpt: Excerpt | None = None  # of a remote slide's header
 
     @property
     def key(self) -> str:

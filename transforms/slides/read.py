@@ -12,7 +12,7 @@ from imaging_io.dataset.manifest import MASK, Feature
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.listing import as_file, obstacle_error
 from imaging_io.slides import SlideFiles, find_slides
-from imaging_io.storage import FileInfo
+from imaging_io.storage import FileInfo, cache_can_hold
 from transforms.cohort.append import stored_placements
 from transforms.cohort.labels import Labels, ReadLabels
 from transforms.cohort.slide_names import SlideName
@@ -53,6 +53,7 @@ class SlideSource(PicklesPacked):
     features: Mapping[str, Any] = field(default_factory=dict)  # what all of its records have in common
     table_mpp: float | None = None
     classes: tuple[str, ...] | None = None  # of the job's masks or boxes
+    cache_holds_cohort: bool = True  # one machine could keep a download of every slide
 
 
 class ReadSlide(beam.PTransform):
@@ -100,9 +101,11 @@ def _settle(run: Run[SlideSettings], files: Sequence[FileInfo | str], labels: La
     if regions.notes:
         run.note("regions", {"notes": regions.notes})
     run.note_link(link)
+    companions = [file for file, error in others if error.reason == "companion"]
+    is_held = cache_can_hold([*(file for source in taken for file in source.files), *companions])
     for number, source in enumerate(taken):
         batch = replace(source.batch, part=number // SLIDES_PER_PART, order=(number,))
-        yield replace(source, batch=batch, classes=regions.classes)
+        yield replace(source, batch=batch, classes=regions.classes, cache_holds_cohort=is_held)
     news += [Outcome(file.path).stopped(error) for file, error in others]
     first_part = -(-len(taken) // SLIDES_PER_PART)
     for part, start in enumerate(range(0, len(news), _OTHER_FILES_PER_PART), first_part):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import apache_beam as beam
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from imaging_io import storage
 from transforms.cohort.thin import Thin
@@ -18,6 +19,7 @@ from transforms.slides.decode import decode_samples
 from transforms.slides.plan import SlidePlan
 from transforms.slides.planner import plan_slide
 from transforms.slides.read import SlideSource
+from transforms.slides.remote import Postponed, plan_postponed, postponed, with_excerpt
 from transforms.slides.settings import SlideSettings
 from transforms.slides.stain import StainNormalize, check_stain_target
 
@@ -34,24 +36,30 @@ class TileAndFilter(beam.PTransform):
     def expand(self, slides: beam.PCollection[SlideSource]) -> beam.PCollection[Batch]:
         settings, run = self._settings, Run.of(slides.pipeline, self._settings)
         check_stain_target(settings)
+        cut = functools.partial(_cut_units, target_image=storage.stat(settings.stain_target))
         return (
             slides
-            | "Plan" >> run.step(_plan)
+            | "Plan" >> run.step(_plan_or_postpone, isinstance(slides.pipeline.runner, FnApiRunner))
             | Thin(settings)
-            | "Cut" >> run.step(_cut_units, storage.stat(settings.stain_target))
+            | "Cut" >> run.step(cut)
             | DispatchUnits(settings)
+            | "PlanPostponed" >> run.step(plan_postponed, _plan, cut, yields=Unit)
             | DecodeUnits(settings, functools.partial(_decode, run), _READING)
         )
 
 
-def _plan(run: Run[SlideSettings], source: SlideSource) -> Iterator[SlidePlan]:
+def _plan_or_postpone(run: Run[SlideSettings], source: SlideSource, on_one_machine: bool) -> Iterator[SlidePlan]:
+    yield postponed(source, run.settings, on_one_machine) or _plan(run, source)
+
+
+def _plan(run: Run[SlideSettings], source: SlideSource) -> SlidePlan:
     if not any(StainNormalize.__name__ in branch.steps for branch in run.branches()):
         run = replace(run, settings=replace(run.settings, stain="none"))
 
     def make_plan() -> SlidePlan:
         return next(plan_slide(run, source))
 
-    yield stamped(source.files, make_plan) if source.files else make_plan()
+    return with_excerpt(stamped(source.files, make_plan), run.settings) if source.files else make_plan()
 
 
 def _decode(run: Run[SlideSettings], batch: Batch, plan: SlidePlan) -> Batch:
@@ -61,6 +69,9 @@ def _decode(run: Run[SlideSettings], batch: Batch, plan: SlidePlan) -> Batch:
 
 
 def _cut_units(run: Run[SlideSettings], plan: SlidePlan, target_image: storage.FileInfo | None) -> Iterator[Unit]:
+    if isinstance(plan, Postponed):
+        yield Unit(plan.batch, plan)
+        return
     pieces = plan.pieces()
     if not pieces:
         yield Unit(replace(plan.batch, normalizer=None))
@@ -68,6 +79,7 @@ def _cut_units(run: Run[SlideSettings], plan: SlidePlan, target_image: storage.F
     sample_bytes = run.settings.sample_size**2 * (1 if run.settings.grayscale else 3)
     for number, positions in enumerate(pieces):
         piece = whole.select(positions)
+        piece = with_excerpt(piece, run.settings) if piece.excerpt else piece
         batch = piece.batch
         if number:  # the first unit alone reports what planning counted, and the companion files
             own = batch.outcomes[0]

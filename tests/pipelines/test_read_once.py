@@ -1,0 +1,64 @@
+"""Cohorts in a bucket that are larger than the caches: the same records as from a disk, and each byte fetched once."""
+
+import os
+
+import pytest
+
+from imaging_io.slides import opening
+from pipelines import demo_slides, wsi
+from tests.commands import contents
+from tests.jobs import run_job
+from tests.object_stores import object_store, upload
+from tests.slide_files import write_dicom_slide, write_mrxs
+from transforms.slides import plan
+
+
+@pytest.fixture(scope="module")
+def server():
+    with object_store("s3") as running:
+        yield running
+
+
+@pytest.fixture(autouse=True)
+def small_caches(monkeypatch, tmp_path):
+    monkeypatch.setenv("MICROTOME_CACHE", str(tmp_path))
+    monkeypatch.setenv("MICROTOME_CACHE_GB", "0")
+    monkeypatch.setattr(opening, "_read_header", opening.functools.lru_cache(1)(opening._read_header.__wrapped__))
+    monkeypatch.setattr(plan, "BATCH_BYTES", 2**20)  # several units a slide
+    monkeypatch.setattr("pipelines.runners.processes.can_fork", lambda: True)  # so that workers have these patches
+
+
+def tissue(seed):
+    return demo_slides.draw_tissue(1536, 1280, seed)
+
+
+def fetched(server, tmp_path, **flags):
+    """Runs the job from the disk and from the bucket. Returns the bytes fetched, as a multiple of the input's."""
+    folder, url = tmp_path / "in", f"{server.root}/{tmp_path.name}"
+    flags |= {"sample_size": 128, "stain": "none"}
+    upload(folder, url)
+    local = run_job(wsi, tmp_path / "local", input=folder, **flags)
+    server.proxy.log.clear()
+    remote = run_job(wsi, tmp_path / "remote", input=url, **server.options, **flags)
+    # In a bucket, units are cut as bands, so the records come in another order.
+    assert sorted(contents(remote.folder), key=str) == sorted(contents(local.folder), key=str)
+    assert remote.verdicts == local.verdicts
+    assert len(remote.manifest["splits"]["train"]["shards"]) >= 6
+    return server.proxy.traffic(f"/{tmp_path.name}/")[1] / sum(map(os.path.getsize, folder.rglob("*.*")))
+
+
+def test_dicom_with_no_offset_table_is_searched_once(server, tmp_path):
+    for seed in range(2):
+        write_dicom_slide(tmp_path / "in" / str(seed), tissue(seed), table="none", codec="jpegls")
+    # The search and the tiles; on so small a slide, headers and stain patches add a third. Another search would add 1.
+    assert 1 < fetched(server, tmp_path) < 2.5
+
+
+def test_a_slide_for_openslide_is_downloaded_once(server, tmp_path):
+    (tmp_path / "in").mkdir()
+    for seed in range(3):
+        write_mrxs(tmp_path / "in" / f"{seed}.mrxs", tissue(seed))
+    (tmp_path / "in" / "cut.ndpi").write_bytes(b"II*\0")
+    (tmp_path / "labels.csv").write_text("slide_id,grade\n0,a\n1,a\n2,b\ncut,b\n")
+    thinning = {"labels_csv": tmp_path / "labels.csv", "keep_fraction": "grade:a=0.5"}
+    assert 1 <= fetched(server, tmp_path, max_failed=0.5, **thinning) <= 1.2
