@@ -8,7 +8,16 @@ import numpy as np
 import pyarrow as pa
 
 from imaging_io.dataset.loaders.bag_feed import BagFeed, Columns, tensor_columns
-from imaging_io.dataset.manifest import EMBEDDING, Feature, Features, array_features, index_columns, indexed_features
+from imaging_io.dataset.manifest import (
+    EMBEDDING,
+    REGION,
+    REGION_OVERLAP,
+    Feature,
+    Features,
+    array_features,
+    index_columns,
+    indexed_features,
+)
 from imaging_io.dataset.vectors import VectorReader
 from imaging_io.errors import UsageError
 from imaging_io.storage.probes import crc32c
@@ -32,7 +41,7 @@ class Bags:
 
     by:         slide, series or patient. By default whichever of the first two the dataset has.
     array:      the array of vectors.
-    labels:     the features to give once a bag, which must not differ within one. By default every label.
+    labels:     the features to give once a bag, which must not differ within one. By default `bag_labels`.
     per_record: the features to give for each vector instead.
     max_size:   a larger bag gives a random draw of this many, in their order.
     seed:       of that draw, which otherwise depends on the bag alone.
@@ -120,6 +129,12 @@ class Bags:
         return BagFeed(shared, self._coordinates | per_record, self._read)
 
 
+def bag_labels(features: Features) -> list[str]:
+    """The labels that can describe a whole bag. The region that annotations give is each record's own."""
+    own = REGION if REGION_OVERLAP in features else None  # otherwise it is a column of the label table
+    return [name for name, feature in features.items() if feature.label and not feature.shape and name != own]
+
+
 class Disagreement(NamedTuple):
     bag: str
     feature: str
@@ -164,7 +179,7 @@ def _chosen(
     if isinstance(labels, str) or isinstance(per_record, str):
         raise UsageError('labels and per_record take lists of names, as in labels=["diagnosis"].')
     if labels is None:
-        labels = [name for name, feature in single.items() if feature.label]
+        labels = [name for name in bag_labels(features) if name in single]
     for name in (*labels, *per_record):
         if name not in single:
             raise UsageError(f"{folder} has no feature {name!r} of one value a record. It has: {', '.join(single)}.")

@@ -13,7 +13,9 @@ import pytest
 
 import pipelines
 from imaging_io import open_dataset, storage
+from imaging_io.dataset.bags import bag_labels
 from pipelines import export, repack
+from tests.annotation_files import feature, square, write_geojson
 from tests.commands import ROOT
 from tests.jobs import run_job
 from tests.object_stores import object_store, upload
@@ -254,3 +256,12 @@ def test_bags_are_read_from_a_bucket_and_exported_to_one(bags, tmp_path, scheme)
         run_job(export, out, input=source, to="stamp", mode="overwrite", **store.options)
         found = {file.path.removeprefix(f"{out}/"): storage.read_bytes(file.path) for file in storage.walk(out)}
     assert found == contents(run_job(export, tmp_path, input=bags, to="stamp").folder)
+
+
+def test_the_region_of_annotations_is_no_label_of_a_bag_but_a_tables_column_of_that_name_is(bags, tmp_path):
+    write_geojson(tmp_path / "drawn/a.geojson", feature("Tumor", square(0, 0, 128)))
+    drawn = embed(tmp_path, "a", annotations=tmp_path / "drawn", roi="label")
+    run_job(export, tmp_path / "out", input=drawn, to="trident")
+    assert "region" not in rows(tmp_path / "out/slides.csv")[0] and "region" not in open_dataset(drawn).bags()[0]
+    assert {*open_dataset(drawn).bags(per_record=["region"])[0]["region"]} == {"Tumor", "none"}
+    assert bag_labels({"region": open_dataset(bags).features["grade"]}) == ["region"]

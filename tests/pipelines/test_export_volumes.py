@@ -9,10 +9,11 @@ import pytest
 from imaging_io import open_dataset
 from imaging_io.errors import UsageError
 from imaging_io.nifti.writing import write_nifti
-from pipelines import dicom, export
+from pipelines import dicom, export, nifti
 from tests.dicom_files import noise, write_series
 from tests.jobs import run_job
-from tests.pipelines.test_arrays import CLASSES, add_arrays, write
+from tests.nifti_files import write_decathlon
+from tests.pipelines.test_arrays import CLASSES, add_arrays, check_loaders, write
 from tests.pipelines.test_export import contents, edited, rows
 from transforms.export.file_names import case_names
 
@@ -158,10 +159,29 @@ def test_any_id_gets_a_file_name_of_its_own():
         case_names(["a", "a"], "in")
 
 
-def test_a_real_series_matches_its_published_nifti(sample_data, tmp_path):
+def test_a_real_series_and_its_structure_set_match_their_published_nifti_files(sample_data, tmp_path):
     case = sample_data / "segmentation/ibsi_STS_019"
-    run_job(dicom, tmp_path / "in", input=case / "dicom", unit="volume")
+    flags = {"annotations": case / "dicom", "roi_classes": "tumour=GTV*", "unit": "volume"}
+    run_job(dicom, tmp_path / "in", input=case / "dicom", **flags)
+    run_job(export, tmp_path / "out", input=tmp_path / "in", to="nnunet")
+    for folder, name in (("imagesTr", "image.nii.gz"), ("labelsTr", "mask.nii.gz")):
+        (path,) = (tmp_path / "out" / folder).iterdir()
+        np.testing.assert_allclose(nibabel.load(path).affine, nibabel.load(case / name).affine, atol=1e-4)
+        np.testing.assert_array_equal(voxels(path), voxels(case / name))
+
+
+def test_each_patch_is_a_pair_in_the_loaders_and_a_file_that_lies_where_it_was_cut(tmp_path):
+    write_decathlon(tmp_path / "task", cases=1)
+    run_job(nifti, tmp_path / "in", input=tmp_path / "task", unit="volume", patch_size=4)
     run_job(export, tmp_path / "out", input=tmp_path / "in", to="nifti")
-    (path,) = (tmp_path / "out/image").iterdir()
-    np.testing.assert_allclose(nibabel.load(path).affine, nibabel.load(case / "image.nii.gz").affine, atol=1e-4)
-    np.testing.assert_array_equal(voxels(path), voxels(case / "image.nii.gz"))
+    (whole,) = map(nibabel.load, (tmp_path / "task/labelsTr").glob("[!.]*"))
+    patches = list(map(nibabel.load, (tmp_path / "out/mask").iterdir()))
+    found = np.zeros(whole.shape, np.uint8)
+    for patch in patches:
+        drawn = np.argwhere(labels := np.asanyarray(patch.dataobj))
+        index = nibabel.affines.apply_affine(np.linalg.inv(whole.affine) @ patch.affine, drawn)
+        found[tuple(index.round().astype(int).T)] = labels[labels > 0]
+    np.testing.assert_array_equal(found, whole.dataobj)
+    assert len(patches) > 1 and found.any()
+    dataset = open_dataset(tmp_path / "in")
+    check_loaders(dataset, [{"image": record["image"], "mask": record["mask"]} for record in dataset])

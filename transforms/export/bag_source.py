@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from imaging_io import storage
-from imaging_io.dataset.bags import find_disagreement
+from imaging_io.dataset.bags import bag_labels, find_disagreement
 from imaging_io.dataset.index import read_index_file
 from imaging_io.dataset.ledger import read_ledger
 from imaging_io.dataset.manifest import EMBEDDING, location_columns
@@ -63,6 +63,10 @@ class BagSource(ExportSource):
     def recipe(self) -> str:
         """What made the vectors, as JSON: null for a step of the user's own."""
         return json.dumps(self.manifest.pixels.get("encoder"), sort_keys=True)
+
+    @property
+    def labels(self) -> list[str]:
+        return bag_labels(self.manifest.features)
 
     def slides(self) -> list[ExportedSlide]:
         """In the order of their ids."""
