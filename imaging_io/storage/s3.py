@@ -12,6 +12,7 @@ from botocore import exceptions as boto
 from botocore.config import Config
 
 from imaging_io.storage.local import FileInfo
+from imaging_io.storage.s3_ranges import RangeReads
 from imaging_io.storage.stores import (
     CONNECT_SECONDS,
     CONNECTIONS,
@@ -41,6 +42,7 @@ class S3Store:
         version = options.view_as(S3Options).s3_api_version
         self._client = session.client("s3", api_version=version, config=config, **given)
         self._payer = {"RequestPayer": "requester"} if pays else {}
+        self._ranges = RangeReads(self._client)
 
     def _object(self, path: str) -> dict[str, str]:
         return dict(zip(("Bucket", "Key"), bucket_and_key(path), strict=True)) | self._payer
@@ -66,6 +68,9 @@ class S3Store:
 
     def read(self, path: str, start: int, stop: int | None) -> bytes:
         span = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"} if start or stop else {}
+        paying = {"x-amz-request-payer": "requester"} if self._payer else {}
+        if span and (data := self._ranges.read(*bucket_and_key(path), span | paying)) is not None:
+            return data
         return self._client.get_object(**self._object(path), **span)["Body"].read()
 
     def upload(self, path: str, stream: BinaryIO, size: int) -> None:

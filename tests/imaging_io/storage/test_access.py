@@ -33,7 +33,8 @@ def without_keys(server):
 
 def check_reading(root):
     assert list(storage.walk(f"{root}/in")) == [storage.stat(f"{root}/in/a.svs")]
-    assert storage.read_ranges(f"{root}/in/a.svs", [(1, 3)]) == [b"ixe"]
+    for _ in range(2):  # the second by S3's short cut
+        assert storage.read_ranges(f"{root}/in/a.svs", [(1, 3)]) == [b"ixe"]
     assert storage.stat(f"{root}/in/absent") is None
 
 

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -103,6 +104,30 @@ def test_near_ranges_share_a_request(path, proxy):
     assert proxy.traffic() == (2, 199_050)
 
 
+def test_the_short_cut_to_s3_sends_what_boto3_does(folder, proxy, monkeypatch):
+    if folder.startswith("gs"):
+        pytest.skip("only S3 has one")
+    storage.write_bytes(path := f"{folder}/a [1] é+%20#?~.dcm", DATA)
+    sending._stores.clear()
+    client, sent = sending._store(path)._client, []
+    send, asked = client._endpoint.http_session.send, []
+    monkeypatch.setattr(client._endpoint.http_session, "send", lambda request: sent.append(request) or send(request))
+    client.meta.events.register("before-call.s3.GetObject", lambda **_: asked.append(1))
+    monkeypatch.setattr("botocore.auth.get_current_datetime", lambda: datetime(2030, 1, 1))
+    # boto3 would sign one more header, which has no effect on a range.
+    client.meta.events.register(
+        "before-sign.s3", lambda request, **_: request.headers.__delitem__("x-amz-checksum-mode")
+    )
+    for _ in range(2):
+        assert storage.read_ranges(path, [(5, 9)]) == [DATA[5:14]]
+    boto, ours = sent
+    assert len(asked) == 1
+    assert (ours.url, ours.headers["Authorization"].encode()) == (boto.url, boto.headers["Authorization"])
+    proxy.faults.append(301)
+    assert storage.read_ranges(path, [(5, 9)]) == [DATA[5:14]]
+    assert len(asked) == 2
+
+
 def test_a_header_costs_one_small_request(path, proxy):
     with storage.open_read(path) as stream:
         for offset in (128, 20_000, 4):
@@ -129,6 +154,7 @@ def test_a_passing_fault_is_retried(path, folder, proxy, fault):
 
 @pytest.mark.parametrize("fault", [503, 403, "drop", "cut"])
 def test_a_lasting_fault_is_never_blamed_on_the_file(path, proxy, fault):
+    sending._stores.clear()  # a new client, which has no short cut to try first
     proxy.faults.extend([fault] * 100)
     for read in (storage.read_bytes, storage.open_read, lambda path: storage.read_ranges(path, [(0, 99)])):
         with pytest.raises(StorageError, match=f"Cannot read {path}"), blame_source("unreadable", ""):
