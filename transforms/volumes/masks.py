@@ -16,7 +16,7 @@ from transforms.cohort.settings import REGION, REGION_OVERLAP, is_class
 from transforms.core.previews import shrink
 from transforms.core.sample import Array, Sample
 from transforms.core.settings import suggestion
-from transforms.kernels.overlay import class_colour, draw_mask
+from transforms.kernels.overlay import draw_mask, legend
 from transforms.volumes.region_settings import ScanRegionSettings
 
 NO_REGION = "none"
@@ -156,4 +156,4 @@ def shown_with_mask(grey: np.ndarray, mask: np.ndarray, side: int) -> np.ndarray
 def legend_of(masks: Iterable[np.ndarray], classes: Classes) -> dict[str, str]:
     """The colour of each class in these planes, as CSS spells it."""
     values = np.flatnonzero(sum(map(count_voxels, masks), np.zeros(256))).tolist()
-    return {classes[value]: f"#{bytes(class_colour(value)).hex()}" for value in values if value}
+    return legend({value: classes[value] for value in values if value})
