@@ -88,13 +88,22 @@ def _to_nifti(cohort: Path) -> Cost:
 
 
 def _peer(python: str, cohort: Path) -> Cost:
-    command = [python, ROOT / "benchmarks/peers/run_med_imagetools.py", cohort / "scans", cohort / "drawn", cohort / "out"]
+    command = [
+        python,
+        ROOT / "benchmarks/peers/run_med_imagetools.py",
+        cohort / "scans",
+        cohort / "drawn",
+        cohort / "out",
+    ]
     return measure(command, before=functools.partial(_clear, cohort))
 
 
 def speed(options: argparse.Namespace, work: Path) -> None:
     """One worker, on uncompressed series. A run on one short series counts as start-up."""
-    tiny, full = _cohort(options, work / "tiny", 1, _TINY), _cohort(options, work / "full", options.series, options.slices)
+    tiny, full = (
+        _cohort(options, work / "tiny", 1, _TINY),
+        _cohort(options, work / "full", options.series, options.slices),
+    )
     tools = {"Microtome, to NIfTI (two commands)": _to_nifti}
     if options.peer_python:
         tools["med-imagetools, to NIfTI"] = functools.partial(_peer, options.peer_python)

@@ -90,7 +90,9 @@ def outline_each_series(folder):
     for number, series in enumerate(sorted(folder.iterdir())):
         images = [pydicom.dcmread(path, stop_before_pixels=True) for path in sorted(series.iterdir())]
         middle = images[len(images) // 2 - 1 :][:3]
-        path = write_rtstruct(series / "rs.dcm", number, {"GTV": [square(image.ImagePositionPatient[2], side=30) for image in middle]})
+        path = write_rtstruct(
+            series / "rs.dcm", number, {"GTV": [square(image.ImagePositionPatient[2], side=30) for image in middle]}
+        )
         structures = pydicom.dcmread(path)
         study = structures.ReferencedFrameOfReferenceSequence[0].RTReferencedStudySequence[0]
         study.RTReferencedSeriesSequence[0].SeriesInstanceUID = images[0].SeriesInstanceUID

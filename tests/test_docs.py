@@ -19,6 +19,7 @@ from tests.annotation_files import feature, square, write_geojson
 from tests.encoders import save_timm
 from tests.jobs import run_job
 from tests.nifti_files import write_decathlon
+from tests.scan_annotations import outline_each_series
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -47,8 +48,8 @@ def with_tiny_encoder(flag):
 def inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     slides, table = write_cohort(folder)
-    write_ct_study(folder)
     write_decathlon(folder / "Task03_Liver")
+    outline_each_series(write_ct_study(folder)[0])
     (folder / "masks").mkdir()
     for slide in slides.iterdir():
         write_geojson(folder / "drawn" / f"{slide.stem}.geojson", feature("Tumor", square(1000, 800, 900)))

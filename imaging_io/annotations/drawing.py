@@ -11,6 +11,7 @@ import numpy as np
 from imaging_io.annotations.classes import Painted
 from imaging_io.dicom.items import Item
 
+MAX_REGIONS = 1000  # of one file, and frames of one plane: each may take a whole slice's memory
 Regions = list[tuple[int, Painted]]  # of one plane, each with the file's number for it
 
 

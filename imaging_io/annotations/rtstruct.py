@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from imaging_io.annotations.contours import fill_contours, join_contours
-from imaging_io.annotations.drawing import Fit, Planes, References, Regions, referenced
+from imaging_io.annotations.drawing import MAX_REGIONS, Fit, Planes, References, Regions, referenced
 from imaging_io.annotations.tally import LEFT_OUT
 from imaging_io.dicom.items import MAX_ITEMS, Item, too_many
 from imaging_io.dicom.keywords import TAGS
@@ -51,6 +51,8 @@ class StructureSet:
             for one in top.items("StructureSetROISequence")
         }
         self.names = {one.number: named.get(one.number) or str(one.number) for one in self._contours}
+        if len(self.names) > MAX_REGIONS:
+            raise too_many("regions", MAX_REGIONS)
         self._numbers = np.array([one.number for one in self._contours], int)
         self._firsts = _points([b"\\".join(c.item.raw("ContourData", 200).split(b"\\")[:3]) for c in self._contours])[0]
 

@@ -5,7 +5,16 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from imaging_io.annotations.classes import Painted
-from imaging_io.annotations.drawing import Fit, Planes, References, Regions, cropped, referenced, split_values
+from imaging_io.annotations.drawing import (
+    MAX_REGIONS,
+    Fit,
+    Planes,
+    References,
+    Regions,
+    cropped,
+    referenced,
+    split_values,
+)
 from imaging_io.annotations.label_maps import MOST_OUTSIDE, LabelMap
 from imaging_io.annotations.seg_frames import SegFrames
 from imaging_io.dicom.elements import parse_numbers
@@ -38,6 +47,8 @@ class Segmentation:
             [self._group(own, "PlanePositionSequence").numbers("ImagePositionPatient", 3) for own in self._own]
         )
         self._segments = np.array([self._segment(own) for own in self._own])
+        if len(self.names) > MAX_REGIONS:
+            raise too_many("segments", MAX_REGIONS)
         measures = self._group(self._own[0], "PixelMeasuresSequence")
         across, down = np.reshape(self._orientation(self._own[0]), (2, 3))
         if not np.allclose([self._orientation(own) for own in self._own], [*across, *down], atol=1e-3):
@@ -87,6 +98,8 @@ class Segmentation:
             offsets = self._heights - centre @ self._normal - 1e-3
             nearest = offsets[np.abs(offsets).argmin()]
             here = wanted[np.abs(offsets[wanted] - nearest) < _SAME_MM] if abs(nearest) <= reach else wanted[:0]
+            if len(here) > MAX_REGIONS:
+                raise too_many("frames in one plane", MAX_REGIONS)
             regions: Regions = []
             for frame, values in zip(here, self._frames.read(here), strict=True):
                 # As thick as need be, since the slice is known to lie in it.
@@ -141,11 +154,12 @@ class Segmentation:
     def _step(self, planes: Planes) -> float:
         """From one frame to the next. Empty ones are omitted, so their positions can only show it to be smaller.
 
-        Slices often overlap, so for frames that lie on them the thickness says nothing.
+        Slices often overlap, so for frames that lie on them the thickness counts only if they are that far apart.
         """
         gaps = np.diff(np.sort(self._heights))
-        declared = self._spacing or (0 if self._lies_on(planes) else self._thickness) or 2 * planes.reach.min()
-        return float(gaps[gaps > _SAME_MM].min(initial=declared))
+        least = gaps[gaps > _SAME_MM].min(initial=np.inf)
+        is_slab = abs(least - self._thickness) < _SAME_MM or not self._lies_on(planes)
+        return float(min(least, self._spacing or is_slab * self._thickness or 2 * planes.reach.min()))
 
     def _group(self, own: Item, keyword: str) -> Item:
         found = own.items(keyword) or self._top.items("SharedFunctionalGroupsSequence", keyword)

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 from imaging_io import open_dataset
+from imaging_io.errors import SourceError
 from pipelines import dicom, preprocess
+from tests.dicom_files import frames_of
 from tests.jobs import run_job
 from tests.scan_annotations import placed_series, square, write_rtstruct, write_seg
 
@@ -143,6 +145,13 @@ def test_a_plan_lists_the_names_and_a_misspelt_class_is_refused(cohort, tmp_path
     assert "Did you mean Liver?" in capsys.readouterr().err
 
 
+def test_without_the_flag_an_annotation_is_skipped_with_a_hint(cohort):
+    for name in ("by_uid.dcm", "liver.seg"):
+        with pytest.raises(SourceError, match="as --annotations") as raised:
+            frames_of(cohort / name)
+        assert raised.value.status == "skipped"
+
+
 @pytest.fixture
 def one(tmp_path):
     placed_series(tmp_path / "ct", 1)
@@ -247,3 +256,15 @@ def test_a_real_seg_and_the_label_map_that_it_was_made_from_agree(sample_data, t
         for name, drawn in (("seg", folder / seg), ("map", named))
     )
     assert from_seg.any() and np.array_equal(from_seg, from_map)
+
+
+def test_real_segments_that_overlap_are_those_that_highdicom_reads(sample_data, tmp_path):
+    import highdicom
+
+    ct, path = (sample_data / "segmentation" / "dcmqi" / name for name in ("ct-3slice", "partial_overlaps.dcm"))
+    seg, classes = highdicom.seg.segread(path), "GREEN,ORANGE,PURPLE,LIGHT_BLUE,DARK_BLUE"
+    output = run_job(dicom, tmp_path, input=ct, annotations=path, roi_classes=classes)
+    images = [record["sop_uid"] for record in output.records]
+    truth = seg.get_pixels_by_source_instance(images, ignore_spatial_locations=True).astype(int)
+    assert np.array_equal([record["mask"][..., 0] for record in output.records], (truth * np.arange(1, 6)).max(axis=-1))
+    assert sum(int(row["overlap_voxels"] or 0) for row in output.sources.values()) == (truth.sum(axis=-1) > 1).sum() > 0

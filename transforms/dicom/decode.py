@@ -67,6 +67,7 @@ def _with_masks(
         batch.samples, [masks.values] if is_volume else masks.values, overlaps, strict=True
     ):
         sample, voxels = with_mask(sample, mask, painting.classes, settings)
+        voxels = voxels if is_volume else +voxels  # zeros would swell the row of each slice
         counts[sample.source].update({**voxels, "overlap_voxels": shared})
         samples.append(sample)
     outcomes = [replace(outcome, counts=dict(counts.get(outcome.source, {}))) for outcome in batch.outcomes]

@@ -129,6 +129,7 @@ def test_a_contour_across_the_slices_is_refused(tmp_path):
         (items, "MAX_ELEMENTS", 20),
         (rtstruct, "MAX_ITEMS", 2),
         (rtstruct, "MAX_POINTS", 11),
+        (rtstruct, "MAX_REGIONS", 0),
         (contours, "MAX_CROSSINGS", 7),
         (contours, "MAX_BOXED_PIXELS", 15),
     ],
@@ -174,6 +175,14 @@ def test_a_deflated_seg_whose_slices_overlap(tmp_path, images):
     seg.file_meta.TransferSyntaxUID = uid.DeflatedExplicitVRLittleEndian
     seg.save_as(path)
     assert read(path)[0]["a"].sum(axis=(1, 2)).tolist() == [0, 0, SPECKS[2, ..., 0].sum(), 0]
+
+
+def test_frames_that_are_as_far_apart_as_they_are_thick_leave_no_slice_between_empty(tmp_path, images):
+    thick = np.array([(0, 0, 1, 0), (0, 1, 0, 0), (-6, 0, 0, 6), (0, 0, 0, 1)])
+    seg = pydicom.dcmread(path := write_seg(tmp_path / "seg", images, SPECKS[[3, 0], ..., 0], "a", affine=thick))
+    seg.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].SpacingBetweenSlices = None
+    seg.save_as(path)
+    assert np.array_equal(read(path)[0]["a"], SPECKS[[0, 0, 3, 3], ..., 0])
 
 
 @pytest.mark.parametrize("kind", ["BINARY", "LABELMAP"])

@@ -26,11 +26,11 @@ class StackRegions:
     ) -> None:
         self._stack, self._marks, self._classes, self._settings = stack, marks, classes, settings
         self._regions: dict[int | Corner | None, dict[str, Any]] = {}  # by slice or patch; under None, the volume's
-        self._error = marks.error
+        self._error, self._is_needed = marks.error, settings.chooses_by_region()
 
     def error_of(self, record: Record) -> SourceError | None:
         """Why its annotations leave a record out."""
-        if self._error or not self._settings.chooses_by_region():
+        if self._error or not self._is_needed:
             return self._error
         try:
             self._regions = self._regions or self._find()
