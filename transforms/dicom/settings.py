@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+from imaging_io.dataset.manifest import EMBEDDING, MASK
 from imaging_io.errors import UsageError
 from transforms.cohort.settings import CohortSettings
 from transforms.core.settings import setting, suggestion
@@ -58,6 +59,8 @@ class DicomSettings(ScanRegionSettings, EmbedSettings, CohortSettings, VolumeSet
             preset["channels"] = 3
         is_ct = {name.upper() for name in given.get("modality", ())} <= {"CT"}
         preset |= cls.implied_dtype(given, windows, keeps_hounsfield=is_ct and not preset)
+        if given.get("encoder") and given.get("annotations") and given.get("roi", "mask") in ("mask", "inside"):
+            preset["store"] = (EMBEDDING, MASK)
         return super().implied(given) | cls.encoder_size(given, "size") | preset
 
     def check(self) -> None:

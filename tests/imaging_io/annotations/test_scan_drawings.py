@@ -180,7 +180,8 @@ def test_a_deflated_seg_whose_slices_overlap(tmp_path, images):
 def test_frames_that_are_as_far_apart_as_they_are_thick_leave_no_slice_between_empty(tmp_path, images):
     thick = np.array([(0, 0, 1, 0), (0, 1, 0, 0), (-6, 0, 0, 6), (0, 0, 0, 1)])
     seg = pydicom.dcmread(path := write_seg(tmp_path / "seg", images, SPECKS[[3, 0], ..., 0], "a", affine=thick))
-    seg.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].SpacingBetweenSlices = None
+    measures = seg.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0]
+    measures.SliceThickness, measures.SpacingBetweenSlices = 6, None
     seg.save_as(path)
     assert np.array_equal(read(path)[0]["a"], SPECKS[[0, 0, 3, 3], ..., 0])
 
