@@ -15,8 +15,9 @@ from imaging_io import open_dataset
 from pipelines import demo_ct, demo_slides, dicom, pca, wsi
 from tests.cluster.spark_cluster import MASTER, MASTER_URL, secret_flag, spark_cluster
 from tests.commands import contents, finish, run_command, started, survivors, wait_for
-from tests.encoders import save_timm
+from tests.every_job import CASES, local_output, write_inputs
 from tests.object_stores import object_store, upload
+from tests.pipelines.test_export import contents as files
 from tests.servers import listening
 
 SPARK = ["--runner=SparkRunner", f"--spark_job_server_jar={os.environ['SPARK_JOB_SERVER_JAR']}"]
@@ -142,14 +143,26 @@ def model_folders():
     return set(Path(tempfile.gettempdir()).glob("microtome-model-*"))
 
 
-def test_embeddings_on_local_spark(tmp_path):
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    write_inputs(folder := tmp_path_factory.mktemp("inputs"))
+    return folder
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in ("repack", "pca")])
+def test_each_job_gives_the_local_runners_output_on_the_cluster(on_cluster, inputs, name, tmp_path):
     earlier = model_folders()  # a model that is killed leaves its own behind
-    folder, _ = demo_slides.write_cohort(tmp_path / "in", patients=2)
-    save_timm(tmp_path / "model")
-    flags = [f"--input={folder}", f"--encoder={tmp_path / 'model'}", "--max_samples_per_slide=50"]
-    run_command("wsi", *flags, f"--output={tmp_path}/local")
-    run_command("wsi", *flags, f"--output={tmp_path}/spark", *ON_LOCAL)
-    local, spark = ([record["embedding"] for record in open_dataset(tmp_path / name)] for name in ("local", "spark"))
-    assert len(local) >= 100
-    np.testing.assert_allclose(spark, local, atol=1e-5)
-    wait_for(lambda: model_folders() <= earlier, seconds=10)
+    case, local = CASES[name], local_output(inputs, name)
+    few_tasks = "--job_server_jvm_property=-Dspark.default.parallelism=2"
+    run_command(case.job, *case.arguments(inputs, inputs), f"--output={tmp_path}", *on_cluster, few_tasks)
+    wait_for(lambda: model_folders() <= earlier, seconds=60)
+    if case.job == "export":
+        assert len(files(local)) > 2 and files(tmp_path) == files(local)
+        return
+    found, expected = (list(open_dataset(folder)) for folder in (tmp_path, local))
+    assert any(record["mask"].any() for record in expected)
+    if "embedding" in expected[0]:  # the last bits depend on which images shared a batch
+        vectors = ([record.pop("embedding") for record in records] for records in (found, expected))
+        np.testing.assert_allclose(*vectors, atol=1e-5)
+    np.testing.assert_equal(found, expected)
+    assert (tmp_path / "sources.csv").read_text() == (local / "sources.csv").read_text()
