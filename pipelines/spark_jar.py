@@ -12,6 +12,7 @@ import zipfile
 from pathlib import Path
 from urllib.parse import quote
 
+from pipelines.runners.executor_jars import list_executor_jars
 from pipelines.runners.streams import tolerating_closed_output
 
 _POM = """<project xmlns="http://maven.apache.org/POM/4.0.0">
@@ -53,6 +54,7 @@ def assemble(spark_jars: list[Path], folder: Path) -> Path:
     main_class = "Main-Class: org.apache.beam.runners.spark.SparkJobServerDriver"
     with zipfile.ZipFile(path := folder / "job-server.jar", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("META-INF/MANIFEST.MF", f"Manifest-Version: 1.0\n{main_class}\n{wrapped}\n")
+        list_executor_jars(archive, beam_jars)
     return path
 
 

@@ -25,6 +25,7 @@ from apache_beam.runners.runner import PipelineResult, PipelineState
 from google.protobuf.json_format import MessageToJson
 
 from imaging_io.errors import JobError
+from pipelines.runners.executor_jars import executor_jars
 
 _JAVA_PACKAGE = "org.apache.beam.runners.spark"
 _MAIN_CLASS = f"{_JAVA_PACKAGE}.SparkPipelineRunner"
@@ -49,7 +50,7 @@ class SparkDriverRunner(SparkRunner):
             # Only its owner can read the folder. The jar holds the options, and so any credentials among them.
             with tempfile.TemporaryDirectory(prefix="microtome-spark-") as folder:
                 jar = os.path.join(folder, "job.jar")
-                write_job(jar, self._optimize_pipeline(pipeline, options), options)
+                write_job(jar, self._optimize_pipeline(pipeline, options), options, executor_jars(beams_jar))
                 flags = [*SPARK_JAR_JOB_SERVER_JVM_ARGS, *java.job_server_jvm_properties]
                 _drive([java.job_server_java_launcher, *flags, "-cp", f"{jar}{os.pathsep}{beams_jar}", _MAIN_CLASS])
         finally:
@@ -63,10 +64,13 @@ class _Finished(PipelineResult):
         return self.state
 
 
-def write_job(path: str, pipeline: api.Pipeline, options: PipelineOptions) -> None:
+def write_job(
+    path: str, pipeline: api.Pipeline, options: PipelineOptions, libraries: Sequence[str] | None = None
+) -> None:
     """Also points the pipeline at the jar's copies of the files that workers install."""
     master = options.view_as(SparkRunnerOptions).spark_master_url
     values = options.get_all_options() | {"runner": f"{_JAVA_PACKAGE}.SparkRunner", "spark_master": master}
+    values["files_to_stage"] = [path, *libraries] if libraries else None  # for executors; None is the whole class path
     staged = (file for environment in pipeline.components.environments.values() for file in environment.dependencies)
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as jar:
         for number, file in enumerate(staged):
