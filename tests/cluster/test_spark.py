@@ -153,8 +153,10 @@ def inputs(tmp_path_factory):
 def test_each_job_gives_the_local_runners_output_on_the_cluster(on_cluster, inputs, name, tmp_path):
     earlier = model_folders()  # a model that is killed leaves its own behind
     case, local = CASES[name], local_output(inputs, name)
-    few_tasks = "--job_server_jvm_property=-Dspark.default.parallelism=2"
-    run_command(case.job, *case.arguments(inputs, inputs), f"--output={tmp_path}", *on_cluster, few_tasks)
+    # Starting executors is most of the time, so an export gets one.
+    sizes = {"default.parallelism": 2, "cores.max": 1 if case.job == "export" else 2}
+    small = [f"--job_server_jvm_property=-Dspark.{setting}={size}" for setting, size in sizes.items()]
+    run_command(case.job, *case.arguments(inputs, inputs), f"--output={tmp_path}", *on_cluster, *small)
     wait_for(lambda: model_folders() <= earlier, seconds=60)
     if case.job == "export":
         assert len(files(local)) > 2 and files(tmp_path) == files(local)
