@@ -75,11 +75,11 @@ def speed(options: argparse.Namespace, work: Path) -> None:
 
 
 def memory(options: argparse.Namespace, work: Path) -> None:
-    """A worker's peak, and that less its peak on a scan of two slices, beside the size of the record."""
+    """A worker's peak over three scans, and that less its peak on tiny ones, beside the size of a record."""
     templates = real_slices(options.data, uid.ExplicitVRLittleEndian)
     inputs = {
-        "nifti": [write_task(work / f"nifti{depth}", options.data, 1, depth) for depth in (2, options.depth)],
-        "dicom": [write_scans(work / f"dicom{depth}", templates, depth, depth) for depth in (2, options.depth)],
+        "nifti": [write_task(work / f"nifti{depth}", options.data, 3, depth) for depth in (2, options.depth)],
+        "dicom": [write_scans(work / f"dicom{depth}", templates, 3 * depth, depth) for depth in (2, options.depth)],
     }
     clear, rows = functools.partial(shutil.rmtree, work / "out", ignore_errors=True), []
 

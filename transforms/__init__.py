@@ -11,7 +11,7 @@ _EXPORTS = {
     "Batch": "core.batch",
     "DicomSettings": "dicom.settings",
     "Embed": "embed.transform",
-    "ExportBags": "export.write",
+    "ExportDataset": "export.write",
     "ExportSettings": "export.settings",
     "FitPCA": "pca.fit",
     "HounsfieldRescale": "volumes.rescale",

@@ -20,9 +20,10 @@ from pipelines import dicom, wsi
 from tests.cohorts import Series, Slides
 from tests.dicom_files import write_series
 from tests.jobs import run_job
-from transforms.dicom import block, rescale, series
-from transforms.output import write
+from transforms.dicom import block, series
+from transforms.output import records
 from transforms.slides import decode, planner
+from transforms.volumes import rescale
 
 TOO_MUCH = 2**50
 
@@ -77,7 +78,7 @@ def test_a_deadly_slide_fails_alone(tmp_path, monkeypatch, module):
     assert {record["slide_id"] for record in output.records} == {"1"}
 
 
-@pytest.mark.parametrize(("module", "function"), [(rescale, "_rescale_volume"), (write, "write_unit")])
+@pytest.mark.parametrize(("module", "function"), [(rescale, "_rescale_volume"), (records, "_encode")])
 def test_a_volume_too_large_for_a_later_step_fails_alone(tmp_path, monkeypatch, module, function):
     cohort = Series(tmp_path).add(1, 2)
     strike(monkeypatch, module, function, "2-0.dcm', scan=", lambda: np.empty(TOO_MUCH, np.uint8))

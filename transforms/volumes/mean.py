@@ -6,7 +6,7 @@ The mean rides on the units of the second pass, since a side input to Window wou
 import functools
 import json
 import math
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -15,14 +15,13 @@ import numpy as np
 
 from imaging_io import storage
 from imaging_io.errors import UsageError
-from imaging_io.guard import within_memory
-from transforms.core.batch import Batch, Outcome, Unit
+from transforms.core.batch import Batch, Unit
 from transforms.core.chain import Chain, Reading
 from transforms.core.dispatch import DecodeUnits, DispatchUnits
 from transforms.core.run import Run
-from transforms.core.sample import Sample
 from transforms.core.split_names import TRAIN
 from transforms.output.append.earlier import Earlier
+from transforms.volumes.on_demand import on_demand
 from transforms.volumes.settings import VolumeSettings
 
 Batches: TypeAlias = beam.PCollection[Batch]
@@ -33,7 +32,7 @@ def decode_scans(
 ) -> Batches:
     """A reader's last step. Where a mean must be measured, it gives the first pass, and Window adds the second."""
     run = Run.of(units.pipeline, settings)
-    decode = functools.partial(_on_demand, decode) if settings.unit == "volume" else decode
+    decode = functools.partial(on_demand, decode) if settings.unit == "volume" else decode
     if settings.fixed_center() is None and not settings.plan_only:
         standing = Earlier(run).manifest
         if not standing or "mean" not in standing.facts:
@@ -41,18 +40,6 @@ def decode_scans(
             return train | "SpreadTrain" >> beam.Reshuffle() | _FirstPass(settings, decode, reading, units)
         units |= "Attach" >> run.step(_attach, standing.facts["mean"])
     return units | DispatchUnits(settings) | DecodeUnits(settings, decode, reading)
-
-
-def _on_demand(decode: Callable[[Batch, Any], Batch], batch: Batch, work: Any) -> Batch:
-    """A runner holds each step's input until the writer is done, so the reader's own batch holds no volume."""
-
-    def make() -> Generator[Sample, None, Sequence[Outcome]]:
-        with within_memory():
-            decoded = decode(batch, work)
-        yield from decoded.samples
-        return decoded.outcomes
-
-    return batch.deferred(make)
 
 
 def with_mean(chain: Chain, batches: Batches, uncentred: Callable[[Batches], Batches]) -> Batches:

@@ -6,16 +6,15 @@ import numpy as np
 
 from imaging_io.volumes.calibration import Calibration
 from transforms.core.batch import Batch
-from transforms.core.chain import PixelStep
-from transforms.core.deferred import Deferred, streaming
 from transforms.core.sample import Sample
 from transforms.kernels.hounsfield import rescale, stays_whole
 from transforms.kernels.window import cast
+from transforms.volumes.on_demand import VolumeStep
 from transforms.volumes.planes import map_planes, map_samples, scan_of
 from transforms.volumes.settings import VolumeSettings
 
 
-class HounsfieldRescale(PixelStep[VolumeSettings]):
+class HounsfieldRescale(VolumeStep):
     """Converts stored values by each frame's own rescale. On CT, padding and all below --floor become the floor."""
 
     needs = ("stored values",)
@@ -23,11 +22,8 @@ class HounsfieldRescale(PixelStep[VolumeSettings]):
     applies = ("floor",)
 
     @staticmethod
-    def change(batch: Batch, settings: VolumeSettings) -> Batch:
+    def apply(batch: Batch, settings: VolumeSettings, is_own: bool) -> Batch:
         if settings.unit == "volume":
-            # A volume that is decoded for this step alone is no one else's, so its memory can be used again.
-            is_own = isinstance(batch.samples, Deferred) and batch.samples.kept is None
-            batch = replace(batch, samples=tuple(streaming(batch.samples)), outcomes=tuple(batch.outcomes))
             images = [_rescale_volume(sample, settings, is_own) for sample in batch.samples]
         else:
             images = map_planes(batch.samples, lambda plane, found, _: rescale_plane(plane, found, settings))

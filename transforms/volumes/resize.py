@@ -12,17 +12,17 @@ from imaging_io.volumes.calibration import Calibration
 from imaging_io.volumes.scan import Scan
 from transforms.cohort.settings import REGION
 from transforms.core.batch import Batch, Outcome
-from transforms.core.chain import PixelStep
 from transforms.core.sample import Array, Sample
 from transforms.kernels.resize import Resizing, resize, resize_labels
 from transforms.volumes.masks import NO_REGION, count_voxels
+from transforms.volumes.on_demand import VolumeStep
 from transforms.volumes.patches import cut_patches
 from transforms.volumes.plan import plan_volume, slice_resizing
 from transforms.volumes.planes import map_planes, scan_of
 from transforms.volumes.settings import VolumeSettings
 
 
-class Resize(PixelStep[VolumeSettings]):
+class Resize(VolumeStep):
     """Applies --size and --spacing, puts a volume on a regular grid, turns one that is not axial, and cuts patches."""
 
     needs = ("Hounsfield units", "windowed values")
@@ -33,7 +33,7 @@ class Resize(PixelStep[VolumeSettings]):
         return super().asked_for(settings) + ["unit"] * (settings.unit == "volume")
 
     @staticmethod
-    def change(batch: Batch, settings: VolumeSettings) -> Batch:
+    def apply(batch: Batch, settings: VolumeSettings, is_own: bool) -> Batch:
         if settings.unit == "slice":
             is_resized = settings.spacing or settings.shape()
             return _noting_erased(batch, _resize_slices(batch, settings).samples) if is_resized else batch

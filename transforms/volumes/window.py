@@ -9,16 +9,17 @@ import numpy as np
 
 from imaging_io.volumes.calibration import Calibration
 from transforms.core.batch import Batch
-from transforms.core.chain import Chain, PixelStep
+from transforms.core.chain import Chain
 from transforms.core.sample import Sample
 from transforms.kernels.window import cast
 from transforms.volumes.display import as_positive, is_negative, windowed
 from transforms.volumes.mean import with_mean
+from transforms.volumes.on_demand import VolumeStep
 from transforms.volumes.planes import map_samples, scan_of
 from transforms.volumes.settings import VolumeSettings
 
 
-class Window(PixelStep[VolumeSettings]):
+class Window(VolumeStep):
     """Applies --window, --center, --channels and --dtype, in that order."""
 
     needs = ("Hounsfield units",)
@@ -39,7 +40,7 @@ class Window(PixelStep[VolumeSettings]):
             chain.check_same("center", ("Window", self.settings), (chain.reading.name, chain.run.settings))
 
     @staticmethod
-    def change(batch: Batch, settings: VolumeSettings) -> Batch:
+    def apply(batch: Batch, settings: VolumeSettings, is_own: bool) -> Batch:
         windows, center = settings.windows(), settings.fixed_center()
         center = batch.mean if center is None else center
 
