@@ -23,6 +23,7 @@ T = TypeVar("T")
 _options: dict[str, Any] = {}
 _stores: dict[tuple[str, bool], stores.Store] = {}  # by scheme, and whether credentials are left out on purpose
 _read_anonymously: set[tuple[str, str]] = set()  # scheme and name of the public buckets that refuse our credentials
+_looked_again: set[str] = set()  # schemes whose credentials were searched for a second time
 _connecting = threading.Lock()
 
 
@@ -37,6 +38,7 @@ def configure(options: Mapping[str, Any]) -> None:
             _options = dict(options)
             _stores.clear()
             _read_anonymously.clear()
+            _looked_again.clear()
 
 
 def _forget_connections() -> None:
@@ -59,6 +61,8 @@ def request(verb: str, path: str, send: Callable[[stores.Store], T]) -> T:
     try:
         return _retried(verb, path, store, send)
     except RefusedError:
+        if store.is_anonymous and not (again := _with_second_search(path)).is_anonymous:
+            return _retried(verb, path, again, send)
         if is_read and not store.is_anonymous:
             # Credentials that have expired, or are confined to their own buckets, are refused even by a public one.
             with suppress(RefusedError):
@@ -104,6 +108,15 @@ def _store(path: str, anonymous: bool = False) -> stores.Store:
             except Exception as error:
                 raise StorageError(f"Cannot connect to {path}: {error}. Check the pipeline's options.") from error
         return _stores[key]
+
+
+def _with_second_search(path: str) -> stores.Store:
+    """A cloud's metadata server may be slow to answer when all of a machine's workers start at once."""
+    with _connecting:
+        if (scheme := path.partition("://")[0]) not in _looked_again:
+            _looked_again.add(scheme)
+            _stores.pop((scheme, False), None)
+    return _store(path)
 
 
 def _retried(verb: str, path: str, store: stores.Store, send: Callable[[stores.Store], T]) -> T:

@@ -1,16 +1,22 @@
 """Cohorts in a bucket that are larger than the caches: the same records as from a disk, and each byte fetched once."""
 
+import functools
 import os
 
 import pytest
 
+from imaging_io import storage
 from imaging_io.slides import opening
 from pipelines import demo_slides, wsi
 from tests.commands import contents
 from tests.jobs import run_job
 from tests.object_stores import object_store, upload
-from tests.slide_files import write_dicom_slide, write_mrxs
+from tests.slide_files import write_dicom_slide, write_mrxs, write_svs
+from transforms.core.batch import Batch
 from transforms.slides import plan
+from transforms.slides.read import SlideSource
+from transforms.slides.remote import postponed
+from transforms.slides.settings import SlideSettings
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +29,7 @@ def server():
 def small_caches(monkeypatch, tmp_path):
     monkeypatch.setenv("MICROTOME_CACHE", str(tmp_path))
     monkeypatch.setenv("MICROTOME_CACHE_GB", "0")
-    monkeypatch.setattr(opening, "_read_header", opening.functools.lru_cache(1)(opening._read_header.__wrapped__))
+    monkeypatch.setattr(opening, "_read_header", functools.lru_cache(1)(opening._read_header.__wrapped__))
     monkeypatch.setattr(plan, "BATCH_BYTES", 2**20)  # several units a slide
     monkeypatch.setattr("pipelines.runners.processes.can_fork", lambda: True)  # so that workers have these patches
 
@@ -62,3 +68,19 @@ def test_a_slide_for_openslide_is_downloaded_once(server, tmp_path):
     (tmp_path / "labels.csv").write_text("slide_id,grade\n0,a\n1,a\n2,b\ncut,b\n")
     thinning = {"labels_csv": tmp_path / "labels.csv", "keep_fraction": "grade:a=0.5"}
     assert 1 <= fetched(server, tmp_path, max_failed=0.5, **thinning) <= 1.2
+
+
+@pytest.mark.parametrize(
+    ("name", "on_one_machine", "flags", "expected"),
+    [
+        ("a.ndpi", False, {}, True),
+        ("a.ndpi", True, {}, False),
+        ("a.svs", False, {}, False),
+        ("a.ndpi", False, {"plan_only": True}, False),
+    ],
+)
+def test_on_a_cluster_every_download_waits_for_its_worker(server, tmp_path, name, on_one_machine, flags, expected):
+    storage.write_bytes(url := f"{server.root}/{name}", storage.read_bytes(write_svs(tmp_path / name)))
+    source = SlideSource(Batch(()), (storage.stat(url),), cache_holds_cohort=True)
+    settings = SlideSettings(input=url, output=tmp_path, **flags)
+    assert bool(postponed(source, settings, on_one_machine)) == expected

@@ -51,7 +51,7 @@ def test_a_public_bucket_is_read_though_it_refuses_our_credentials(server):
     check_reading(server.root)
     server.proxy.log.clear()
     assert storage.read_bytes(f"{server.root}/in/a.svs") == b"pixels"
-    assert server.proxy.traffic()[0] == 1
+    assert server.proxy.traffic("a.svs")[0] == 1
 
 
 def test_a_private_bucket_says_that_credentials_are_missing(server):
@@ -59,6 +59,17 @@ def test_a_private_bucket_says_that_credentials_are_missing(server):
     without_keys(server)
     with pytest.raises(StorageError, match=r"No credentials were found.*(aws configure|gcloud auth)"):
         storage.stat(f"{server.root}/in/a.svs")
+
+
+def test_credentials_that_came_late_are_found(server, monkeypatch):
+    if server.root.startswith("gs"):
+        pytest.skip("the emulator is never given credentials")
+    without_keys(server)
+    check_reading(server.root)
+    server.proxy.access = "private"
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "test")
+    check_reading(server.root)
 
 
 def test_nobody_pays_without_the_flag(server):

@@ -153,9 +153,11 @@ def test_a_passing_fault_is_retried(path, folder, proxy, fault):
 
 
 @pytest.mark.parametrize("fault", [503, 403, "drop", "cut"])
-def test_a_lasting_fault_is_never_blamed_on_the_file(path, proxy, fault):
+def test_a_lasting_fault_is_never_blamed_on_the_file(path, proxy, fault, monkeypatch):
     sending._stores.clear()  # a new client, which has no short cut to try first
     proxy.faults.extend([fault] * 100)
+    # Google's client also asks about the bucket, in the background.
+    monkeypatch.setattr(proxy, "next_fault", lambda _, asked: proxy.faults.popleft() if "a.svs" in asked else None)
     for read in (storage.read_bytes, storage.open_read, lambda path: storage.read_ranges(path, [(0, 99)])):
         with pytest.raises(StorageError, match=f"Cannot read {path}"), blame_source("unreadable", ""):
             read(path)
