@@ -47,9 +47,6 @@ class ExportDataset(beam.PTransform):
         )
 
 
-ExportBags = ExportDataset
-
-
 def _claim(_: bytes, folder: str, files: Sequence[str], items: Sequence[Any]) -> Iterator[Any]:
     output.claim(folder, files)
     yield from items
