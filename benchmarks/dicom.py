@@ -6,7 +6,6 @@ python -m benchmarks.dicom --data=SAMPLE_DATA --peer_python=ENVIRONMENT/bin/pyth
 import argparse
 import functools
 import shutil
-import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from pydicom import uid
 
 from benchmarks.dicom_floor import floor_ms
 from benchmarks.dicom_inputs import real_slices, write_labels, write_scans
-from benchmarks.measure import ROOT, Cost, in_turns, measure, microtome, print_table
+from benchmarks.measure import ROOT, Cost, in_turns, measure, microtome, print_table, run_parts
 
 _TINY = 25  # slices in the run whose cost counts as start-up
 SYNTAXES = {
@@ -147,20 +146,13 @@ def memory(options: argparse.Namespace, work: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, kinds, resampling, planning, memory)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True, help="the sample data, with real CT in dicom/series")
     parser.add_argument(
         "--peer_python", help="a Python that has benchmarks/peers/monai.txt; without it, no peer is run"
     )
-    parser.add_argument("--only", choices=parts, help="run one part")
     parser.add_argument("--slices", type=int, default=5000)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--scratch", help="a folder with 7 GB free (default: the system's temporary folder)")
-    options = parser.parse_args()
-    for name in [options.only] if options.only else parts:
-        with tempfile.TemporaryDirectory(dir=options.scratch) as work:
-            parts[name](options, Path(work).resolve())
+    run_parts(parser, (speed, kinds, resampling, planning, memory), scratch_gb=7)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Times whole commands, with all of their child processes."""
 
+import argparse
 import os
 import statistics
 import subprocess
@@ -87,6 +88,20 @@ def least_ms(action: Callable[[Any], object], items: Sequence[Any]) -> float:
 
 def microtome(job: str, python: str = sys.executable, /, **flags: object) -> list[str]:
     return [python, "-m", f"pipelines.{job}", *(f"--{name}={value}" for name, value in flags.items())]
+
+
+def run_parts(
+    parser: argparse.ArgumentParser, parts: Sequence[Callable[[argparse.Namespace, Path], None]], scratch_gb: int
+) -> None:
+    """Adds the flags that benchmarks of several parts share, and runs each part in a scratch folder of its own."""
+    named = {part.__name__: part for part in parts}
+    parser.add_argument("--only", choices=named, help="run one part")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--scratch", help=f"a folder with {scratch_gb} GB free (default: the temporary folder)")
+    options = parser.parse_args()
+    for name in [options.only] if options.only else named:
+        with tempfile.TemporaryDirectory(dir=options.scratch) as work:
+            named[name](options, Path(work).resolve())
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

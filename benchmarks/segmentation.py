@@ -6,7 +6,6 @@ python -m benchmarks.segmentation --data=SAMPLE_DATA --peer_python=ENVIRONMENT/b
 import argparse
 import functools
 import shutil
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,7 @@ from pydicom import uid
 from pydicom.dataelem import RawDataElement
 
 from benchmarks.dicom_inputs import SERIES_SLICES, real_slices, write_scans
-from benchmarks.measure import ROOT, Cost, in_turns, measure, microtome, print_table, with_worker_peak
+from benchmarks.measure import ROOT, Cost, in_turns, measure, microtome, print_table, run_parts, with_worker_peak
 from tests.dicom_files import item
 from tests.scan_annotations import write_rtstruct
 
@@ -130,20 +129,13 @@ def memory(options: argparse.Namespace, work: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, memory)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True, help="the sample data, with real CT in dicom/series")
     parser.add_argument("--peer_python", help="a Python that has benchmarks/peers/med-imagetools.txt")
-    parser.add_argument("--only", choices=parts, help="run one part")
     parser.add_argument("--only_nifti", action="store_true", help="leave out the rows that show what masks add")
     parser.add_argument("--series", type=int, default=4)
     parser.add_argument("--slices", type=int, default=SERIES_SLICES, help="of each series")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--scratch", help="a folder with 2 GB free (default: the system's temporary folder)")
-    options = parser.parse_args()
-    for name in [options.only] if options.only else parts:
-        with tempfile.TemporaryDirectory(dir=options.scratch) as work:
-            parts[name](options, Path(work).resolve())
+    run_parts(parser, (speed, memory), scratch_gb=2)
 
 
 if __name__ == "__main__":
