@@ -4,7 +4,6 @@ import functools
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
@@ -38,7 +37,6 @@ T = TypeVar("T")
 ID_KEYWORDS = ("SOPInstanceUID", "SeriesInstanceUID", "AccessionNumber", "StudyInstanceUID", "PatientID")
 PLACE = "FrameOfReferenceUID"
 _CHUNK_FILES = 128
-_REMOTE_READS = 8
 # A trial must not wait for every header of a large archive.
 _TRIAL_FILES_PER_SERIES = 5000
 
@@ -131,10 +129,8 @@ def try_each(read: Callable[[str], T], paths: Collection[str]) -> dict[str, T | 
         except SourceError as error:
             return error
 
-    if not any(map(storage.is_remote, paths)):
-        return {path: attempt(path) for path in paths}
-    with ThreadPoolExecutor(_REMOTE_READS) as pool:
-        return dict(zip(paths, pool.map(attempt, paths), strict=True))
+    remote = next(filter(storage.is_remote, paths), "")
+    return dict(zip(paths, storage.map_requests(attempt, paths, remote), strict=True))
 
 
 def read_headers(run: Run[DicomSettings], chunk: Chunk, labels: Labels) -> Iterator[tuple[str, Packed[_Found]]]:
