@@ -75,7 +75,7 @@ def speed(options: argparse.Namespace, work: Path) -> None:
 
 
 def memory(options: argparse.Namespace, work: Path) -> None:
-    """A worker's peak over three scans, and that less its peak on tiny ones, beside the size of a record."""
+    """A worker's peak over three scans, and that less its peak on tiny ones, beside its largest record."""
     templates = real_slices(options.data, uid.ExplicitVRLittleEndian)
     inputs = {
         "nifti": [write_task(work / f"nifti{depth}", options.data, 3, depth) for depth in (2, options.depth)],
@@ -90,8 +90,9 @@ def memory(options: argparse.Namespace, work: Path) -> None:
     for job, (tiny, full) in inputs.items():
         idle = peak(job, tiny, spacing=1)
         for flags in ({}, {"spacing": 1}, {"spacing": 1, "window": "lung"}, {"spacing": 2}):
-            most, record = peak(job, full, **flags), open_dataset(work / "out")[0]
-            size = sum(record[name].nbytes for name in ("image", "mask") if name in record) / 1e6
+            most = peak(job, full, **flags)
+            records = open_dataset(work / "out")
+            size = max(sum(one[name].nbytes for name in ("image", "mask") if name in one) for one in records) / 1e6
             shown = " ".join(f"--{name}={value}" for name, value in flags.items()) or "native"
             rows.append([job, shown, round(size), round(most), most / size, (most - idle) / size])
     print_table(["job", "flags", "record MB", "peak MB", "peak / record", "less an idle worker's"], rows)

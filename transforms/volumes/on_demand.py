@@ -33,7 +33,10 @@ class VolumeStep(PixelStep[VolumeSettings]):
 
     @staticmethod
     def apply(batch: Batch, settings: VolumeSettings, is_own: bool) -> Batch:
-        """`is_own` says that the samples were made for this call alone, so that their memory may be used again."""
+        """`is_own` says that the step before ran for this call alone.
+
+        Only after a reader does that free the pixels to be overwritten: a later step may pass on another branch's.
+        """
         raise NotImplementedError
 
     @classmethod
