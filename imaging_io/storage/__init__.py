@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any, BinaryIO, TypeVar
 
 from imaging_io.storage import cache, local, probes, remote, remote_listing, sending
+from imaging_io.storage.behind import finish_writes, writing_behind
 from imaging_io.storage.local import FileInfo
 from imaging_io.storage.parallel import in_parallel
 
@@ -22,6 +23,7 @@ __all__ = [
     "create",
     "delete",
     "files_at",
+    "finish_writes",
     "is_remote",
     "join",
     "listed_files",
@@ -37,6 +39,7 @@ __all__ = [
     "walk",
     "walk_within",
     "write_bytes",
+    "writing_behind",
 ]
 
 T = TypeVar("T")

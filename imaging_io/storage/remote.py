@@ -8,12 +8,12 @@ import posixpath
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from imaging_io.errors import StorageError
-from imaging_io.storage import cache, stores
+from imaging_io.storage import behind, cache, stores
 from imaging_io.storage.local import FileInfo
 from imaging_io.storage.parallel import in_parallel
 from imaging_io.storage.ranges import OnwardReader, RangeReader, coalesce
@@ -73,17 +73,22 @@ def read_into(path: str, targets: Sequence[tuple[int, memoryview]]) -> list[memo
 @contextmanager
 def create(path: str) -> Iterator[BinaryIO]:
     # Held in a nameless file until it is whole, so that an upload can start over and a kill leaves nothing.
-    with tempfile.TemporaryFile() as held:
+    with ExitStack() as unfinished:
+        held = unfinished.enter_context(tempfile.TemporaryFile())
         with open(held.fileno(), "wb", closefd=False) as stream:
             yield stream
+        unfinished.pop_all()
 
-        def upload(store: stores.Store) -> None:
-            with open(held.fileno(), "rb", closefd=False) as whole:
-                whole.seek(0)
-                store.upload(path, whole, os.fstat(held.fileno()).st_size)
+    def upload(store: stores.Store) -> None:
+        with open(held.fileno(), "rb", closefd=False) as whole:
+            whole.seek(0)
+            store.upload(path, whole, os.fstat(held.fileno()).st_size)
 
+    def send() -> None:
         with needing_bucket(path):
             request("write", path, upload)
+
+    behind.upload(send, held)
 
 
 def swap(path: str, expected: bytes | None, data: bytes) -> bool:

@@ -6,7 +6,6 @@ import apache_beam as beam
 
 from imaging_io.listing import check_inputs, list_files
 from imaging_io.storage import FileInfo, absolute, configure
-from transforms.core import bucket_options  # noqa: F401 (Beam finds its options by their class)
 from transforms.core.job_settings import ScanSettings
 from transforms.core.run import Run
 from transforms.core.step import storage_options

@@ -16,6 +16,7 @@ from apache_beam.transforms.window import GlobalWindows
 from imaging_io import storage
 from imaging_io.dataset.manifest import WORK_FOLDER
 from imaging_io.errors import UsageError
+from transforms.core import bucket_options  # noqa: F401 (Beam finds its options by their class)
 from transforms.core.allocator import keep_freed_memory
 from transforms.core.batch import Batch
 from transforms.core.notebooks import keep_interactive_beam_optional
@@ -85,7 +86,7 @@ class _StepFn(beam.DoFn):
         self._output, self._fn, self._options = output, fn, options
 
     def __dir__(self) -> list[str]:
-        return ["process", "setup"]  # Beam inspects each method listed, eight times a step, in search of state
+        return ["finish_bundle", "process", "setup"]  # Beam inspects each of these, eight times a step, for state
 
     def setup(self) -> None:
         storage.configure(self._options)
@@ -94,6 +95,10 @@ class _StepFn(beam.DoFn):
 
     def process(self, element: Any, *args: Any) -> Iterator[Any]:
         return self._results(self._fn, element, *args)
+
+    def finish_bundle(self) -> Iterator[Any]:
+        storage.finish_writes()  # the next stage starts only after this, so it finds them
+        return iter(())
 
     def _results(self, fn: Callable[..., Iterable[Any]], *args: Any) -> Iterator[Any]:
         try:
@@ -106,9 +111,6 @@ class _StepFn(beam.DoFn):
 
 class _HoldingFn(_StepFn):
     _fn: Holder
-
-    def __dir__(self) -> list[str]:
-        return [*super().__dir__(), "finish_bundle"]
 
     def finish_bundle(self) -> Iterator[Any]:
         return map(GlobalWindows.windowed_value, self._results(self._fn.release))

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import apache_beam as beam
 
+from imaging_io import storage
 from imaging_io.errors import JobError, SourceError, UsageError
 from imaging_io.guard import within_memory
 from transforms.core.batch import Batch
@@ -79,12 +80,17 @@ class WriteWebDataset(WriteDataset):
 def _write_batch(run: Run, batch: Batch, steps: tuple[str, ...]) -> Iterator[tuple[int, Written]]:
     batch = replace(batch, unit=batch.unit and Branch(run, steps).unit_name(batch.unit))
     if batch.unit and not batch.replayed:
-        try:
-            with within_memory():
-                receipt = write_unit(run, batch)
-        except SourceError as error:
-            if not batch.outcomes:  # repack has no source to fail, and must not lose records
-                raise JobError(f"A record for {run.folder} cannot be written. Allow the job more memory.") from error
-            receipt = write_unit(run, batch.stopped(error))
-        receipt.write(run, batch.unit)
+        with storage.writing_behind():  # a bucket takes this unit's files while the next is decoded
+            _write_with_receipt(run, batch)
     yield batch.part, Written(batch.order, batch.unit, () if batch.unit else batch.outcomes)
+
+
+def _write_with_receipt(run: Run, batch: Batch) -> None:
+    try:
+        with within_memory():
+            receipt = write_unit(run, batch)
+    except SourceError as error:
+        if not batch.outcomes:  # repack has no source to fail, and must not lose records
+            raise JobError(f"A record for {run.folder} cannot be written. Allow the job more memory.") from error
+        receipt = write_unit(run, batch.stopped(error))
+    receipt.write(run, batch.unit)

@@ -185,6 +185,24 @@ def test_an_interrupted_write_publishes_nothing(path, folder):
     assert [(file.path, file.size) for file in storage.walk(folder)] == [(path, len(DATA))]
 
 
+def test_writes_behind_keep_their_order_and_stop_at_a_failure(folder, proxy, monkeypatch):
+    with storage.writing_behind():
+        for number in range(20):
+            storage.write_bytes(f"{folder}/{number}", b"a")
+        assert storage.stat(f"{folder}/19") is None
+    storage.finish_writes()
+    assert len(list(storage.walk(folder))) == 20
+
+    monkeypatch.setattr(proxy, "next_fault", lambda method, _: 400 if method != "GET" and not proxy.log else None)
+    with storage.writing_behind():
+        proxy.log.clear()
+        storage.write_bytes(f"{folder}/shard", b"a")
+        storage.write_bytes(f"{folder}/receipt", b"a")
+    with pytest.raises(StorageError, match=r"Cannot write .*shard"):
+        storage.finish_writes()
+    assert storage.stat(f"{folder}/receipt") is None
+
+
 def test_a_process_keeps_one_client_and_a_fork_makes_its_own(server, path):
     store = sending._store(path)
     storage.configure(dict(server.options))
