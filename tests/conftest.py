@@ -1,3 +1,4 @@
+import importlib.util
 import os
 from pathlib import Path
 
@@ -14,6 +15,17 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]
 )
 hypothesis.settings.load_profile("seeded")
+
+FRAMEWORKS = ("tensorflow", "timm", "torch", "transformers")
+
+
+def pytest_collection_modifyitems(items):
+    """Skips what is marked `frameworks` unless they are installed. Where they are required, those tests fail."""
+    if os.environ.get("MICROTOME_REQUIRE_FRAMEWORKS") or all(map(importlib.util.find_spec, FRAMEWORKS)):
+        return
+    for item in items:
+        if item.get_closest_marker("frameworks"):
+            item.add_marker(pytest.mark.skip(reason="needs PyTorch or TensorFlow: `make frameworks` adds them"))
 
 
 @pytest.fixture(scope="session")
