@@ -35,6 +35,16 @@ class SliceGrid(NamedTuple):
     spacing: tuple[float, float] | None  # mm between rows, mm between columns
 
 
+class Traits(NamedTuple):
+    """What people tell series apart by."""
+
+    description: str = ""
+    number: float | None = None
+    thickness: float | None = None  # mm
+    kernel: str = ""
+    scanner: str = ""  # its maker and model
+
+
 class Instance(NamedTuple):
     """One file."""
 
@@ -61,6 +71,7 @@ class Frame(NamedTuple):
     values: tuple[str, ...]  # of the keywords that were asked for, as DICOM spells them
     turn: Turn = Turn()  # from the stored image to the one that `plane` describes
     time: float = 0  # AcquisitionTime as the number HHMMSS.F; 0 where there is none
+    traits: Traits = Traits()
 
     @property
     def shape(self) -> tuple[int, int]:

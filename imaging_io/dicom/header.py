@@ -13,6 +13,7 @@ from pydicom.uid import UID, DeflatedExplicitVRLittleEndian
 
 from imaging_io import storage
 from imaging_io.dicom.calibration import calibration, pixel_format, with_curve
+from imaging_io.dicom.conditions import Condition, holds
 from imaging_io.dicom.elements import Elements
 from imaging_io.dicom.frames import Frame, Instance
 from imaging_io.dicom.keywords import SEQUENCES, TAGS
@@ -21,6 +22,7 @@ from imaging_io.dicom.parsing import DataSet, read_data_set
 from imaging_io.dicom.pixels import locate_frames
 from imaging_io.dicom.placement import classic_positions, phase_of, plane_of
 from imaging_io.dicom.screening import screen_frame
+from imaging_io.dicom.traits import TRAIT_KEYWORDS, traits_of
 from imaging_io.errors import SourceError, is_environment_fault
 from imaging_io.storage import FileInfo
 from imaging_io.storage.probes import Probe
@@ -47,6 +49,7 @@ _GROUPS = (
     "PixelValueTransformationSequence",
     "FrameVOILUTSequence",
     "CTImageFrameTypeSequence",
+    "CTReconstructionSequence",
     "MRImageFrameTypeSequence",
 )
 _MAPPINGS = "RealWorldValueMappingSequence"
@@ -59,7 +62,7 @@ class Selection:
     """Which images to take, and what to keep of their headers."""
 
     modalities: tuple[str, ...] = ("CT",)
-    filters: tuple[tuple[str, str], ...] = ()  # a keyword, and a pattern to find in its value
+    filters: tuple[Condition, ...] = ()
     keywords: tuple[str, ...] = ()  # for Frame.values
     assumed_rescale: tuple[float, ...] = ()
     standard_orientation: bool = True
@@ -68,7 +71,7 @@ class Selection:
 
     @functools.cached_property
     def named(self) -> tuple[str, ...]:
-        return (*self.keywords, *(keyword for keyword, _ in self.filters))
+        return (*self.keywords, *(condition.keyword for condition in self.filters))
 
     @functools.cached_property
     def may_be_nested(self) -> tuple[str, ...]:
@@ -76,7 +79,7 @@ class Selection:
 
     @functools.cached_property
     def tags(self) -> frozenset[int]:
-        names = (*_KEYWORDS.split(), *self.named, *(["VOILUTSequence"] if self.curves else []))
+        names = (*_KEYWORDS.split(), *TRAIT_KEYWORDS, *self.named, *(["VOILUTSequence"] if self.curves else []))
         return frozenset(TAGS[name] for name in names)
 
 
@@ -147,6 +150,7 @@ def _frames(file: FileInfo, stream: BinaryIO, selection: Selection) -> list[Fram
             tuple([known.get(keyword) or searched[number].text(keyword) for keyword in selection.keywords]),
             turn,
             elements.first_number("AcquisitionTime") or 0,
+            traits_of(layer),
         )
         frames.append(frame)
     return frames
@@ -177,9 +181,10 @@ def _wanted(
 
 
 def _filter(elements: Elements, selection: Selection) -> SourceError | None:
-    for keyword, pattern in selection.filters:
-        if not re.search(pattern, elements.text(keyword)):
-            return SourceError("filtered_out", f"Its {keyword} does not match --series_filter.", "skipped")
+    for condition in selection.filters:
+        if not holds(condition, value := elements.text(condition.keyword)):
+            fault = "does not match" if value else "is missing, so it does not match"
+            return SourceError("filtered_out", f"Its {condition.keyword} {fault} --series_filter.", "skipped")
     return None
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from imaging_io.dicom.frames import Frame, SliceGrid
 from imaging_io.dicom.passes import split_passes
 from imaging_io.volumes.geometry import Geometry
+from imaging_io.volumes.orientation import nearest_axes
 
 _ROUNDING_MM = 0.1  # the coarsest that scanners write positions
 _SAME_PLANE = 1e-3  # in a direction cosine, or in mm of pixel spacing
@@ -20,6 +21,14 @@ def slice_axes(orientation: tuple[float, ...]) -> np.ndarray:
     across, down = np.array(orientation, float).reshape(2, 3)
     axes = np.stack([np.cross(across, down), down, across], axis=1)
     return axes / np.linalg.norm(axes, axis=0)
+
+
+def plane_name(frame: Frame) -> str:
+    """The plane that it lies nearest to; empty where it has no orientation."""
+    if frame.plane.orientation is None:
+        return ""
+    across, down = np.reshape(frame.plane.orientation, (2, 3))
+    return ("sagittal", "coronal", "axial")[nearest_axes(np.array([across, down, np.cross(across, down)])).index(2)]
 
 
 def geometry(stack: Sequence[Frame]) -> Geometry | None:

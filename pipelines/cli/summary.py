@@ -59,7 +59,7 @@ def _statuses(counts: Mapping[str, float]) -> str:
 
 def _print_notes(notes: Iterable[str]) -> None:
     for note in notes:
-        print(f"  note      {note}")
+        print("  note      " + note.replace("\n", "\n            "))
 
 
 def _print_problems(problems: Sequence[Sequence[str]], counts: Mapping[str, float]) -> None:

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 import apache_beam as beam
-from apache_beam.pvalue import AsSingleton
+from apache_beam.pvalue import AsList, AsSingleton
 
 from imaging_io.listing import as_file
 from transforms.cohort.labels import Labels, ReadLabels
@@ -13,8 +13,9 @@ from transforms.core.batch import Batch
 from transforms.core.chain import Reading
 from transforms.core.run import Run
 from transforms.dicom.annotations.claims import claim_annotations
-from transforms.dicom.annotations.matching import CohortMarks, match_annotations
+from transforms.dicom.annotations.matching import match_annotations
 from transforms.dicom.annotations.survey import index_annotations, list_annotations, survey
+from transforms.dicom.best import choose_best, keep_best, list_candidates
 from transforms.dicom.decode import decode_unit
 from transforms.dicom.plan import plan_series, plan_unused
 from transforms.dicom.series import ChunkFiles, order_series, read_headers
@@ -55,7 +56,14 @@ class ReadDicom(beam.PTransform):
         key = AsSingleton(
             series | "CountMatches" >> run.step(count_matches, labels) | "ChooseKey" >> run.gather(choose_key, labels)
         )
-        matched = _match(series, run) if settings.annotations else None
+        index = _index_annotations(files.pipeline, run) if settings.annotations else None
+        claims = series | "Claim" >> run.step(claim_annotations, index) if index else None
+        if settings.best_series:
+            candidates = series | "ListCandidates" >> run.step(list_candidates, labels, key)
+            choice = candidates | "ChooseBest" >> run.gather(choose_best, *([AsList(claims)] if claims else []))
+            series = series | "KeepBest" >> run.step(keep_best, AsSingleton(choice))
+            claims = choice | "KeepClaims" >> run.step(lambda _, chosen: chosen.claims) if claims else None
+        matched = claims | "Match" >> run.gather(match_annotations, index) if claims else None
         matches = [AsSingleton(matched)] if matched else []
         summaries = series | "Summarise" >> run.step(summarise, labels, key)
         cohort = AsSingleton(summaries | "Settle" >> run.gather(settle, labels, key, *matches))
@@ -66,13 +74,12 @@ class ReadDicom(beam.PTransform):
         return decode_scans(units, settings, functools.partial(decode_unit, run), _READING)
 
 
-def _match(series: beam.PCollection, run: Run[DicomSettings]) -> beam.PCollection[CohortMarks]:
-    index = AsSingleton(
-        series.pipeline
+def _index_annotations(pipeline: beam.Pipeline, run: Run[DicomSettings]) -> AsSingleton:
+    return AsSingleton(
+        pipeline
         | "Annotations" >> beam.Impulse()
         | "ListAnnotations" >> run.step(list_annotations)
         | "SpreadAnnotations" >> beam.Reshuffle()
         | "Survey" >> run.step(survey)
         | "Index" >> run.gather(index_annotations)
     )
-    return series | "Claim" >> run.step(claim_annotations, index) | "Match" >> run.gather(match_annotations, index)

@@ -28,7 +28,7 @@ from transforms.core.batch import Outcome
 from transforms.core.packed import Packed
 from transforms.core.run import Run, digest
 from transforms.dicom.content import is_annotation, match_stored, pixel_difference, study_of
-from transforms.dicom.selection import selection_of
+from transforms.dicom.selection import screen_stack, selection_of
 from transforms.dicom.settings import DicomSettings
 from transforms.output.append.earlier import Earlier, Settled
 
@@ -64,6 +64,17 @@ class Series(NamedTuple):
     def files(self) -> dict[str, Frame]:
         """One frame of each file, by path."""
         return {frame.path: frame for stack in self.stacks for frame in stack}
+
+    def has_settled(self, stack: Sequence[Frame]) -> bool:
+        """Whether an earlier run took some of this stack."""
+        return any((old := self.settled.get(frame.path)) and old.holds(frame.number) for frame in stack)
+
+    def without(self, errors: Mapping[int, SourceError]) -> "Series":
+        """Leaves out the stacks with these numbers. A file is skipped only if no other stack has frames of it."""
+        kept = self._replace(stacks=[stack for number, stack in enumerate(self.stacks) if number not in errors])
+        gone = {frame.path: error for number, error in errors.items() for frame in self.stacks[number]}
+        paths = sorted(gone.keys() - kept.files().keys() - self.settled.keys())
+        return kept._replace(left_out=[*self.left_out, *(Outcome(path).stopped(gone[path]) for path in paths)])
 
 
 @functools.cache
@@ -102,7 +113,8 @@ class ChunkFiles(beam.DoFn):
         self._taken, self._folder = 0, ""
 
     def process(self, file: FileInfo) -> Iterator[Chunk]:
-        if limit := self._run.settings.limit:
+        # The best series of a study may lie anywhere in the listing.
+        if (limit := self._run.settings.limit) and not self._run.settings.best_series:
             folder = posixpath.dirname(file.path)
             if self._taken >= limit * _TRIAL_FILES_PER_SERIES and folder != self._folder:
                 return
@@ -198,4 +210,11 @@ def _series(key: str, files: Sequence[list[Frame]], settled: Mapping[str, Settle
     left_out = [Outcome(path).stopped(error) for path, error in copies.items() if path not in settled]
     left_out += filter(None, (old.seen_at([file]) for file, old in own.items()))
     ordered = stacks(frame for frames in files if frames[0].path not in copies for frame in frames)
-    return Series(key, ordered, left_out, {file.path: old for file, old in own.items()})
+    series = Series(key, ordered, left_out, {file.path: old for file, old in own.items()})
+    # A narrower choice does not undo what the dataset holds.
+    errors = {
+        number: error
+        for number, stack in enumerate(ordered)
+        if (error := screen_stack(stack, settings)) and not series.has_settled(stack)
+    }
+    return series.without(errors) if errors else series

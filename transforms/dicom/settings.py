@@ -1,9 +1,8 @@
 """The settings of the DICOM job."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from imaging_io.dataset.manifest import EMBEDDING, MASK
 from imaging_io.errors import UsageError
@@ -13,12 +12,17 @@ from transforms.embed.settings import EmbedSettings
 from transforms.volumes.region_settings import ScanRegionSettings
 from transforms.volumes.settings import VolumeSettings, window_names
 
+if TYPE_CHECKING:
+    from imaging_io.dicom.conditions import Condition
+
 _MODALITY_CODES = {"MRI": "MR", "PET": "PT", "SPECT": "NM", "XRAY": "DX,CR", "X-RAY": "DX,CR"}
 _RSNA = {"size": "224", "interpolation": "linear", "aspect": "stretch", "floor": -1000, "window": "-1000:400"}
 
 
 def _split_filters(text: str) -> list[str]:
-    return re.split(r",\s*(?=[A-Za-z]\w+:)", text)  # a pattern may have commas of its own
+    from imaging_io.dicom.conditions import split_conditions  # not at the top, since --help must not wait for pydicom
+
+    return split_conditions(text)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,9 +35,18 @@ class DicomSettings(ScanRegionSettings, EmbedSettings, CohortSettings, VolumeSet
     modality: tuple[str, ...] = setting(("CT",), help="which to take; others are skipped", scope="remedy")
     series_filter: tuple[str, ...] = setting(
         (),
-        help="take only files in which each KEYWORD:REGEX is found, as in ImageType:ORIGINAL",
+        help="take only files in which each KEYWORD:REGEX or comparison holds: ImageType:ORIGINAL,SliceThickness<=3",
         scope="remedy",
         split=_split_filters,
+    )
+    plane: tuple[Literal["axial", "coronal", "sagittal"], ...] = setting(
+        (), help="take only series that were scanned or reformatted nearest to these planes", scope="remedy"
+    )
+    min_slices: int = setting(1, help="skip series, or stacks within one, of fewer slices", scope="remedy", minimum=1)
+    best_series: bool = setting(
+        False,
+        help="take one series of each study: a labelled or annotated one, then an axial one, then that of most slices",
+        scope="remedy",
     )
     tags: tuple[str, ...] = setting((), help="DICOM keywords to store in each record")
     assume_rescale: tuple[float, ...] = setting(
@@ -71,11 +84,12 @@ class DicomSettings(ScanRegionSettings, EmbedSettings, CohortSettings, VolumeSet
     def modalities(self) -> tuple[str, ...]:
         return tuple(name.upper() for name in self.modality)
 
-    def filters(self) -> tuple[tuple[str, str], ...]:
-        """--series_filter as (keyword, pattern)."""
-        return tuple(
-            (keyword.strip(), pattern) for keyword, _, pattern in (f.partition(":") for f in self.series_filter)
-        )
+    def filters(self) -> tuple["Condition", ...]:
+        if not self.series_filter:
+            return ()
+        from imaging_io.dicom.conditions import Condition
+
+        return tuple(map(Condition.parse, self.series_filter))
 
     def _check_selection(self) -> None:
         if not self.modality:
@@ -88,14 +102,9 @@ class DicomSettings(ScanRegionSettings, EmbedSettings, CohortSettings, VolumeSet
             raise UsageError("--patient_regex is for slides. A DICOM file's patient is its PatientID; see --group_by.")
         for keyword in self.tags:
             _check_keyword(keyword, "--tags")
-        for keyword, pattern in self.filters():
-            if not pattern:
-                raise UsageError(f"--series_filter takes KEYWORD:REGEX, as in ImageType:ORIGINAL, not {keyword!r}.")
-            _check_keyword(keyword, "--series_filter")
-            try:
-                re.compile(pattern)
-            except re.error as error:
-                raise UsageError(f"--series_filter: {pattern!r} is not a regular expression: {error}.") from None
+        for condition in self.filters():
+            _check_keyword(condition.keyword, "--series_filter")
+            condition.check()
 
 
 def _check_keyword(keyword: str, flag: str) -> None:

@@ -27,6 +27,7 @@ from transforms.core.packed import Packed
 from transforms.core.run import Run, digest
 from transforms.dicom.annotations.matching import NO_MARKS, CohortMarks
 from transforms.dicom.features import FEATURES
+from transforms.dicom.kinds import StackKind, kinds_note
 from transforms.dicom.series import ID_KEYWORDS, Series, id_of, keyword_named, keywords
 from transforms.dicom.settings import DicomSettings
 from transforms.output.append.earlier import Earlier
@@ -46,6 +47,7 @@ class _Summary(NamedTuple):
     is_pending: bool  # has files that no earlier run dealt with
     held: int | Fraction  # records that the dataset has from these files
     subject: Subject
+    kinds: Sequence[tuple[StackKind, int]]  # of each stack, with its slices; only for --plan_only
 
 
 class SeriesEntry(NamedTuple):
@@ -149,6 +151,7 @@ def summarise(
         bool(files.keys() - series.settled),
         sum(earlier.records for path, earlier in series.settled.items() if path in files),
         subject,
+        [(StackKind.of(stack), len(stack)) for stack in series.stacks if run.settings.plan_only],
     )
 
 
@@ -171,6 +174,8 @@ def settle(
         run.note_link(earlier.link)
         yield SeriesCatalogue({}, None, {})
         return
+    if settings.plan_only:
+        run.note("series", {"notes": [kinds_note(kind for summary in summaries for kind in summary.kinds)]})
     joined = SeriesLabels(settings, table, key) if table and key else None
     subjects = [summary.subject for summary in summaries]
     join = joined.join if joined else None

@@ -82,7 +82,8 @@ def _shortcuts(folder: str, manifest: Manifest, link: Link) -> Iterator[str]:
     labels = [name for name in labels if name not in columns and loose(name) != FOLD]
     if not labels or manifest.sources["ok"] < 2 * MIN_PATIENTS:
         return
-    if not (columns or link.ties or "slide_id" in single):
+    scanner_of = _scanners(folder, manifest)
+    if not (columns or link.ties or "slide_id" in single or len(set(scanner_of.values())) > 1):
         return
     values: dict[str, _ByPatient] = {name: defaultdict(set) for name in ("source", "slide_id", *columns, *labels)}
     for group, *found in count_records(folder, manifest, ["group", *values]):
@@ -98,7 +99,12 @@ def _shortcuts(folder: str, manifest: Manifest, link: Link) -> Iterator[str]:
     origins["the --group_by value"] = {
         link.groups[key]: set(own) for key, own in link.ties.items() if key in link.groups
     }
-    origins["the scanner (the slides' file type and resolution)"] = _scanners(folder, manifest, values["source"])
+    known_by = "the slides' file type and resolution" if "slide_id" in single else "its maker and model"
+    origins[f"the scanner ({known_by})"] = {
+        group: scanners
+        for group, own in values["source"].items()
+        if (scanners := {scanner_of[one] for one in own if one in scanner_of})
+    }
     origins = {name: one for name, one in origins.items() if len(set().union(*one.values())) > 1}
     for label in labels:
         guesses = {name: best_guess(values[label], by_patient) for name, by_patient in origins.items()}
@@ -106,16 +112,15 @@ def _shortcuts(folder: str, manifest: Manifest, link: Link) -> Iterator[str]:
             yield _sentence(label, strong)
 
 
-def _scanners(folder: str, manifest: Manifest, sources: _ByPatient) -> _ByPatient:
-    """Slides do not name their scanner in one way, but each model has its file type and its exact resolution."""
-    rows = read_ledger(storage.join(folder, manifest.ledger))
-    scanner_of = {
-        row["source"]: (row["source"].rpartition(".")[2].lower() * (row["reader"] != "dicom"), round(mpp, 4))
-        for row in rows
-        if (mpp := row.get("slide_mpp"))
-    }
-    found = {group: {scanner_of[one] for one in own if one in scanner_of} for group, own in sources.items()}
-    return {group: scanners for group, scanners in found.items() if scanners}
+def _scanners(folder: str, manifest: Manifest) -> dict[str, Hashable]:
+    """By source. Slides do not name their scanner in one way, but each model has its file type and exact resolution."""
+    found: dict[str, Hashable] = {}
+    for row in read_ledger(storage.join(folder, manifest.ledger)):
+        if mpp := row.get("slide_mpp"):
+            found[row["source"]] = row["source"].rpartition(".")[2].lower() * (row["reader"] != "dicom"), round(mpp, 4)
+        elif scanner := row.get("scanner"):
+            found[row["source"]] = scanner.casefold()
+    return found
 
 
 def _sentence(label: str, guesses: Mapping[str, Guess]) -> str:

@@ -4,6 +4,7 @@ import pytest
 from pydicom import uid
 
 from imaging_io import storage
+from imaging_io.dicom.conditions import Condition
 from imaging_io.dicom.keywords import tag_feature, tag_value
 from imaging_io.errors import SourceError, StorageError
 from tests.dicom_files import LOSSLESS, frames_of, item, noise, stored_values, write_dicom
@@ -166,8 +167,10 @@ def test_keywords_become_typed_values(tmp_path, syntax):
 
 def test_filters(tmp_path):
     path = write_dicom(tmp_path / "a", noise())
-    assert frames_of(path, filters=(("ImageType", r"^ORIGINAL\\.*AXIAL"),))
-    assert verdict(path, filters=(("ImageType", "ORIGINAL"), ("ConvolutionKernel", "B30"))) == (
+    assert frames_of(path, filters=(Condition("ImageType", ":", r"^ORIGINAL\\.*AXIAL"),))
+    assert verdict(
+        path, filters=(Condition("ImageType", ":", "ORIGINAL"), Condition("ConvolutionKernel", ":", "B30"))
+    ) == (
         "skipped",
         "filtered_out",
     )
@@ -203,7 +206,8 @@ def test_keywords_are_found_in_functional_groups_and_sequences(tmp_path, syntax,
     assert [frame.values for frame in frames_of(path, keywords=keywords)] == [
         (kvp, "B30f", "Schädel", "", "") for kvp in ("80.0", "140.0")
     ]
-    assert [frame.number for frame in frames_of(path, filters=(("KVP", "140"), ("ConvolutionKernel", "B30")))] == [1]
+    filters = tuple(map(Condition.parse, ("KVP>100", "ConvolutionKernel:B30")))
+    assert [(frame.number, frame.traits.kernel) for frame in frames_of(path, filters=filters)] == [(1, "B30f")]
 
 
 def test_asking_for_a_nested_keyword_does_not_change_the_image(tmp_path):

@@ -66,7 +66,7 @@ def test_refusals(given, message):
 
 def test_a_filter_may_hold_commas():
     found = settings(series_filter=r"ConvolutionKernel:B\d{1,2},ImageType:ORIGINAL")
-    assert found.filters() == (("ConvolutionKernel", r"B\d{1,2}"), ("ImageType", "ORIGINAL"))
+    assert found.filters() == (("ConvolutionKernel", ":", r"B\d{1,2}"), ("ImageType", ":", "ORIGINAL"))
 
 
 def test_help_names_every_window(capsys):
