@@ -1,21 +1,28 @@
-"""Makes small slides, CT scans and labels, runs the real jobs on them, and says how to load the datasets."""
+"""Makes small slides, CT scans, outlines and labels, runs the real jobs on them, and says how to load the datasets."""
 
 import argparse
+import importlib
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from pipelines import dicom, wsi
 from pipelines.runners.streams import tolerating_closed_output
 
 _MARKER = ".microtome-demo"
 _HOW_TO_LOAD = """
-Open {report} in a browser, or load the records:
+The demo has written:
+
+    {folder}/slides      tiles of the slides, each with its diagnosis
+    {folder}/ct          CT slices in the RSNA recipe
+    {folder}/masks       CT volumes, each with a mask of the lungs and the tumour
+    {folder}/nnUNet_raw  those volumes and masks, as nnU-Net takes them
+
+Open the report.html of any of the first three in a browser, or load the records:
 
     from imaging_io import open_dataset
 
-    dataset = open_dataset({folder!r})
+    dataset = open_dataset({slides!r})
     record = dataset[0]  # record["image"] is a NumPy array, record["diagnosis"] its label
     dataset.to_tensorflow("train")  # or .to_torch("train")
 """
@@ -36,20 +43,26 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     print(f"Drawing slides and CT scans in {folder / 'input'}", flush=True)
     slides, slide_labels = write_cohort(folder / "input")
-    scans, scan_labels = write_ct_study(folder / "input")
-    slide_flags = ["--splits=train=0.75,test=0.25", "--stratify=diagnosis"]
-    scan_flags = ["--preset=rsna", "--splits=train=0.67,test=0.33", "--stratify=pe_present_on_image"]
-    status = _run("wsi", wsi.main, slides, slide_labels, folder / "slides", slide_flags)
-    status = status or _run("dicom", dicom.main, scans, scan_labels, folder / "ct", scan_flags)
+    scans, scan_labels = write_ct_study(folder / "input", outlined=True)
+    tiles = [f"--labels_csv={slide_labels}", "--splits=train=0.75,test=0.25", "--stratify=diagnosis"]
+    patients = "--splits=train=0.67,test=0.33"
+    slices = [f"--labels_csv={scan_labels}", "--preset=rsna", patients, "--stratify=pe_present_on_image"]
+    masks = [f"--annotations={scans}", "--roi_classes=lung=Lungs,tumour=GTV*", "--unit=volume", patients]
+    status = (
+        _run("wsi", slides, folder / "slides", tiles)
+        or _run("dicom", scans, folder / "ct", slices)
+        or _run("dicom", scans, folder / "masks", [*masks, "--folds=2"])
+        or _run("export", folder / "masks", folder / "nnUNet_raw" / "Dataset001_Demo", ["--to=nnunet"])
+    )
     if not status:
-        print(_HOW_TO_LOAD.format(report=folder / "slides" / "report.html", folder=str(folder / "slides")))
+        print(_HOW_TO_LOAD.format(folder=folder, slides=str(folder / "slides")))
     return status
 
 
-def _run(name: str, job: Callable[[list[str]], int], scans: Path, labels: Path, output: Path, more: list[str]) -> int:
-    flags = [f"--input={scans}", f"--labels_csv={labels}", f"--output={output}", *more, "--mode=overwrite"]
-    print(f"\n$ python -m pipelines.{name} {shlex.join(flags)}", flush=True)
-    return job(flags)
+def _run(job: str, source: Path, output: Path, more: list[str]) -> int:
+    flags = [f"--input={source}", f"--output={output}", *more, "--mode=overwrite"]
+    print(f"\n$ python -m pipelines.{job} {shlex.join(flags)}", flush=True)
+    return importlib.import_module(f"pipelines.{job}").main(flags)
 
 
 if __name__ == "__main__":
