@@ -16,6 +16,7 @@ MARKER = f"{WORK_FOLDER}/microtome"  # claims a folder for a dataset, from the s
 IMAGE, EMBEDDING, MASK = "image", "embedding", "mask"
 BOXES, BOX_CLASSES = "boxes", "box_classes"  # lists: x0, y0, x1, y1 of each box in turn, and each one's class
 REGION, REGION_OVERLAP = "region", "region_overlap"  # what annotations say of a record
+NO_REGION = "none"  # the region of a record on which nothing was drawn
 PIXEL_HASH = "pixel_hash"  # the feature that stands in for an image which is not stored
 
 # How an array is resampled and stored. Labels are never interpolated, and a vector is not resampled at all.

@@ -32,6 +32,7 @@ class LabelSpec:
     encodings: tuple[str, ...] = ()
     zero: bool = False  # --unlabelled=zero
     box_columns: tuple[str, ...] = ()  # four for a box's place, and perhaps a fifth for its class
+    moves_pixels: bool = False  # so columns that hold a place in the source are not stored unasked
     key_columns: tuple[str, ...] = ()  # set by `resolve_names`
 
     @property

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from imaging_io.dataset.manifest import INDEX_COLUMNS
 from imaging_io.errors import UsageError
 from imaging_io.names import caseless, find_column, loose
+from imaging_io.tables.boxes import place_columns
 from imaging_io.tables.columns import names_an_id, names_personal_detail, names_site, names_uid
 from imaging_io.tables.labels import LabelTable
 from imaging_io.tables.private_values import looks_like
@@ -18,6 +19,8 @@ class StoredColumns:
         self.table = table
         self._keys = table.spec.key_columns or (key_column,)
         self.withheld: dict[str, str] = {}  # columns left out for their values, each with what they look like
+        places = place_columns(table.text) if table.spec.moves_pixels else []
+        self._stale = [name for name in places if name not in (*self._keys, *table.spec.box_columns)]
         self.by_feature = self._choose_columns({*map(loose, (*reserved, *INDEX_COLUMNS))})
 
     def notes(self, features: Collection[str]) -> list[str]:
@@ -30,6 +33,17 @@ class StoredColumns:
         ]
         if left_out and not self.table.spec.columns:
             notes.append(f"Left out as private: {', '.join(left_out)}. To choose yourself, pass --label_columns.")
+        return notes + self._stale_notes()
+
+    def _stale_notes(self) -> list[str]:
+        notes, stored = [], [name for name in self._stale if name in self.by_feature.values()]
+        if stored:
+            notes.append(f"{', '.join(stored)} stay in the source's pixels, which records move; see --box_columns.")
+        if not self.table.spec.columns and (left_out := [name for name in self._stale if name not in stored]):
+            notes.append(
+                f"Left out, since they seem to count the source's pixels, which records move: {', '.join(left_out)}. "
+                "--box_columns moves the boxes of slides and DICOM slices, and --label_columns stores them as they are."
+            )
         return notes
 
     def _choose_columns(self, reserved: set[str]) -> dict[str, str]:
@@ -62,7 +76,8 @@ class StoredColumns:
     def _unlisted_labels(self) -> list[str]:
         table, spec = self.table, self.table.spec
         asked = {*spec.stratify, *spec.text_columns, *(find_column(name, table.text) for name in spec.wanted)}
-        candidates, patients = list(filter(self._may_be_label, table.text)), table.most_patients()
+        current = (name for name in table.text if name in asked or name not in self._stale)
+        candidates, patients = list(filter(self._may_be_label, current)), table.most_patients()
         for name in candidates:
             if name not in asked:
                 earlier = "as in the dataset" if find_column(name, spec.withheld) else None

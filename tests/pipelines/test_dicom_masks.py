@@ -178,6 +178,20 @@ def test_records_are_chosen_by_their_region(one, tmp_path, flags, regions):
         assert flags == {"roi": "outside"} or record["mask"].sum() == record["region_overlap"] * size
 
 
+@pytest.mark.parametrize(
+    ("flags", "regions"), [({"balance": "region"}, ["GTV", "none"]), ({"keep_fraction": "region:none=0"}, ["GTV"])]
+)
+def test_a_volume_that_an_append_makes_again_stays_thinned(one, tmp_path, flags, regions):
+    flags = {**one, **flags, "unit": "volume", "patch_size": "2x8x8"}
+    first = one["input"] / "series1" / "1-0.dcm"
+    late = first.rename(tmp_path / "late")
+    run_job(dicom, tmp_path / "out", **flags)
+    late.rename(first)
+    output = run_job(dicom, tmp_path / "out", mode="append", **flags)
+    assert output.verdicts["1-0.dcm"] == ("ok", "")
+    assert sorted(record["region"] for record in output.records) == regions
+
+
 def test_what_is_thinned_is_not_decoded(one, tmp_path):
     empty = one["input"] / "series1" / "1-3.dcm"
     empty.write_bytes(empty.read_bytes()[:-20])

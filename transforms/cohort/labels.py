@@ -70,6 +70,8 @@ def label_spec(settings: CohortSettings) -> LabelSpec | None:
         settings.labels_sheet,
         settings.labels_encoding,
         zero=settings.unlabelled == "zero",
+        box_columns=settings.box_columns,
+        moves_pixels=settings.moves_pixels(),
     )
 
 

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from imaging_io.dataset.link import Link
-from imaging_io.dataset.manifest import Feature
+from imaging_io.dataset.manifest import REGION, Feature
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.names import find_column, require_column
 from imaging_io.tables.columns import MAX_CLASSES
 from imaging_io.tables.join import Join
+from transforms.cohort.boxes import declare_table_boxes
 from transforms.cohort.members import MemberBuilder, Subject
 from transforms.cohort.settings import CohortSettings, is_class
 from transforms.cohort.splits import Member, Placement, assign, draw
@@ -24,7 +25,7 @@ class Cohort(NamedTuple):
     """All the subjects of a job, placed."""
 
     placements: list[Placement]  # in the subjects' order
-    features: dict[str, Feature]  # the labels, and `fold`
+    features: dict[str, Feature]  # the labels, those of the table's boxes, and `fold`
     facts: dict[str, Any]  # for dataset.json: grouped_by and notes
     link: Link  # its groups are not named yet
 
@@ -43,6 +44,8 @@ def place_subjects(
     """
     features = dict(join.features) if join else {}
     _check_columns(join, settings, own_labels)
+    if join and settings.box_columns:
+        features |= declare_table_boxes(join, np.concatenate([subject.rows for subject in subjects]), settings)
     rows = [np.unique(np.asarray(subject.rows, np.int64)) for subject in subjects]
     all_rows = np.concatenate([np.empty(0, np.int64), *rows])
     notes = join.notes(all_rows) if join else []
@@ -152,6 +155,8 @@ def _check_columns(join: Join | None, settings: CohortSettings, own_labels: Coll
         if join is None:
             raise UsageError(f"{flag} needs a label table. Add --labels_csv.")
         table = join.table
+        if table.column(name) in table.spec.box_columns:
+            raise UsageError(f"{name} belongs to boxes, not to images. Give {flag} {REGION}, their commonest class.")
         if table.column(name) and not find_column(name, join.stored):
             raise UsageError(f"{flag} goes by a stored label. Add {name} to --label_columns.")
         column = join.stored[require_column(name, join.stored, flag, table.spec.path)]

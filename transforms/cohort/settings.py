@@ -3,17 +3,18 @@
 import codecs
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from imaging_io import storage
+from imaging_io.dataset.manifest import BOX_CLASSES, BOXES, REGION, REGION_OVERLAP
 from imaging_io.errors import UsageError
 from imaging_io.names import caseless, loose
 from transforms.core.job_settings import DatasetSettings
 from transforms.core.settings import Settings, setting
 from transforms.core.split_names import TRAIN, UNLABELLED
 
-REGION, REGION_OVERLAP = "region", "region_overlap"  # the features that --roi=label takes from annotations
 _TABLE_PATH = re.compile(r"(.+?\.(?:csv|tsv|txt|xls[xmb]?|ods|parquet|pq)(?=\s*,)|.+)(?:\s*,\s*)?", re.IGNORECASE)
 
 
@@ -47,6 +48,11 @@ class LabelSettings(Settings):
         help="columns to store (new=old renames), or the names for a table with no header "
         "(default: all but key and patient columns)",
     )
+    box_columns: tuple[str, ...] = setting(
+        (),
+        help="the four columns of a box in its source's pixels, as in x,y,width,height, and perhaps a fifth for its "
+        "class; an image may have several rows",
+    )
     text_columns: tuple[str, ...] = setting((), help="label columns to store as text, though they hold numbers")
     na_values: tuple[str, ...] = setting((), help="more spellings of a missing cell")
     patient_regex: str | None = setting(
@@ -63,10 +69,25 @@ class LabelSettings(Settings):
         parts = (item.partition("=") for item in self.label_columns)
         return tuple((new.strip(), (old if renamed else new).strip()) for new, renamed, old in parts)
 
+    def box_features(self) -> tuple[str, ...]:
+        """The names of the features that --box_columns gives each record."""
+        return (BOXES, BOX_CLASSES, REGION, REGION_OVERLAP) if self.box_columns else ()
+
+    def moves_pixels(self) -> bool:
+        """Whether a place in a source may be another place in its records."""
+        return job_moves_pixels(self.values())
+
     def check(self) -> None:
         super().check()
         if not self.labels_csv:
-            for name in ("label_key", "label_columns", "text_columns", "labels_sheet", "labels_encoding"):
+            for name in (
+                "label_key",
+                "label_columns",
+                "box_columns",
+                "text_columns",
+                "labels_sheet",
+                "labels_encoding",
+            ):
                 if getattr(self, name):
                     raise UsageError(f"--{name} needs a label table. Add --labels_csv.")
             if self.unlabelled == "zero":
@@ -82,6 +103,12 @@ class LabelSettings(Settings):
             re.compile(self.patient_regex or "")
         except re.error as error:
             raise UsageError(f"--patient_regex is not a regular expression: {error}.") from None
+
+
+def job_moves_pixels(job: Mapping[str, Any]) -> bool:
+    """By the settings of a job that reads slides or scans, as dataset.json stores them."""
+    is_resized = job.get("size", "native").lower() != "native" or job.get("spacing")
+    return bool(job.get("unit") != "slice" or job.get("orientation", "native") != "native" or is_resized)
 
 
 class StratifyColumn(NamedTuple):

@@ -27,9 +27,13 @@ class AnnotationSettings(Settings):
     def check(self) -> None:
         super().check()
         self.region_classes()
-        for name in self.need_annotations:
+        for name in self.annotation_flags():
             if not self.annotations and getattr(self, name) != self.declared()[name].default:
                 raise UsageError(f"--{name} needs --annotations, the folder of annotation files.")
+
+    def annotation_flags(self) -> tuple[str, ...]:
+        """Those that do nothing in this job without --annotations."""
+        return self.need_annotations
 
     def region_classes(self) -> RegionClasses:
         return RegionClasses.parse(self.roi_classes)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from imaging_io.dataset.manifest import Role
+from imaging_io.dataset.manifest import BOXES, Role
 from imaging_io.errors import UsageError
 from imaging_io.volumes.scan import Scan
 
@@ -20,6 +20,19 @@ class Array(NamedTuple):
     values: np.ndarray
     role: Role
     classes: tuple[str, ...] | None = None  # of labels: the name of each value, from 0
+
+
+class BoxList(list[float]):
+    """A sample's `boxes` as a job gives them. It knows its image's size, which shows when a step has left it behind."""
+
+    grid: tuple[int, ...]
+
+    @classmethod
+    def of(cls, corners: np.ndarray, grid: Sequence[int]) -> "BoxList":
+        # As float32, which a TFRecord holds, so that every format and the index agree.
+        boxes = cls(corners.astype(np.float32).ravel().tolist())
+        boxes.grid = tuple(grid)
+        return boxes
 
 
 class Sample(NamedTuple):
@@ -43,6 +56,14 @@ class Sample(NamedTuple):
             return self
         is_stale = np.array_equal(self.features.get("affine", ()), self.scan.affine)
         return self.with_features(affine=None) if is_stale else self
+
+    def check_boxes(self) -> None:
+        boxes = self.features.get(BOXES)
+        if isinstance(boxes, BoxList) and boxes and boxes.grid != (grid := self.image.shape[:-1]):
+            raise UsageError(
+                f"The boxes of {self.features.get('id')} lie on the grid {boxes.grid}, but a step has changed its "
+                f"image's to {grid}. Move them in that step too, with sample.with_features(boxes=...)."
+            )
 
     def with_array(
         self, name: str, values: ArrayLike, role: Role | None = None, classes: Sequence[str] | None = None

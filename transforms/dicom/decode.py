@@ -9,25 +9,29 @@ from typing import Any
 
 import numpy as np
 
-from imaging_io.dataset.manifest import Feature
+from imaging_io.dataset.manifest import BOX_CLASSES, Feature
 from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.keywords import tag_value
 from imaging_io.errors import SourceError
 from imaging_io.volumes.scan import Scan
+from transforms.cohort.boxes import corners_of, declared_box_classes
 from transforms.core.batch import Batch
 from transforms.core.run import Run
 from transforms.core.sample import Sample
 from transforms.dicom.annotations.painting import Painting, painted
 from transforms.dicom.block import read_block
+from transforms.dicom.boxes import turned_boxes
 from transforms.dicom.geometry import slice_affine, volume_scan
 from transforms.dicom.preview import preview_of
 from transforms.dicom.records import Record
 from transforms.dicom.series import id_of
 from transforms.dicom.settings import DicomSettings
 from transforms.dicom.units import Work
+from transforms.volumes.boxes import noting_lost_boxes
 from transforms.volumes.masks import with_mask
 from transforms.volumes.plan import check_gaps, plan_volume
 from transforms.volumes.planes import as_channels
+from transforms.volumes.preview import ShownBoxes
 
 # A list has no absent items. One of whole numbers has no stand-in for them either, so it is absent as a whole.
 _MISSING_ITEM = {"float": math.nan, "bytes": ""}
@@ -38,8 +42,10 @@ def decode_unit(run: Run[DicomSettings], batch: Batch, work: Work) -> Batch:
     batch, block, failed = read_block(batch, list(work.frames.values()), settings.assume_sign)
     row_of = {index: row for row, (index, frame) in enumerate(work.frames.items()) if frame.path not in failed}
     if settings.unit == "slice":
-        records = (record for record in work.records if record.level in row_of)
+        records = [record for record in work.records if record.level in row_of]
         batch = replace(batch, samples=tuple(_slice(record, work, block, row_of, settings) for record in records))
+        if settings.box_columns:
+            batch = noting_lost_boxes(batch, [record.labels for record in records], "boxes_off_the_image")
     else:
         try:
             batch = _with_volume(batch, work, block, row_of, settings)
@@ -51,8 +57,14 @@ def decode_unit(run: Run[DicomSettings], batch: Batch, work: Work) -> Batch:
     if work.preview and batch.samples:
         planes = {index: (block[row], work.frames[index]) for index, row in row_of.items()}
         classes = work.painting.classes if work.painting else ()
-        preview_of(planes, work.preview, settings, masks, classes).save(run, batch.samples[0].source)
+        boxes = {one.features["slice_index"]: _shown_boxes(one, batch) for one in batch.samples if settings.box_columns}
+        preview_of(planes, work.preview, settings, masks, classes, boxes).save(run, batch.samples[0].source)
     return batch
+
+
+def _shown_boxes(sample: Sample, batch: Batch) -> ShownBoxes:
+    names, classes = sample.features[BOX_CLASSES], declared_box_classes(batch.features)
+    return ShownBoxes(corners_of(sample.features), [classes.index(name) + 1 for name in names], names)
 
 
 def _with_masks(
@@ -109,6 +121,8 @@ def _slice(record: Record, work: Work, block: np.ndarray, row_of: Mapping[int, i
         "image_position": frame.position and list(frame.position),
         "affine": affine,
     }
+    if settings.box_columns:
+        features |= turned_boxes(record.labels, frame)
     image = as_channels(block, [row_of[index] for index in shown])
     calibrations = [work.frames[index].calibration for index in shown]
     scan = Scan(calibrations, frame.plane.spacing, None, image.shape[:2], affine)

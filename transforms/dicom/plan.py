@@ -1,28 +1,33 @@
 """The records that a series will give, with their labels."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
-from imaging_io.dataset.manifest import Feature
+from imaging_io.dataset.manifest import REGION, Feature
 from imaging_io.dicom.frames import Frame
 from imaging_io.errors import SourceError
+from transforms.cohort.boxes import declared_box_classes, with_table_boxes
 from transforms.cohort.labels import Labels
+from transforms.cohort.thin import keep_fraction, keep_quota
 from transforms.core.batch import Outcome, Stamp
 from transforms.core.packed import Packed, PicklesPacked
 from transforms.core.run import Run, digest
-from transforms.core.split_names import FOLD
+from transforms.core.split_names import FOLD, TRAIN
 from transforms.dicom.annotations.matching import NO_MARKS, CohortMarks, StackMarks
 from transforms.dicom.annotations.regions import StackRegions
 from transforms.dicom.append import choose_records, stamp_files
+from transforms.dicom.boxes import boxes_error, planned_region
 from transforms.dicom.geometry import check_stack
 from transforms.dicom.records import Record, Stacks, list_records
 from transforms.dicom.series import Series, keywords
 from transforms.dicom.settings import DicomSettings
 from transforms.dicom.settle import SeriesCatalogue, SeriesEntry, SeriesLabels
+from transforms.output.append.earlier import Earlier
 
 _BEYOND_LIMIT = SourceError("limit", "Its series lies beyond --limit.", "skipped")
 _NO_RECORDS = SourceError("series_left_out", "Its series gives no records. Its files' rows say why.", "skipped")
@@ -41,7 +46,7 @@ class SeriesPlan(PicklesPacked):
     stamps: Mapping[str, Stamp] = field(default_factory=dict)  # by path
     features: Mapping[str, Feature] = field(default_factory=dict)
     keywords: tuple[str, ...] = ()
-    remade: Sequence[Record] = ()  # in the dataset already, so not to be thinned again
+    remade: Sequence[Record] = ()  # in the dataset already, so left alone by Thin
     classes: tuple[str, ...] = ()  # of the masks, under --annotations
     marks: Sequence[StackMarks] = ()  # of each stack
 
@@ -90,12 +95,21 @@ def plan_series(
     def error_of(record: Record) -> SourceError | None:
         lacks_row = not unlabelled.isdisjoint(record.paths(stacks))
         error = refusals[record.stack] or (place.placement.unlabelled_error if lacks_row else None)
+        if settings.box_columns and not error:
+            frame = stacks[record.stack][record.level or 0]
+            error = boxes_error(labels_of[frame.path], frame)
         return error or regions[record.stack].error_of(record)
 
     def labelled(records: Sequence[Record]) -> list[Record]:
         fold = {FOLD: place.placement.fold} if settings.folds else {}
         records = [r._replace(labels=_labels(r, stacks, labels_of, cohort.features) | fold) for r in records]
-        return [one for r in records for one in regions[r.stack].labelled(r)] if settings.annotations else records
+        if settings.annotations:
+            return [one for r in records for one in regions[r.stack].labelled(r)]
+        return list(map(with_region_of_boxes, records)) if settings.box_columns else records
+
+    def with_region_of_boxes(record: Record) -> Record:
+        frame, classes = stacks[record.stack][record.level or 0], declared_box_classes(cohort.features)
+        return record._replace(labels=record.labels | planned_region(record.labels, frame, classes, settings))
 
     records = list(list_records(stacks, settings.unit, place.name))
     layers = sorted({digest(layer.identity) for own in marks for layer in own.layers})
@@ -103,7 +117,7 @@ def plan_series(
     to_do = choose_records(series, records, stamps, error_of, place.is_part_listed, settings.neighbors)
     is_used = to_do.fresh or any(old.in_dataset for old in series.settled.values())
     left_out += [outcome if is_used else outcome.stopped(_NO_RECORDS) for outcome in annotations.values()]
-    yield SeriesPlan(
+    plan = SeriesPlan(
         series.key,
         stacks,
         left_out + to_do.left_out,
@@ -116,6 +130,22 @@ def plan_series(
         matches.classes,
         marks,
     )
+    are_patches_chosen = plan.remade and plan.remade[0].patch and plan.split == TRAIN
+    yield replace(plan, remade=_thinned_as_before(run, plan, place.name)) if are_patches_chosen else plan
+
+
+def _thinned_as_before(run: Run[DicomSettings], plan: SeriesPlan, name: str) -> list[Record]:
+    """The patches to keep of volumes that are made again. New slices move them, so the old choice cannot stand.
+
+    Under --balance each region keeps as many as the dataset has now. No volume loses all of its patches.
+    """
+    settings = run.settings
+    thinned = keep_fraction(replace(plan, records=plan.remade), settings.keep_rules(), settings.seed)
+    if settings.balance:
+        held = Counter(region for id, region in Earlier(run).count_records("id", REGION) if id.startswith(f"{name}_"))
+        thinned = keep_quota(thinned, REGION, settings.seed, {plan.key: held})
+    spare = {record.stack: record for record in plan.remade}
+    return [*thinned.records, *map(spare.__getitem__, sorted(spare.keys() - {one.stack for one in thinned.records}))]
 
 
 def plan_unused(_: Run[DicomSettings], matches: CohortMarks) -> Iterator[SeriesPlan]:
@@ -128,7 +158,8 @@ def _join(files: Mapping[str, Frame], joined: SeriesLabels | None) -> tuple[dict
     if joined is None:
         return {path: {} for path in files}, set()
     rows = joined.rows(files.values())
-    return dict(zip(files, joined.labels(rows), strict=True)), set(itertools.compress(files, rows < 0))
+    labels = with_table_boxes(joined.labels(rows), joined.join, rows)
+    return dict(zip(files, labels, strict=True)), set(itertools.compress(files, rows < 0))
 
 
 def _labels(

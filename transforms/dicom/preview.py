@@ -10,7 +10,7 @@ from transforms.core.previews import Preview
 from transforms.dicom.geometry import volume_scan
 from transforms.dicom.settings import DicomSettings
 from transforms.volumes.masks import Classes
-from transforms.volumes.preview import describe_scan, scan_preview
+from transforms.volumes.preview import ShownBoxes, describe_scan, scan_preview
 
 
 def describe_stack(stack: Sequence[Frame]) -> dict[str, str]:
@@ -23,9 +23,10 @@ def preview_of(
     settings: DicomSettings,
     masks: Mapping[int, np.ndarray] | None = None,
     classes: Classes = (),
+    boxes: Mapping[int, ShownBoxes] | None = None,
 ) -> Preview:
     """`planes` has stored values and their frame, by slice index."""
     frame = next(iter(planes.values()))[1]
     title = "/".join(posixpath.dirname(frame.path).split("/")[-2:])
     stored = {at: (values, own.calibration) for at, (values, own) in planes.items()}
-    return scan_preview(title, stored, {**facts, "Series": frame.instance.series_uid}, settings, masks, classes)
+    return scan_preview(title, stored, {**facts, "Series": frame.instance.series_uid}, settings, masks, classes, boxes)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from imaging_io.dataset.manifest import BOX_CLASSES
 from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.series import geometry, geometry_warnings
 from transforms.core.batch import BATCH_BYTES, Batch, Outcome, Unit
@@ -94,7 +95,8 @@ def cut_units(run: Run[DicomSettings], plan: SeriesPlan) -> Iterator[Unit]:
 def _pictured(chunks: Sequence[Sequence[Record]], marks: StackMarks) -> int:
     """Which unit makes the stack's card: the middle one, or the one nearest to the middle of what is drawn."""
     if marks.middle is None:
-        return len(chunks) // 2
+        boxed = [at for at, chunk in enumerate(chunks) if any(record.labels.get(BOX_CLASSES) for record in chunk)]
+        return boxed[len(boxed) // 2] if boxed else len(chunks) // 2
     distances = [min(abs((record.level or 0) - marks.middle) for record in chunk) for chunk in chunks]
     return distances.index(min(distances))
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from imaging_io.dataset.manifest import REGION
 from imaging_io.errors import SourceError
 from imaging_io.guard import working_on
-from transforms.cohort.settings import REGION
 from transforms.core.batch import BATCH_BYTES, Batch, Unit
 from transforms.core.packed import PicklesPacked
 from transforms.core.run import Run

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+from imaging_io.dataset.manifest import REGION
 from imaging_io.errors import UsageError
 from imaging_io.names import loose
-from transforms.cohort.settings import REGION, CohortSettings
+from transforms.cohort.settings import CohortSettings
 from transforms.core.settings import setting
 from transforms.embed.settings import EmbedSettings
 from transforms.volumes.region_settings import ScanRegionSettings
@@ -28,6 +29,11 @@ class NiftiSettings(EmbedSettings, CohortSettings, ScanRegionSettings, VolumeSet
         return super().implied(given) | cls.encoder_size(given, "size") | dtype
 
     def check(self) -> None:
+        if self.box_columns:
+            raise UsageError(
+                "--box_columns is for slides and DICOM: a row cannot name a slice of a NIfTI file, or say which axes "
+                "are x and y. Give the regions as label maps, with --annotations."
+            )
         super().check()
         if None in self.windows():
             raise UsageError("--window=header is for DICOM, since these files hold no window. Use LOW:HIGH.")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from imaging_io.dataset.manifest import REGION
 from imaging_io.errors import UsageError
 from imaging_io.tables.join import join_ids
 from imaging_io.tables.keys import FILE_NAME, FOLDER, IdsByKind, path_ids
@@ -15,7 +16,6 @@ from transforms.cohort.append import stored_placements
 from transforms.cohort.labels import Labels
 from transforms.cohort.members import Subject
 from transforms.cohort.placing import Cohort, place_subjects
-from transforms.cohort.settings import REGION
 from transforms.cohort.slide_names import SlideName, patients_from_names
 from transforms.core.batch import Batch, Outcome, Stamp
 from transforms.core.like import model_manifest

@@ -66,6 +66,7 @@ def _encode_all(batch: Batch, settings: DatasetSettings) -> tuple[list[EncodedRe
     """A record for each sample, and the features that the writer gives them."""
     records, measured = [], dict[str, int]()
     for sample in streaming(batch.samples):
+        sample.check_boxes()
         arrays = _encode(sample, settings)
         own = dict(zip(AXES[-sample.image.ndim :], sample.image.shape, strict=True))
         if IMAGE not in arrays:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from imaging_io.dataset.copies import find_copies
 from imaging_io.dataset.link import Link
-from imaging_io.dataset.manifest import IMAGE, PIXEL_HASH, Feature, Manifest
+from imaging_io.dataset.manifest import IMAGE, PIXEL_HASH, REGION, REGION_OVERLAP, Feature, Manifest
 from imaging_io.dataset.shards import arrow_schema
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.names import find_column, loose, require_column
@@ -19,7 +19,7 @@ from imaging_io.tables.labels import LabelTable
 from transforms.cohort.members import SITE, Subject
 from transforms.cohort.placing import Cohort, place_subjects
 from transforms.cohort.record_join import Chunks, TableRows, join_records
-from transforms.cohort.settings import REGION, REGION_OVERLAP, stratify_columns
+from transforms.cohort.settings import stratify_columns
 from transforms.cohort.slide_names import SlideName, patients_from_names
 from transforms.cohort.splits import Placement, Side, group_key
 from transforms.cohort.strata import id_features, stratified

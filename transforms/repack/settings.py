@@ -6,7 +6,7 @@ from typing import Literal, Self
 from imaging_io import storage
 from imaging_io.dataset.manifest import IMAGE, Feature, Manifest, finished_manifest
 from imaging_io.errors import UsageError
-from transforms.cohort.settings import CohortSettings
+from transforms.cohort.settings import CohortSettings, job_moves_pixels
 from transforms.core.folder import lies_within
 from transforms.core.like import job_settings
 from transforms.core.settings import setting
@@ -52,7 +52,15 @@ class RepackSettings(EmbedSettings, CohortSettings):
     def kind(self) -> str:  # type: ignore[override]
         return finished_manifest(self.folder).kind
 
+    def moves_pixels(self) -> bool:
+        return job_moves_pixels(job_settings(finished_manifest(self.folder))[0])
+
     def check(self) -> None:
+        if self.box_columns:
+            raise UsageError(
+                "Repack keeps a dataset's boxes, but cannot place new ones, since records do not say how their pixels "
+                "moved. Give --box_columns to the job that reads the scans."
+            )
         if len(self.input) > 1:
             raise UsageError("--input takes one dataset. To join cohorts, build one with --mode=append.")
         if self.stratify and not (self.fraction < 1 or self.splits or self.folds):

@@ -7,13 +7,16 @@ from dataclasses import replace
 import numpy as np
 import shapely
 
+from imaging_io.annotations.classes import BACKGROUND
 from imaging_io.annotations.label_image import LABEL_EXTENSIONS, LabelImage
 from imaging_io.annotations.outlines import ANNOTATION_EXTENSIONS, Drawing
 from imaging_io.annotations.sidecars import find_sidecar
 from imaging_io.annotations.tally import LEFT_OUT
+from imaging_io.dataset.manifest import BOX_CLASSES, BOXES
 from imaging_io.errors import SourceError
 from imaging_io.slides import Slide
 from imaging_io.storage import FileInfo
+from transforms.cohort.boxes import corners_of, declared_box_classes
 from transforms.kernels.raster import Rings
 from transforms.slides.marks import AreaMarks, BoxMarks, ImageMarks
 from transforms.slides.plan import SlidePlan
@@ -48,6 +51,8 @@ def with_areas(
 
 def with_marks(plan: SlidePlan, slide: Slide, settings: RegionSettings) -> SlidePlan:
     """For --roi=mask and --roi=boxes."""
+    if settings.box_columns:
+        return _with_table_boxes(plan, slide, settings)
     file = _find(plan, settings)
     if settings.roi == "boxes":
         return _with_boxes(plan, slide, settings, file)
@@ -70,14 +75,30 @@ def _hidden_parts(areas: Mapping[int, shapely.Geometry], value: int) -> int:
 
 def _with_boxes(plan: SlidePlan, slide: Slide, settings: RegionSettings, file: FileInfo | None) -> SlidePlan:
     boxes, names, unused = _drawing(file, slide, settings).objects if file else (np.empty((0, 4)), [], Counter())
-    if file and len(boxes):
-        centres = (boxes[:, :2] + boxes[:, 2:]) / 2
-        _check_on_slide([shapely.multipoints(centres[:: len(centres) // 10_000 + 1])], file, slide)
+    if file:
+        _check_on_slide(_some_centres(boxes), file, slide)
     value_of = {name: _value(plan, found) if (found := settings.region_of(name)) else 0 for name in set(names)}
     values = np.array([value_of[name] for name in names], np.uint8)
     marks = BoxMarks(plan.classes, settings.roi_threshold, boxes[values > 0], values[values > 0])
     plan = with_left_out(plan, {**unused, _OTHER_CLASSES: len(values) - len(marks.values)})
     return replace(plan, inputs=(*plan.inputs, *filter(None, [file])), marks=marks)
+
+
+def _with_table_boxes(plan: SlidePlan, slide: Slide, settings: RegionSettings) -> SlidePlan:
+    """They came among the slide's labels."""
+    boxes, classes = corners_of(plan.features), (BACKGROUND, *declared_box_classes(plan.batch.features))
+    if _lies_off(_some_centres(boxes), slide):
+        raise SourceError("bad_boxes", "All of its boxes lie off the slide. Check that they count level-0 pixels.")
+    value_of = {name: value for value, name in enumerate(classes)}
+    values = np.array([value_of[name] for name in plan.features[BOX_CLASSES]], np.int32)
+    features = {name: value for name, value in plan.features.items() if name not in (BOXES, BOX_CLASSES)}
+    marks = BoxMarks(classes, settings.roi_threshold, boxes, values)
+    return replace(plan, features=features, classes=classes, marks=marks)
+
+
+def _some_centres(boxes: np.ndarray) -> list[shapely.Geometry]:
+    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+    return [shapely.multipoints(centres[:: len(centres) // 10_000 + 1])] if len(boxes) else []
 
 
 def _image_marks(plan: SlidePlan, slide: Slide, settings: RegionSettings, file: FileInfo) -> ImageMarks:
@@ -130,9 +151,13 @@ def _drawing(file: FileInfo, slide: Slide, settings: RegionSettings) -> Drawing:
     )
 
 
-def _check_on_slide(drawn: list[shapely.Geometry], file: FileInfo, slide: Slide) -> None:
+def _lies_off(drawn: list[shapely.Geometry], slide: Slide) -> bool:
     x, y, width, height = slide.bounds
-    if drawn and not shapely.intersects(drawn, shapely.box(x, y, x + width, y + height)).any():
+    return bool(drawn) and not shapely.intersects(drawn, shapely.box(x, y, x + width, y + height)).any()
+
+
+def _check_on_slide(drawn: list[shapely.Geometry], file: FileInfo, slide: Slide) -> None:
+    if _lies_off(drawn, slide):
         raise SourceError(
             "bad_annotations",
             f"All that {file.path} marks lies off the slide. Check that it belongs to this slide, that it counts "

@@ -13,13 +13,11 @@ import numpy as np
 
 from imaging_io.annotations.label_image import LabelImage
 from imaging_io.annotations.tally import LEFT_OUT
-from imaging_io.dataset.manifest import BOX_CLASSES, BOXES, MASK
+from imaging_io.dataset.manifest import BOX_CLASSES, BOXES, MASK, NO_REGION, REGION, REGION_OVERLAP
 from imaging_io.storage import FileInfo
-from transforms.cohort.settings import REGION, REGION_OVERLAP
-from transforms.core.sample import Array
+from transforms.core.sample import Array, BoxList
 from transforms.kernels.box_search import boxes_on
 from transforms.kernels.raster import Rings
-from transforms.slides.region_settings import NO_REGION
 
 
 class Marked(NamedTuple):
@@ -106,8 +104,7 @@ class BoxMarks(Marks):
     def of(self, windows: np.ndarray, side: int) -> Iterator[Marked]:
         for window, chosen in zip(windows, boxes_on(self.boxes, windows), strict=True):
             corners = (self.boxes[chosen].reshape(-1, 2) - window[:2]) * (side / window[2:])
-            # As float32, which a TFRecord holds, so that every format and the index agree.
-            boxes, values = corners.clip(0, side).astype(np.float32).ravel().tolist(), self.values[chosen].tolist()
+            boxes, values = BoxList.of(corners.clip(0, side), (side, side)), self.values[chosen].tolist()
             features = {BOXES: boxes, BOX_CLASSES: list(map(self.name, values))}
             yield Marked(features | self._region(Counter(values), len(values)), {}, {})
 

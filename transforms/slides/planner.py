@@ -105,7 +105,7 @@ def _with_stain(plan: SlidePlan, patches: list[np.ndarray], glass: Colour, setti
 def _narrow(plan: SlidePlan, slide: Slide, settings: SlideSettings) -> SlidePlan:
     """Applies annotations and the cap."""
     assert plan.scale
-    if settings.annotations:
+    if settings.is_annotated():
         from transforms.slides.regions import select_regions, settle_marks
 
         plan = plan if plan.is_scattered else select_regions(plan, slide, settings)

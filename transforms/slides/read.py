@@ -78,7 +78,7 @@ def _settle(run: Run[SlideSettings], files: Sequence[FileInfo | str], labels: La
     regions = survey_regions(settings, earlier.manifest.features if earlier.manifest else {})
     own_features = {**_SLIDE_FEATURES, **(_PRESET_FEATURES if settings.preset else {}), **regions.features}
     names = [SlideName(slide.slide_id, slide.files[0].path, slide.patient) for slide in slides]
-    reserved = [*COMMON_FEATURES, *own_features, *([MASK] if settings.roi == "mask" else [])]
+    reserved = [*COMMON_FEATURES, *own_features, *settings.box_features(), *([MASK] if settings.roi == "mask" else [])]
     stored_patients = functools.partial(stored_placements, earlier, settings=settings, listed=names)
     cohort, slide_labels, mpps = settle_slides(names, labels.table(), settings, reserved, stored_patients)
     features = own_features | cohort.features

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from imaging_io.errors import UsageError
+from transforms.cohort.settings import LabelSettings
 from transforms.core.annotation_settings import AnnotationSettings
 from transforms.core.settings import setting
 
-NO_REGION = "none"
 MARKING = ("mask", "boxes")  # the kinds of --roi that store what was drawn
 _ANY_SHARE = 1e-8  # less than one pixel of the largest sample
 
 
 @dataclass(frozen=True, kw_only=True)
-class RegionSettings(AnnotationSettings):
+class RegionSettings(AnnotationSettings, LabelSettings):
     need_annotations: ClassVar[tuple[str, ...]] = (
         *AnnotationSettings.need_annotations,
         "roi",
@@ -53,13 +53,25 @@ class RegionSettings(AnnotationSettings):
 
     @classmethod
     def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        values = super().implied(given) | ({"roi": "boxes"} if given.get("sample_at") == "objects" else {})
+        has_boxes = given.get("sample_at") == "objects" or given.get("box_columns")
+        values = super().implied(given) | ({"roi": "boxes"} if has_boxes else {})
         return values | ({"roi_threshold": _ANY_SHARE} if {**values, **given}.get("roi") in MARKING else {})
 
     def check(self) -> None:
-        if self.sample_at == "objects" and not (self.annotations and self.roi == "boxes"):
-            raise UsageError("--sample_at=objects needs --annotations with points or boxes, and --roi=boxes.")
+        if self.box_columns and (self.annotations or self.roi != "boxes"):
+            raise UsageError("--box_columns takes a slide's boxes from the table. Leave out --annotations and --roi.")
+        if self.sample_at == "objects" and not (self.is_annotated() and self.roi == "boxes"):
+            raise UsageError(
+                "--sample_at=objects needs --annotations with points or boxes, and --roi=boxes; or --box_columns."
+            )
         super().check()
+
+    def is_annotated(self) -> bool:
+        return bool(self.annotations or self.box_columns)
+
+    def annotation_flags(self) -> tuple[str, ...]:
+        for_boxes = ("roi", "roi_threshold") if self.box_columns else ()
+        return tuple(name for name in self.need_annotations if name not in for_boxes)
 
     def named_classes(self) -> list[str]:
         """The patterns of --roi_classes as plain names. A glob that merely matches a hole does not make it a region."""

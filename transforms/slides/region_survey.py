@@ -8,15 +8,13 @@ from typing import NamedTuple
 from imaging_io.annotations.classes import RegionClasses
 from imaging_io.annotations.sidecars import list_sidecars
 from imaging_io.annotations.tally import found_note
-from imaging_io.dataset.manifest import BOX_CLASSES, BOXES, MASK, Feature
+from imaging_io.dataset.manifest import MASK, NO_REGION, REGION, REGION_OVERLAP, Feature
 from imaging_io.errors import SourceError, UsageError
-from imaging_io.names import caseless, loose
 from imaging_io.storage import FileInfo
-from imaging_io.tables.columns import MAX_CLASSES
-from transforms.cohort.settings import REGION, REGION_OVERLAP
+from transforms.cohort.boxes import declare_marks
 from transforms.core.like import model_manifest
 from transforms.core.settings import suggestion
-from transforms.slides.region_settings import MARKING, NO_REGION
+from transforms.slides.region_settings import MARKING
 from transforms.slides.settings import SlideSettings
 
 # The search for a misspelt class gives up after this many files, to stay cheap.
@@ -48,7 +46,7 @@ def survey_regions(settings: SlideSettings, stored: Mapping[str, Feature]) -> Re
     notes = (found_note(counts, settings.region_classes(), "shapes"),) if settings.plan_only and files else ()
     if settings.roi in ("inside", "outside"):
         return RegionSurvey(notes=notes)
-    classes, features = None, {}
+    classes = None
     if settings.roi == "label":
         regions = sorted({NO_REGION, *filter(None, map(settings.region_of, drawn))})
     elif drawn or settings.roi_classes or not has_images:
@@ -56,11 +54,8 @@ def survey_regions(settings: SlideSettings, stored: Mapping[str, Feature]) -> Re
         regions = list(dict.fromkeys([NO_REGION, *classes[1:]]))
     else:  # label images, whose values stay as they are
         return RegionSurvey({REGION: Feature("bytes", label=True), REGION_OVERLAP: Feature("float")})
-    _check_rules(settings, regions)
-    if classes and settings.roi == "boxes":
-        features = {BOXES: Feature("float", (None,)), BOX_CLASSES: Feature("bytes", (None,), classes=classes[1:])}
-    region = Feature("bytes", classes=tuple(regions) if len(regions) <= MAX_CLASSES else None, label=True)
-    return RegionSurvey({REGION: region, REGION_OVERLAP: Feature("float"), **features}, classes, notes)
+    box_classes = classes[1:] if classes and settings.roi == "boxes" else None
+    return RegionSurvey(declare_marks(regions, box_classes, settings), classes, notes)
 
 
 def _drawn_classes(settings: SlideSettings, files: list[FileInfo], has_images: bool) -> tuple[set[str], Counter[str]]:
@@ -103,10 +98,3 @@ def _numbered(settings: SlideSettings, drawn: set[str], stored: Mapping[str, Fea
             f"has {new[0]} too. Take that class out of the files, or build the dataset anew with --mode=overwrite."
         )
     return settings.region_classes().of_mask(drawn, earlier)
-
-
-def _check_rules(settings: SlideSettings, regions: list[str]) -> None:
-    for rule in settings.keep_rules():
-        if loose(rule.column) == REGION and caseless(rule.value) not in map(caseless, regions):
-            known = ", ".join(regions[:20])
-            raise UsageError(f"--keep_fraction names the class {rule.value}, but those of {REGION} are {known}.")

@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from imaging_io.dataset.manifest import NO_REGION, REGION, REGION_OVERLAP
 from imaging_io.errors import SourceError
 from imaging_io.names import loose
 from imaging_io.slides import Slide
-from transforms.cohort.settings import REGION, REGION_OVERLAP
 from transforms.core.split_names import TRAIN
 from transforms.kernels.box_search import boxes_on
 from transforms.kernels.overlap import covered_shares
 from transforms.slides.annotated import with_areas, with_left_out, with_marks
 from transforms.slides.marks import AreaMarks, BoxMarks, regions_of
 from transforms.slides.plan import SlidePlan
-from transforms.slides.region_settings import MARKING, NO_REGION
+from transforms.slides.region_settings import MARKING
 from transforms.slides.settings import SlideSettings
 
 MAX_STORED_BOXES = 10_000_000  # in all the records of one slide, since the index holds them

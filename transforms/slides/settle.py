@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from imaging_io.dataset.link import Link
+from imaging_io.dataset.manifest import REGION
 from imaging_io.errors import UsageError
 from imaging_io.tables.join import Join
 from imaging_io.tables.labels import LabelTable
+from transforms.cohort.boxes import with_table_boxes
 from transforms.cohort.members import Subject
 from transforms.cohort.placing import Cohort, place_subjects
-from transforms.cohort.settings import REGION, CohortSettings
+from transforms.cohort.settings import CohortSettings
 from transforms.cohort.slide_names import TCGA_BARCODE, SlideName, join_slides, patients_from_names
 from transforms.cohort.splits import Placement
 from transforms.core.split_names import FOLD, UNLABELLED
@@ -27,7 +29,7 @@ def settle_slides(
     reserved: Collection[str],
     earlier: Callable[[Join | None], Mapping[str, Placement]],
 ) -> tuple[Cohort, list[dict[str, Any]], list[float | None]]:
-    """The cohort, each slide's labels with its `fold`, and each slide's resolution where the table gives one.
+    """The cohort, each slide's labels with its `fold` and boxes, and each slide's resolution where the table gives one.
 
     `reserved` has the names of the records' other features. `earlier` gives the patients of a dataset to append to.
     Only a slide with no row has an `unlabelled_error`.
@@ -48,7 +50,7 @@ def settle_slides(
         place._replace(split=UNLABELLED, fold=None) if join and row < 0 else place._replace(unlabelled_error=None)
         for place, row in zip(cohort.placements, rows, strict=True)
     ]
-    labels = join.labels(rows) if join else [{} for _ in slides]
+    labels = with_table_boxes(join.labels(rows), join, rows) if join else [{} for _ in slides]
     if settings.folds:
         labels = [values | {FOLD: place.fold} for values, place in zip(labels, placements, strict=True)]
     taken = [slide.slide_id for slide, place in zip(slides, placements, strict=True) if not place.unlabelled_error]

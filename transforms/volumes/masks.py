@@ -9,17 +9,16 @@ import numpy as np
 
 from imaging_io.annotations.classes import MAX_MASK_CLASSES, Painted
 from imaging_io.annotations.tally import found_note
-from imaging_io.dataset.manifest import Feature, Manifest
+from imaging_io.dataset.manifest import NO_REGION, REGION, REGION_OVERLAP, Feature, Manifest
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.names import loose
-from transforms.cohort.settings import REGION, REGION_OVERLAP, is_class
+from transforms.cohort.settings import is_class
 from transforms.core.previews import shrink
 from transforms.core.sample import Array, Sample
 from transforms.core.settings import suggestion
 from transforms.kernels.overlay import draw_mask, legend
 from transforms.volumes.region_settings import ScanRegionSettings
 
-NO_REGION = "none"
 _NAMES_NOTED = 20
 Classes = Sequence[str]  # of a mask's values, from 0
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from transforms.cohort.settings import REGION
+from imaging_io.dataset.manifest import REGION
 from transforms.core.sample import Sample
 from transforms.volumes.features import PATCH_CORNER
 from transforms.volumes.masks import count_voxels, region_of

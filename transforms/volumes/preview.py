@@ -1,12 +1,14 @@
 """A stack's card in the report. It shows slices that one unit has decoded anyway."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from imaging_io.volumes.calibration import Calibration
 from imaging_io.volumes.scan import Scan
-from transforms.core.previews import Preview, picture
+from transforms.core.previews import Preview, picture, shrink
+from transforms.kernels.overlay import draw_boxes, legend
 from transforms.kernels.window import cast, header_window, window
 from transforms.volumes.masks import Classes, legend_of, planes_to_show, shown_with_mask
 from transforms.volumes.rescale import rescale_plane
@@ -14,6 +16,12 @@ from transforms.volumes.settings import WINDOWS, VolumeSettings
 
 _SLICES, _SIDE, _BINS = 4, 128, 64
 _HU_RANGE = (-1024, 2048)
+
+
+class ShownBoxes(NamedTuple):
+    corners: np.ndarray
+    values: Sequence[int]  # the class of each, from 1
+    names: Sequence[str]
 
 
 def describe_scan(scan: Scan) -> dict[str, str]:
@@ -34,9 +42,12 @@ def scan_preview(
     settings: VolumeSettings,
     masks: Mapping[int, np.ndarray] | None = None,
     classes: Classes = (),
+    boxes: Mapping[int, ShownBoxes] | None = None,
 ) -> Preview:
-    """`planes` has stored values and their meaning, by slice index, and `masks` has what is drawn on them."""
-    shown = planes_to_show(masks or dict.fromkeys(planes, np.empty(0)), _SLICES)
+    """`planes` has stored values and their meaning, by slice index, and `masks` and `boxes` what is drawn on them."""
+    boxes = boxes or {}
+    marked = {at: np.array(own.values) for at, own in boxes.items()}
+    shown = planes_to_show(masks or marked or dict.fromkeys(planes, np.empty(0)), _SLICES)
     first, calibration = planes[shown[0]]
     step = max(1, max(first.shape) // _SIDE)
     values = [
@@ -51,6 +62,12 @@ def scan_preview(
     drawn = [masks[at] for at in shown] if masks else []
     if drawn:
         images = [shown_with_mask(image, mask, _SIDE) for image, mask in zip(images, drawn, strict=True)]
+    colours = legend_of(drawn, classes)
+    for number, at in enumerate(shown):
+        if at in boxes:
+            corners, class_values, names = boxes[at]
+            images[number] = draw_boxes(shrink(images[number], _SIDE), corners * _SIDE / max(first.shape), class_values)
+            colours |= legend(dict(zip(class_values, names, strict=True)))
     bins = ((sample - span[0]) * (_BINS / (span[1] - span[0]))).clip(0, _BINS - 1).astype(np.intp)
     return Preview(
         title,
@@ -59,5 +76,5 @@ def scan_preview(
         histogram=np.bincount(bins.ravel(), minlength=_BINS).tolist(),
         histogram_range=span,
         histogram_unit="HU" if calibration.is_ct else "values",
-        legend=legend_of(drawn, classes),
+        legend=colours,
     )

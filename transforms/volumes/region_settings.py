@@ -3,14 +3,16 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from imaging_io.dataset.manifest import REGION, REGION_OVERLAP
+from imaging_io.errors import UsageError
 from imaging_io.names import loose
-from transforms.cohort.settings import REGION, REGION_OVERLAP, SplitSettings
+from transforms.cohort.settings import LabelSettings, SplitSettings
 from transforms.core.annotation_settings import AnnotationSettings
 from transforms.core.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScanRegionSettings(AnnotationSettings, SplitSettings):
+class ScanRegionSettings(AnnotationSettings, SplitSettings, LabelSettings):
     need_annotations: ClassVar[tuple[str, ...]] = ("roi", *AnnotationSettings.need_annotations)
 
     roi: Literal["mask", "inside", "outside", "label"] = setting(
@@ -19,12 +21,17 @@ class ScanRegionSettings(AnnotationSettings, SplitSettings):
         "outside keeps those that hold none; label stores the region alone",
     )
 
+    def check(self) -> None:
+        super().check()
+        if self.box_columns and getattr(self, "unit", "") == "volume":
+            raise UsageError("--box_columns gives boxes on slices. Use --unit=slice, or give a volume --annotations.")
+
     def has_masks(self) -> bool:
         return bool(self.annotations) and self.roi in ("mask", "inside")
 
     def region_features(self) -> tuple[str, ...]:
-        """The names of the features that annotations give each record."""
-        return (REGION, REGION_OVERLAP) if self.annotations else ()
+        """The names of the features that annotations and boxes give each record."""
+        return self.box_features() or ((REGION, REGION_OVERLAP) if self.annotations else ())
 
     def chooses_by_region(self) -> bool:
         """Whether planning must know each record's region."""

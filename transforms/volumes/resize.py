@@ -1,4 +1,4 @@
-"""Resize: one grid moves a sample's image, its other arrays and its affine."""
+"""Resize: one grid moves a sample's image, its other arrays, its boxes and its affine."""
 
 import functools
 from collections import Counter, defaultdict
@@ -7,14 +7,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from imaging_io.dataset.manifest import BOXES, NO_REGION, REGION, has_boxes
 from imaging_io.errors import UsageError
 from imaging_io.volumes.calibration import Calibration
 from imaging_io.volumes.scan import Scan
-from transforms.cohort.settings import REGION
 from transforms.core.batch import Batch, Outcome
 from transforms.core.sample import Array, Sample
 from transforms.kernels.resize import Resizing, resize, resize_labels
-from transforms.volumes.masks import NO_REGION, count_voxels
+from transforms.volumes.boxes import noting_lost_boxes, resized_boxes
+from transforms.volumes.masks import count_voxels
 from transforms.volumes.on_demand import VolumeStep
 from transforms.volumes.patches import cut_patches
 from transforms.volumes.plan import plan_volume, slice_resizing
@@ -35,8 +36,11 @@ class Resize(VolumeStep):
     @staticmethod
     def apply(batch: Batch, settings: VolumeSettings, is_own: bool) -> Batch:
         if settings.unit == "slice":
-            is_resized = settings.spacing or settings.shape()
-            return _noting_erased(batch, _resize_slices(batch, settings).samples) if is_resized else batch
+            if not (settings.spacing or settings.shape()):
+                return batch
+            before = [sample.features for sample in batch.samples]
+            batch = _noting_erased(batch, _resize_slices(batch, settings).samples)
+            return noting_lost_boxes(batch, before, "boxes_cropped_away") if has_boxes(batch.features) else batch
         lists = [name for name, feature in batch.features.items() if feature.label and feature.shape]
         batch = _noting_erased(batch, tuple(_resample_volume(sample, lists, settings) for sample in batch.samples))
         if not (size := settings.patch_shape()):
@@ -79,6 +83,9 @@ def _resize_slices(batch: Batch, settings: VolumeSettings) -> Batch:
             None if affine is None else resizing.move(affine),
         )
         features = {**sample.features, "spacing": spacing and list(spacing), "affine": affine}
+        if has_boxes(batch.features) and features.get(BOXES) is not None:
+            sample.check_boxes()
+            features |= resized_boxes(features, resizing)
         arrays = sample.arrays and _moved(sample, functools.partial(_resize_plane, resizing, settings))
         samples.append(Sample(image, features, sample.source, scan.on_grid(resizing.size, affine), arrays))
     return replace(batch, samples=tuple(samples))

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from imaging_io.dataset.manifest import REGION
 from imaging_io.dicom.frames import Frame
 from imaging_io.errors import SourceError
-from transforms.cohort.settings import REGION
 from transforms.dicom.annotations.matching import StackMarks
 from transforms.dicom.annotations.painting import Painting, painted, planes_of_stack
 from transforms.dicom.geometry import volume_scan
