@@ -1,13 +1,14 @@
 """GeoJSON, as QuPath writes it."""
 
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import shapely
 
-from imaging_io.annotations.shape import TMA_CORE, UNCLASSIFIED, Kind, Shape
+from imaging_io.annotations.shape import NOT_PIXELS, TMA_CORE, UNCLASSIFIED, Kind, Shape
 from imaging_io.errors import SourceError
 
 MAX_SHAPES = 2_000_000
@@ -86,9 +87,9 @@ def _parts(geometry: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def _drawn(name: str, kind: str, coordinates: Any) -> Shape:
     if kind == "Point" and coordinates:
-        return Shape.point(name, float(coordinates[0]), float(coordinates[1]))
+        return Shape.point(name, *_numbers(coordinates[:2]))
     if kind == "Polygon" and coordinates and len(coordinates[0]) >= 3:
-        shell, *holes = (np.array(ring, float)[:, :2] for ring in coordinates if len(ring) >= 3)
+        shell, *holes = (_corners(ring) for ring in coordinates if len(ring) >= 3)
         return Shape(name, "outlines", shapely.Polygon(shell, holes))
     return Shape(name, "lines")
 
@@ -96,9 +97,24 @@ def _drawn(name: str, kind: str, coordinates: Any) -> Shape:
 def _detection(name: str, parts: list[tuple[str, Any]]) -> Iterator[Shape]:
     """One box around all of its polygons."""
     if corners := [corner for kind, rings in parts if kind == "Polygon" and rings for corner in rings[0]]:
-        xs, ys, *_ = zip(*corners, strict=False)
-        yield Shape(name, "detections", box=(min(xs) + 0.0, min(ys) + 0.0, max(xs) + 0.0, max(ys) + 0.0))
+        xs, ys, *_ = map(_numbers, zip(*corners, strict=False))
+        yield Shape(name, "detections", box=(min(xs), min(ys), max(xs), max(ys)))
     yield from (_drawn(name, *part) for part in parts if part[0] != "Polygon" or not corners)
+
+
+def _numbers(values: Iterable[Any]) -> list[float]:
+    try:
+        numbers = list(map(float, values))
+    except (TypeError, ValueError):
+        raise ValueError(NOT_PIXELS) from None
+    if not math.isfinite(sum(numbers)):
+        raise ValueError(NOT_PIXELS)
+    return numbers
+
+
+def _corners(ring: Sequence[Sequence[Any]]) -> np.ndarray:
+    xs, ys, *_ = zip(*ring, strict=False)
+    return np.column_stack([_numbers(xs), _numbers(ys)])
 
 
 def _class(properties: dict[str, Any]) -> str:

@@ -13,7 +13,7 @@ import shapely
 
 from imaging_io import storage
 from imaging_io.annotations.geojson import geojson_shapes
-from imaging_io.annotations.shape import TMA_CORE
+from imaging_io.annotations.shape import NOT_PIXELS, TMA_CORE
 from imaging_io.annotations.slide_xml import xml_shapes
 from imaging_io.errors import SourceError, blame_source
 from imaging_io.names import caseless
@@ -144,7 +144,7 @@ def _roles(names: set[str]) -> dict[str, Literal["region", "hole", "frame"]]:
 
 def _check_coordinates(*arrays: np.ndarray) -> None:
     if not all((np.abs(array) < 1e9).all() for array in arrays):
-        raise ValueError("A coordinate is not a number of pixels")
+        raise ValueError(NOT_PIXELS)
 
 
 def _is_scribble(outline: shapely.Geometry) -> bool:

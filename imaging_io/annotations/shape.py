@@ -6,6 +6,7 @@ import shapely
 
 UNCLASSIFIED = "unclassified"
 TMA_CORE = "tma_core"  # the class of a QuPath TMA core, whatever its own
+NOT_PIXELS = "A coordinate is not a number of pixels"
 NO_AREA = shapely.Polygon()
 
 # In the plural, as the summary counts them. Detections are what a program found, such as QuPath's cells.

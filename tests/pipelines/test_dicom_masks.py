@@ -192,6 +192,14 @@ def test_a_volume_that_an_append_makes_again_stays_thinned(one, tmp_path, flags,
     assert sorted(record["region"] for record in output.records) == regions
 
 
+def test_beside_a_tables_boxes_the_region_is_the_masks(one, tmp_path):
+    (tmp_path / "t.csv").write_text("SOPInstanceUID,x,y,w,h\n1.3.1.3,1,2,3,4\n")
+    flags = {"labels_csv": tmp_path / "t.csv", "box_columns": "x,y,w,h", "unlabelled": "zero"}
+    records = run_job(dicom, tmp_path / "out", **one, **flags, keep_fraction="region:GTV=1").records
+    assert [record["region"] for record in records] == ["none", "GTV", "none", "none"]
+    assert [record["boxes"].tolist() for record in records] == [[], [], [], [[1, 2, 4, 6]]]
+
+
 def test_what_is_thinned_is_not_decoded(one, tmp_path):
     empty = one["input"] / "series1" / "1-3.dcm"
     empty.write_bytes(empty.read_bytes()[:-20])

@@ -12,10 +12,12 @@ import pytest
 from imaging_io import open_dataset
 from imaging_io.errors import UsageError
 from imaging_io.volumes.orientation import Turn
+from imaging_io.volumes.scan import Scan
 from pipelines import dicom, repack, wsi
 from tests.dicom_files import write_dicom, write_series
 from tests.jobs import run_job
 from tests.slide_files import write_svs
+from transforms.cohort.boxes import declare_marks
 from transforms.core.batch import Batch
 from transforms.core.sample import BoxList, Sample
 from transforms.dicom.settings import DicomSettings
@@ -24,6 +26,7 @@ from transforms.nifti.settings import NiftiSettings
 from transforms.output.records import to_records
 from transforms.repack.settings import RepackSettings
 from transforms.slides.settings import SlideSettings
+from transforms.volumes.resize import Resize
 
 COLUMNS = "x,y,width,height"
 PAINTED = [(40, 20, 24, 16), (2, 60, 10, 14)]  # x, y, width and height on 80 rows of 120 columns
@@ -203,14 +206,21 @@ def test_slides(tmp_path, flags):
         check_on_pixels(record, 0.6)
 
 
-def test_a_step_that_crops_must_move_the_boxes(tmp_path):
-    settings = DicomSettings(input=("in",), output=str(tmp_path))
-    boxes = BoxList.of(np.array([[2, 2, 4, 4]]), (8, 8))
-    cropped = Sample(np.zeros((6, 6, 1), np.int16), {"id": "a", "boxes": boxes})
+@pytest.mark.parametrize("is_resized", [False, True])
+def test_a_step_that_crops_must_move_the_boxes(is_resized):
+    settings = DicomSettings(input=("in",), output="out", size="12" if is_resized else "native")
+
+    def stored(sample):
+        batch = Batch((), samples=(sample,), features=declare_marks(["none", "a"], ["a"]))
+        return to_records(Resize.change(batch, settings), settings)[0][0].values["boxes"]
+
+    features = {"id": "a", "boxes": BoxList.of(np.array([[2, 2, 4, 4]]), (8, 8)), "box_classes": ["a"]}
+    cropped = Sample(np.zeros((6, 6, 1), np.int16), features, scan=Scan([None], None, None, (8, 8), air=0))
     with pytest.raises(UsageError, match=r"boxes of a lie on the grid \(8, 8\)"):
-        to_records(Batch((), samples=(cropped,)), settings)
-    (record,), _ = to_records(Batch((), samples=(cropped.with_features(boxes=[0, 0, 2, 2]),)), settings)
-    assert record.values["boxes"] == [0, 0, 2, 2]
+        stored(cropped)
+    with pytest.raises(UsageError, match="four numbers"):
+        stored(cropped.with_features(boxes=[]))
+    assert stored(cropped.with_features(boxes=np.array([[0, 0, 2, 2]]))) == [0, 0, *[4 if is_resized else 2] * 2]
 
 
 @pytest.mark.parametrize(

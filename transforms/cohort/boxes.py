@@ -10,16 +10,16 @@ from imaging_io.errors import UsageError
 from imaging_io.names import caseless, loose
 from imaging_io.tables.columns import MAX_CLASSES
 from imaging_io.tables.join import Join
-from transforms.cohort.settings import SplitSettings
+from transforms.cohort.settings import KeepRule, SplitSettings
 
 _UNNAMED = "object"  # the class of every box of a table with no class column
 
 
 def declare_marks(
-    regions: Sequence[str], box_classes: Sequence[str] | None, settings: SplitSettings
+    regions: Sequence[str], box_classes: Sequence[str] | None, rules: Sequence[KeepRule] = ()
 ) -> dict[str, Feature]:
     """The features of records that have one of these regions, and perhaps boxes. Refuses a misspelt region."""
-    for rule in settings.keep_rules():
+    for rule in rules:
         if loose(rule.column) == REGION and caseless(rule.value) not in map(caseless, regions):
             known = ", ".join(regions[:20])
             raise UsageError(f"--keep_fraction names the class {rule.value}, but those of {REGION} are {known}.")
@@ -45,7 +45,8 @@ def declare_table_boxes(join: Join, rows: np.ndarray, settings: SplitSettings) -
                 "or leave the others out with --exclude."
             )
     classes = list(map(str, join.box_classes())) if join.table.spec.box_columns[4:] else [_UNNAMED]
-    return declare_marks(list(dict.fromkeys([NO_REGION, *classes])), classes, settings)
+    rules = [] if getattr(settings, "annotations", None) else settings.keep_rules()  # a mask has regions of its own
+    return declare_marks(list(dict.fromkeys([NO_REGION, *classes])), classes, rules)
 
 
 def with_table_boxes(labels: list[dict[str, Any]], join: Join, rows: np.ndarray) -> list[dict[str, Any]]:

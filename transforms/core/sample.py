@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from imaging_io.dataset.manifest import BOXES, Role
+from imaging_io.dataset.manifest import BOX_CLASSES, BOXES, Role
 from imaging_io.errors import UsageError
 from imaging_io.volumes.scan import Scan
 
@@ -57,13 +57,20 @@ class Sample(NamedTuple):
         is_stale = np.array_equal(self.features.get("affine", ()), self.scan.affine)
         return self.with_features(affine=None) if is_stale else self
 
-    def check_boxes(self) -> None:
-        boxes = self.features.get(BOXES)
-        if isinstance(boxes, BoxList) and boxes and boxes.grid != (grid := self.image.shape[:-1]):
+    def with_checked_boxes(self) -> "Sample":
+        """For a job that has boxes. A step may have given new ones, flat or as (n, 4)."""
+        boxes, name, grid = self.features.get(BOXES), self.features.get("id"), self.image.shape[:-1]
+        if not isinstance(boxes, BoxList):
+            boxes = BoxList.of(np.asarray(() if boxes is None else boxes), grid)
+        if boxes and boxes.grid != grid:
             raise UsageError(
-                f"The boxes of {self.features.get('id')} lie on the grid {boxes.grid}, but a step has changed its "
-                f"image's to {grid}. Move them in that step too, with sample.with_features(boxes=...)."
+                f"The boxes of {name} lie on the grid {boxes.grid}, but a step has changed its image's to {grid}. "
+                "Move them in that step too, with sample.with_features(boxes=...)."
             )
+        classes = np.ravel(self.features.get(BOX_CLASSES, ())).tolist()
+        if len(boxes) != 4 * len(classes):
+            raise UsageError(f"A step must leave {name} four numbers in {BOXES} for each item of {BOX_CLASSES}.")
+        return self.with_features(**{BOXES: boxes, BOX_CLASSES: classes})
 
     def with_array(
         self, name: str, values: ArrayLike, role: Role | None = None, classes: Sequence[str] | None = None

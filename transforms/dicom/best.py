@@ -11,7 +11,7 @@ from transforms.cohort.labels import Labels
 from transforms.core.packed import Packed
 from transforms.core.run import Run, digest
 from transforms.dicom.annotations.claims import STUDY, Claim
-from transforms.dicom.annotations.matching import _winners
+from transforms.dicom.annotations.matching import best_claims
 from transforms.dicom.geometry import check_stack
 from transforms.dicom.series import Series, id_of, study_key
 from transforms.dicom.settings import DicomSettings
@@ -121,7 +121,7 @@ def _strongest(claims: Sequence[Claim]) -> list[Claim]:
     claims_of = defaultdict[str, dict[StackKey, Claim]](dict)
     for claim in claims:
         claims_of[claim.annotation][claim.stack] = claim
-    return [own[won.stack] for own in claims_of.values() for won in _winners([*own.values()])]
+    return [own[won.stack] for own in claims_of.values() for won in best_claims([*own.values()])]
 
 
 def _draws_a_class(claim: Claim, settings: DicomSettings) -> bool:

@@ -59,6 +59,7 @@ def cut_units(run: Run[DicomSettings], plan: SeriesPlan) -> Iterator[Unit]:
             warnings.append(f"One of {plan.place.series_in_study} series of its study")
         facts = {"warning": "; ".join(warnings)} if warnings else {}
         facts |= {"volume": volume_id(plan.place.name, number)} if is_volume else {}
+        facts |= {"scanner": scanner} if (scanner := stack[0].traits.scanner) else {}
         facts |= {"annotation": marks.layers[0].file.path} if len(marks.layers) == 1 else {}
         planes = planes_of_stack(stack) if marks.layers else None
         found = geometry(stack) if settings.neighbors else None

@@ -73,7 +73,7 @@ def value_names(folder: str) -> dict[int, str]:
         else:  # nnU-Net's, in which a list of several values is a union of classes
             listed = {name: value if isinstance(value, list) else [value] for name, value in labels.items()}
             names = {int(values[0]): name for name, values in listed.items() if len(values) == 1}
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise UsageError(
             f'{file.path} cannot be read: {error}. Mend it, so that "labels" pairs each value with a name.'
         ) from None

@@ -16,6 +16,7 @@ from imaging_io.dataset.manifest import (
     Feature,
     Features,
     check_array_names,
+    has_boxes,
     merge_features,
 )
 from imaging_io.dataset.shards import EncodedRecord
@@ -64,9 +65,9 @@ def to_records(batch: Batch, settings: DatasetSettings) -> tuple[list[EncodedRec
 
 def _encode_all(batch: Batch, settings: DatasetSettings) -> tuple[list[EncodedRecord], dict[str, Feature]]:
     """A record for each sample, and the features that the writer gives them."""
-    records, measured = [], dict[str, int]()
+    records, measured, is_boxed = [], dict[str, int](), has_boxes(batch.features)
     for sample in streaming(batch.samples):
-        sample.check_boxes()
+        sample = sample.with_checked_boxes() if is_boxed else sample
         arrays = _encode(sample, settings)
         own = dict(zip(AXES[-sample.image.ndim :], sample.image.shape, strict=True))
         if IMAGE not in arrays:

@@ -55,7 +55,7 @@ def survey_regions(settings: SlideSettings, stored: Mapping[str, Feature]) -> Re
     else:  # label images, whose values stay as they are
         return RegionSurvey({REGION: Feature("bytes", label=True), REGION_OVERLAP: Feature("float")})
     box_classes = classes[1:] if classes and settings.roi == "boxes" else None
-    return RegionSurvey(declare_marks(regions, box_classes, settings), classes, notes)
+    return RegionSurvey(declare_marks(regions, box_classes, settings.keep_rules()), classes, notes)
 
 
 def _drawn_classes(settings: SlideSettings, files: list[FileInfo], has_images: bool) -> tuple[set[str], Counter[str]]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from imaging_io.dataset.manifest import BOXES, NO_REGION, REGION, has_boxes
+from imaging_io.dataset.manifest import NO_REGION, REGION, has_boxes
 from imaging_io.errors import UsageError
 from imaging_io.volumes.calibration import Calibration
 from imaging_io.volumes.scan import Scan
@@ -83,9 +83,8 @@ def _resize_slices(batch: Batch, settings: VolumeSettings) -> Batch:
             None if affine is None else resizing.move(affine),
         )
         features = {**sample.features, "spacing": spacing and list(spacing), "affine": affine}
-        if has_boxes(batch.features) and features.get(BOXES) is not None:
-            sample.check_boxes()
-            features |= resized_boxes(features, resizing)
+        if has_boxes(batch.features):
+            features |= resized_boxes(sample.with_checked_boxes().features, resizing)
         arrays = sample.arrays and _moved(sample, functools.partial(_resize_plane, resizing, settings))
         samples.append(Sample(image, features, sample.source, scan.on_grid(resizing.size, affine), arrays))
     return replace(batch, samples=tuple(samples))

@@ -36,6 +36,15 @@ def test_the_three_formats_agree_on_points_and_boxes(tmp_path):
         assert objects(path) == ([*(("m", dot * 2) for dot in dots), ("g", [20, 30, 25, 35])], {})
 
 
+@pytest.mark.parametrize("kind", ["annotation", "cell"])
+def test_coordinates_may_be_text_but_must_be_numbers(tmp_path, kind):
+    ring = [[str(x), str(y)] for x, y in square(8, 9, 5)]
+    assert objects(write_geojson(tmp_path / "a.json", feature("g", ring, kind=kind)))[0] == [("g", [8, 9, 13, 14])]
+    for bad in None, np.nan, "n/a":
+        with pytest.raises(SourceError, match="not a number of pixels"):
+            objects(write_geojson(tmp_path / "a.json", feature("g", [*ring, [bad, 1]], kind=kind)))
+
+
 def test_an_outline_around_cells_is_no_object_unless_it_is_named(tmp_path):
     cell, tile = feature("T", square(5, 5, 4), kind="cell"), feature("T", square(0, 0, 9), kind="tile")
     around = (feature(name, square(0, 0, 50)) for name in ("T", "Gland", "Region*"))

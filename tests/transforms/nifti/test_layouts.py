@@ -46,9 +46,10 @@ def test_names_of_values(tmp_path):
         '\ufeff{"labels": {"background": 0, "whole": [1, 2], "rein é": "2"}}', "utf-8"
     )
     assert value_names(str(tmp_path / "labelsTr")) == {2: "rein é"}
-    (tmp_path / "dataset.json").write_text('{"labels": ')
-    with pytest.raises(UsageError, match=r"dataset\.json cannot be read"):
-        value_names(str(tmp_path))
+    for text in '{"labels": ', '{"labels": {"liver": Infinity}}':
+        (tmp_path / "dataset.json").write_text(text)
+        with pytest.raises(UsageError, match=r"dataset\.json cannot be read"):
+            value_names(str(tmp_path))
 
 
 @pytest.mark.parametrize("name", ["a.nii", "a.nii.gz"])

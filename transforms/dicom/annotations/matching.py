@@ -58,7 +58,7 @@ def match_annotations(
         claims_of[claim.annotation].append(claim)
     names, errors = {path: one.names for path, one in annotations.items()}, dict[str, SourceError]()
     for path, own in claims_of.items():
-        for claim in _winners(own):
+        for claim in best_claims(own):
             of_stack[claim.stack].append(claim)
             names[path] |= set(claim.names.values())
     found = Counter(name for own_names in names.values() for name in own_names)
@@ -83,7 +83,7 @@ def match_annotations(
     yield CohortMarks(classes, by_stack, unmarked, frozenset(annotations), unused + moves)
 
 
-def _winners(claims: Sequence[Claim]) -> list[Claim]:
+def best_claims(claims: Sequence[Claim]) -> list[Claim]:
     """One annotation's best claims. Several are an error, unless it names the images of each."""
     evidence = min((one.evidence for one in claims), key=EVIDENCE.index)
     best = [one for one in claims if one.evidence == evidence]
