@@ -1,23 +1,27 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 BENCH_DATA ?= build/bench
 PEERS ?= $(CURDIR)/build/peers
 
-.PHONY: install demo test test-spark lint bench bench-dicom bench-data peers requirements
+.PHONY: install frameworks demo test test-spark lint bench bench-dicom bench-data peers requirements
 
 install: $(VENV)/.installed
+
+# Adds PyTorch and TensorFlow. Without them, `make test` skips the tests that need them.
+frameworks: $(VENV)/.installed-frameworks
 
 demo: install
 	$(BIN)/python -m pipelines.demo --output=demo
 
-test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses=8 --dist=loadfile --ignore=tests/cluster
+test: $(VENV)/.installed-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses=8 --dist=worksteal --ignore=tests/cluster
 
-test-spark: $(VENV)/.installed-dev
+test-spark: $(VENV)/.installed-test
 	sh tests/cluster/run.sh $(BIN)/python
 
-lint: $(VENV)/.installed-dev
+lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -59,16 +63,32 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: requirements.txt pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --only-binary=:all: --requirement requirements.txt
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --editable .
+	$(PIP) --only-binary=:all: --requirement requirements.txt
+	$(PIP) --no-deps --editable .
 	touch $@
 
-$(VENV)/.installed-dev: requirements-dev.txt $(VENV)/.installed
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --requirement requirements-dev.txt
+# The tests import few of these modules, so compiling them all would take longer than it saves.
+$(VENV)/.installed-test: requirements-test.txt $(VENV)/.installed
+	$(PIP) --no-deps --no-compile --requirement $<
 	touch $@
 
-# Pins both files again from pyproject.toml.
+# PyPI's PyTorch for Linux loads most of CUDA even on a CPU. These are the parts that neither framework loads there.
+UNLOADED := triton|libclang|cuda-.*|nvidia-(cuda-cccl|cusolver|nvtx)
+$(VENV)/.installed-frameworks: requirements-dev.txt $(VENV)/.installed-test
+	grep -Ev '^($(UNLOADED))==' $< > $(VENV)/frameworks.txt
+	$(PIP) --no-deps --no-compile --requirement $(VENV)/frameworks.txt
+	touch $@
+
+# Everything, for the benchmarks. It is compiled so that no timing includes that; a few files are for other Pythons.
+$(VENV)/.installed-dev: requirements-dev.txt $(VENV)/.installed-test
+	$(PIP) --no-deps --no-compile --requirement $<
+	-$(BIN)/python -m compileall -qq -j0 $(VENV)/lib
+	touch $@
+
+# Pins all three files again from pyproject.toml. Each holds the next, at the same versions.
 PIN := $(BIN)/uv pip compile pyproject.toml --quiet --universal --python-version=3.11 --no-header --no-annotate
-requirements: $(VENV)/.installed-dev
-	$(PIN) --all-extras --group=dev --output-file=requirements-dev.txt
+TESTED := --extra=gcp --extra=aws --group=dev
+requirements: $(VENV)/.installed-test
+	$(PIN) $(TESTED) --extra=embed --group=tensorflow-cpu --output-file=requirements-dev.txt
+	$(PIN) $(TESTED) --constraint=requirements-dev.txt --output-file=requirements-test.txt
 	$(PIN) --constraint=requirements-dev.txt --output-file=requirements.txt

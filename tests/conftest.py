@@ -1,5 +1,7 @@
+import gc
 import importlib.util
 import os
+import sys
 from pathlib import Path
 
 import hypothesis
@@ -10,6 +12,13 @@ os.environ.update(NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true", TF_CPP_
 for name in ("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"):
     os.environ[name] = "127.0.0.1:9"
 
+# Many tests start a new Python, which would otherwise compile the project and its libraries each time.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+os.environ["OMP_NUM_THREADS"] = "1"  # each core has a process of tests, and idle BLAS and PyTorch threads spin
+os.environ["NUMPY_MADVISE_HUGEPAGE"] = "0"  # as the commands set it
+gc.set_threshold(50_000)  # importing and building graphs make many objects and little garbage
+
 # The same examples in every run, and no verdict that depends on how busy the machine is.
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]
@@ -19,13 +28,26 @@ hypothesis.settings.load_profile("seeded")
 FRAMEWORKS = ("tensorflow", "timm", "torch", "transformers")
 
 
+def needs_frameworks(item):
+    return bool(item.get_closest_marker("frameworks"))
+
+
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     """Skips what is marked `frameworks` unless they are installed. Where they are required, those tests fail."""
-    if os.environ.get("MICROTOME_REQUIRE_FRAMEWORKS") or all(map(importlib.util.find_spec, FRAMEWORKS)):
-        return
-    for item in items:
-        if item.get_closest_marker("frameworks"):
+    items.sort(key=needs_frameworks)  # last, since every job forks, which is slow once they are loaded
+    if not (os.environ.get("MICROTOME_REQUIRE_FRAMEWORKS") or all(map(importlib.util.find_spec, FRAMEWORKS))):
+        for item in filter(needs_frameworks, items):
             item.add_marker(pytest.mark.skip(reason="needs PyTorch or TensorFlow: `make frameworks` adds them"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_workers():
+    """Loads once what each job's forked worker would load again."""
+    from transforms.output.report import page_template
+
+    importlib.import_module("threadpoolctl")
+    page_template()
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ import importlib
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 
 from tests.annotation_files import feature, square, write_geojson
 from tests.dicom_files import write_series
@@ -18,8 +19,14 @@ class Case(NamedTuple):
     input: str  # a folder of `write_inputs`, or the name of the case whose output this one reads
     flags: str
 
+    @property
+    def has_encoder(self):
+        return "--encoder" in self.flags
+
     def arguments(self, root, local):
-        """`root` holds the inputs. A model is always in the `local` copy of that folder."""
+        """`root` holds the inputs. A model is always in the `local` copy of that folder, and is saved on first use."""
+        if self.has_encoder and not (local / "model").exists():
+            save_timm(local / "model")
         return [f"--input={root}/{self.input}", *(word.format(root=root, local=local) for word in self.flags.split())]
 
     def run(self, *arguments):
@@ -38,8 +45,13 @@ CASES = {
 }
 
 
+def case_names(but=()):
+    """For `parametrize`."""
+    names = (name for name in CASES if name not in but)
+    return [pytest.param(name, marks=pytest.mark.frameworks if CASES[name].has_encoder else ()) for name in names]
+
+
 def write_inputs(folder):
-    save_timm(folder / "model")
     (folder / "colours").mkdir()
     embed(folder / "colours", "ab")  # vectors that need no model
     (folder / "slides").mkdir()

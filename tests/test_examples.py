@@ -5,6 +5,8 @@ import pytest
 
 from tests.small_datasets import slide_records, write_dataset
 
+pytestmark = pytest.mark.frameworks
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 

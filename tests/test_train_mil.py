@@ -8,6 +8,8 @@ from PIL import Image
 
 from pipelines.demo_slides import draw_tissue, write_svs
 
+pytestmark = pytest.mark.frameworks
+
 ROOT = Path(__file__).parent.parent
 
 

@@ -3,7 +3,6 @@ import runpy
 import nibabel
 import numpy as np
 import pytest
-import torch
 
 from pipelines import dicom
 from tests.commands import ROOT
@@ -12,6 +11,8 @@ from tests.jobs import run_job
 from tests.nifti_files import write_nifti
 from tests.small_datasets import slide_records, write_dataset
 
+pytestmark = pytest.mark.frameworks
+
 SHAPE = (8, 30, 44)
 PRONE = {"ImageOrientationPatient": [-1, 0, 0, 0, -1, 0], "PixelSpacing": [1, 0.75]}
 TO_RAS = np.diag([0.75, 1, 3, 1])  # of such a scan, from (column, row, plane)
@@ -19,10 +20,7 @@ TO_RAS = np.diag([0.75, 1, 3, 1])  # of such a scan, from (column, row, plane)
 
 @pytest.fixture(scope="module")
 def main():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # on a busy machine, threads that wait for one another take ten times as long
-    yield runpy.run_path(str(ROOT / "examples/train_unet.py"))["main"]
-    torch.set_num_threads(threads)
+    return runpy.run_path(str(ROOT / "examples/train_unet.py"))["main"]
 
 
 def write_scan(folder, number, top, left):

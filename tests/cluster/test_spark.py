@@ -15,7 +15,7 @@ from imaging_io import open_dataset
 from pipelines import demo_ct, demo_slides, dicom, pca, wsi
 from tests.cluster.spark_cluster import MASTER, MASTER_URL, secret_flag, spark_cluster
 from tests.commands import contents, finish, run_command, started, survivors, wait_for
-from tests.every_job import CASES, local_output, write_inputs
+from tests.every_job import CASES, case_names, local_output, write_inputs
 from tests.object_stores import object_store, upload
 from tests.pipelines.test_export import contents as files
 from tests.servers import listening
@@ -149,7 +149,7 @@ def inputs(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in ("repack", "pca")])
+@pytest.mark.parametrize("name", case_names(but=("repack", "pca")))
 def test_each_job_gives_the_local_runners_output_on_the_cluster(on_cluster, inputs, name, tmp_path):
     earlier = model_folders()  # a model that is killed leaves its own behind
     case, local = CASES[name], local_output(inputs, name)

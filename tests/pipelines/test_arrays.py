@@ -106,6 +106,7 @@ def check_loaders(dataset, expected):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("kind", ["slides", "slice", "volume"])
+@pytest.mark.frameworks
 def test_a_vector_and_a_mask_come_back_from_every_format_in_every_loader(inputs, slides, tmp_path, kind, format):
     dataset = open_dataset(slides[format] if kind == "slides" else write(inputs, tmp_path, kind, format=format))
     dataset.verify()
@@ -125,6 +126,7 @@ def test_a_vector_and_a_mask_come_back_from_every_format_in_every_loader(inputs,
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.frameworks
 def test_grids_channels_and_lengths_may_vary(inputs, tmp_path, format):
     def varied(image):
         more = {"embedding": image[0, :, 0].astype(np.float32), "heat": image[..., : len(image) % 3 + 1].astype("i2")}
@@ -166,7 +168,12 @@ def read_webdataset(path):
 
 
 @pytest.mark.parametrize(
-    ("format", "read"), list(zip(FORMATS, (read_tfrecord, read_parquet, read_webdataset), strict=True))
+    ("format", "read"),
+    [
+        pytest.param("tfrecord", read_tfrecord, marks=pytest.mark.frameworks),
+        ("parquet", read_parquet),
+        ("webdataset", read_webdataset),
+    ],
 )
 def test_each_format_is_read_without_microtome(slides, format, read):
     records = [record for path in slides[format].glob("train/*") for record in read(str(path))]
@@ -190,6 +197,7 @@ def test_hugging_face_decodes_them(slides, tmp_path, format, names):
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.frameworks
 def test_shards_stay_within_their_bound_and_a_damaged_mask_is_noticed(inputs, tmp_path, format):
     dataset = open_dataset(write(inputs, tmp_path, format=format, shard_mb=0.1))
     shards = dataset.manifest.splits["train"]

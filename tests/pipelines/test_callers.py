@@ -103,6 +103,7 @@ def test_the_callers_threads_and_collector_stay_as_they_were(tmp_path, runner):
 
     cohort = Series(tmp_path).add(1)
     cv2.setNumThreads(3)
+    limits = threadpoolctl.threadpool_limits(2)
     gc.freeze()
     try:
         before = state()
@@ -114,6 +115,7 @@ def test_the_callers_threads_and_collector_stay_as_they_were(tmp_path, runner):
         assert before.items() <= state().items() and cohort.is_finished
     finally:
         gc.unfreeze()
+        limits.restore_original_limits()
         cv2.setNumThreads(-1)
 
 

@@ -23,6 +23,8 @@ from tests.encoders import plain_vectors, save_timm
 from tests.slide_files import picture, write_svs
 from transforms import Embed, ListInputs, MapSamples, ReadSlide, SlideSettings, TileAndFilter, WriteDataset
 
+pytestmark = pytest.mark.frameworks
+
 PLAIN = ("--tissue_filter=none", "--encoding=png", "--store=image,embedding")
 
 

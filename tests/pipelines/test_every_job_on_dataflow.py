@@ -6,7 +6,7 @@ import pytest
 from apache_beam.options.pipeline_options_validator import PipelineOptionsValidator
 
 from pipelines import flex
-from tests.every_job import CASES, local_output, write_inputs
+from tests.every_job import CASES, case_names, local_output, write_inputs
 from tests.object_stores import object_store, upload
 
 
@@ -22,7 +22,7 @@ def test_each_job_has_a_case():
     assert {case.job for case in CASES.values()} == set(flex.JOBS)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", case_names())
 def test_beam_accepts_the_launch(inputs, name, monkeypatch, capsys):
     (folder, bucket), case = inputs, CASES[name]
     if case.input in CASES:

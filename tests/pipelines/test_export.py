@@ -103,8 +103,10 @@ def test_trident(bags, tmp_path):
         assert [row[f"fold_{fold}"] for row in table] == [*held_out, "test"]
 
 
+@pytest.mark.frameworks
 def test_clam(bags, tmp_path, capsys):
-    torch = pytest.importorskip("torch")
+    import torch
+
     run_job(export, tmp_path, input=bags, to="clam", label="Grade")
     vectors, corners = expected(bags, "e")
     np.testing.assert_array_equal(torch.load(tmp_path / "pt_files/e.pt", weights_only=True), vectors, strict=True)

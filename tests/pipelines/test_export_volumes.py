@@ -170,6 +170,7 @@ def test_a_real_series_and_its_structure_set_match_their_published_nifti_files(s
         np.testing.assert_array_equal(voxels(path), voxels(case / name))
 
 
+@pytest.mark.frameworks
 def test_each_patch_is_a_pair_in_the_loaders_and_a_file_that_lies_where_it_was_cut(tmp_path):
     write_decathlon(tmp_path / "task", cases=1)
     run_job(nifti, tmp_path / "in", input=tmp_path / "task", unit="volume", patch_size=4)

@@ -62,6 +62,7 @@ def test_only_the_named_arrays_are_written_and_repack_agrees(inputs, whole, tmp_
     np.testing.assert_equal(run_job(repack, tmp_path / "same", input=tmp_path / "out").records, expected)
 
 
+@pytest.mark.frameworks
 def test_the_loaders_pair_the_embedding_with_a_label_and_need_no_array(inputs, tmp_path):
     vectors = open_dataset(write(inputs, tmp_path / "vectors", store="embedding"))
     bare = open_dataset(write(inputs, tmp_path / "bare", store="none"))

@@ -111,6 +111,7 @@ def test_the_kept_grid_is_where_the_tissue_is(tmp_path):
     assert kept == pytest.approx({at: shares[at] for at in kept}, abs=0.08)
 
 
+@pytest.mark.frameworks
 def test_tensorflow_parses_the_records(tmp_path):
     import tensorflow as tf
 

@@ -174,6 +174,7 @@ def test_a_series_bag_has_its_slices_in_order(tmp_path):
     np.testing.assert_allclose(bags[1]["coordinates"], stacked(records, "image_position"), atol=1e-3)
 
 
+@pytest.mark.frameworks
 def test_pytorch_gets_tensors_and_a_new_draw_each_epoch(dataset):
     from torch.utils.data import DataLoader
 
@@ -188,6 +189,7 @@ def test_pytorch_gets_tensors_and_a_new_draw_each_epoch(dataset):
     assert next(iter(loader))["id"] != first[0]["id"]
 
 
+@pytest.mark.frameworks
 def test_tensorflow_gets_the_same_bags_and_can_shuffle_them(dataset):
     bags = dataset.bags(by="patient", labels=["diagnosis"], max_size=20)
     for found, bag in zip(bags.to_tensorflow().as_numpy_iterator(), bags, strict=True):

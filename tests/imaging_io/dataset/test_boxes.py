@@ -31,6 +31,7 @@ def check(found, boxes, classes, dtype=np.int64):
 
 
 @pytest.mark.parametrize(("format", "encoding"), [("tfrecord", "raw"), ("parquet", "png"), ("webdataset", "jpeg")])
+@pytest.mark.frameworks
 def test_every_loader_gives_a_row_for_each_box(tmp_path, format, encoding):
     dataset = dataset_with(tmp_path, format=format, encoding=encoding)
     check([(np.float32(one["boxes"]), one["box_classes"]) for one in dataset], BOXES, NAMES, str)
@@ -40,6 +41,7 @@ def test_every_loader_gives_a_row_for_each_box(tmp_path, format, encoding):
         check(targets, BOXES, [[1, 2], [], [2]])
 
 
+@pytest.mark.frameworks
 def test_records_with_boxes_can_be_batched(tmp_path):
     from torch.utils.data import DataLoader
 
@@ -51,12 +53,14 @@ def test_records_with_boxes_can_be_batched(tmp_path):
     assert images[0].shape == (3, 8, 6) and [len(one["boxes"]) for one in targets] == [2, 0, 1]
 
 
+@pytest.mark.frameworks
 def test_a_dataset_without_one_box_has_empty_targets(tmp_path):
     dataset = dataset_with(tmp_path, [[]], [[]], replace(BOX_CLASSES, classes=()))
     for load in (dataset.to_torch, dataset.to_tensorflow):
         check([(target["boxes"].numpy(), target["labels"].numpy()) for _, target in load(label="boxes")], [[]], [[]])
 
 
+@pytest.mark.frameworks
 def test_a_users_own_features_of_these_names_stay_flat(tmp_path):
     dataset = dataset_with(tmp_path, [[1, 2, 3, 4, 5, 6]], [["nodule"]], replace(BOX_CLASSES, classes=None))
     assert dataset[0]["boxes"].tolist() == next(iter(dataset.to_torch(label="boxes")))[1].tolist() == [1, 2, 3, 4, 5, 6]

@@ -6,6 +6,8 @@ from imaging_io.dataset.manifest import Feature
 from imaging_io.errors import UsageError
 from tests.small_datasets import SLIDE_FEATURES, slide_records, write_dataset
 
+pytestmark = pytest.mark.frameworks
+
 RECORDS = list(slide_records(slides=9, per_slide=8))
 TRAIN_IDS = sorted(record["id"] for record in RECORDS if record["split"] == "train")
 

@@ -107,7 +107,7 @@ def check_written(format, path, records, features):
     assert write_shard(format, str(path), stored, features) == written
 
 
-@pytest.mark.parametrize("format", SHARD_FORMATS)
+@pytest.mark.parametrize("format", [pytest.param("tfrecord", marks=pytest.mark.frameworks), "parquet", "webdataset"])
 @settings(max_examples=25)
 @given(shard=shards())
 def test_any_records_come_back_within_the_size_bound(tmp_path_factory, format, shard):

@@ -13,6 +13,8 @@ from tests.slide_files import picture
 from transforms.embed.hub import find_recipe
 from transforms.embed.recipe import PRESETS
 
+pytestmark = pytest.mark.frameworks
+
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 H_OPTIMUS = (0.707223, 0.578729, 0.703617), (0.211883, 0.230117, 0.177517)
 
