@@ -13,6 +13,7 @@ from benchmarks.measure import least_ms
 from imaging_io import open_dataset
 from imaging_io.dataset.encodings import encode_image
 from imaging_io.slides import open_slide
+from imaging_io.slides.jpeg2000 import without_finest
 from transforms.kernels.tissue import overview_downsample
 
 _TIMED = 400  # tiles and samples; the rest are taken to cost the same
@@ -69,5 +70,5 @@ def _decode_jpeg(data: bytes, side: int, halvings: int) -> None:
     simplejpeg.decode_jpeg(data, min_width=side >> halvings, min_height=side >> halvings)
 
 
-def _decode_jpeg2000(data: bytes, *_: int) -> None:
-    imagecodecs.jpeg2k_decode(data)  # whole, since the stream's lower resolutions are too far from an area reduction
+def _decode_jpeg2000(data: bytes, _: int, halvings: int) -> None:
+    imagecodecs.jpeg2k_decode(without_finest(data, halvings) or data)

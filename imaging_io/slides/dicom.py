@@ -14,13 +14,12 @@ from imaging_io import storage
 from imaging_io.dicom.fragments import split_fragments
 from imaging_io.errors import SourceError
 from imaging_io.slides.dicom_frames import WsiInstance, first_item, focal_planes, matrix_size, read_instance
+from imaging_io.slides.jpeg2000 import has_colour_transform, jpeg2000_decoder
 from imaging_io.slides.planes import Level, Size, true_downsample, whole_downsample
 from imaging_io.slides.source import RangeSource, TileTable, positive_number, positive_pair
-from imaging_io.slides.survey import holds_ycbcr, sharpest_plane, significant_bits
+from imaging_io.slides.survey import halved_if_faithful, holds_ycbcr, sharpest_plane, significant_bits
 from imaging_io.slides.tile_codecs import (
     Decoder,
-    has_colour_transform,
-    jpeg2000_decoder,
     jpeg_decoder,
     portable,
     raw_decoder,
@@ -56,6 +55,8 @@ class DicomSource(RangeSource):
             tables.append(planes[in_focus[len(planes)]])
         stated = int(base.get("BitsStored") or 16)
         bits = (significant_bits(levels, tables, stated) or stated) if base.BitsAllocated == 16 else None
+        if base.file_meta.TransferSyntaxUID in uid.JPEG2000TransferSyntaxes and not bits:
+            tables[0] = halved_if_faithful(levels[0], tables[0], self.mpp)
         super().__init__(levels, tables, bits)
 
 

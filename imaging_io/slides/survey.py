@@ -1,12 +1,14 @@
-"""What a header leaves open, settled from a few tiles: the bit depth, the focal plane and the colour space."""
+"""What a header leaves open, settled from a few tiles: bit depth, focal plane, colour space and sharpness."""
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import cv2
 import numpy as np
 
 from imaging_io.errors import is_environment_fault
+from imaging_io.slides.jpeg2000 import from_half_resolution
 from imaging_io.slides.planes import Level
 from imaging_io.slides.source import RangeSource, TileTable
 from imaging_io.slides.tile_codecs import shrink
@@ -16,6 +18,9 @@ _AMPLE_PIXELS = 2**19
 _MAX_VALUES = 2**18  # of one tile, for statistics
 _OVERSHOOT = 1.03  # lossy codecs ring a little past the brightest value
 _CLEARLY_SHARPER = 1.1
+_COARSEST_40X = 0.35  # microns a pixel
+_FAITHFUL_DB = 39  # as far from a picture as its JPEG at quality 95 is
+_TRIAL_TILES = 9
 
 
 def significant_bits(levels: Sequence[Level], tables: Sequence[TileTable], stated: int | None) -> int | None:
@@ -62,6 +67,26 @@ def sharpest_plane(level: Level, planes: Sequence[TileTable]) -> int:
     return whole[int(np.argmax(totals * _CLEARLY_SHARPER >= totals.max()))]
 
 
+def halved_if_faithful(level: Level, table: TileTable, mpp: tuple[float, float] | None) -> TileTable:
+    """The table of a JPEG 2000 level 0, which reduces from the half resolution if that is close to the true mean.
+
+    It is where the lens resolves less than the pixels could, as in most scans at 40x and few at 20x.
+    """
+    # By the square of its bytes, a tile of tissue outweighs a hundred or so of glass, which any filter gets right.
+    weights = np.square(table.ranges[:, 0, 1], dtype=float).cumsum()
+    if not mpp or max(mpp) > _COARSEST_40X or math.prod(level.tile) > 2 * _AMPLE_PIXELS or not weights[-1]:
+        return table
+    halved = replace(table, decoders=[from_half_resolution(decoder) for decoder in table.decoders])
+    tiles = np.unique(np.searchsorted(weights, (np.arange(_TRIAL_TILES) + 0.5) / _TRIAL_TILES * weights[-1])).tolist()
+    pairs = zip(_decoded(level, table, tiles, 2), _decoded(level, halved, tiles, 2), strict=True)
+    scores = [
+        cv2.PSNR(mean, half) if half is not None and half.shape == mean.shape else 0
+        for mean, half in pairs
+        if mean is not None and mean.size
+    ]
+    return halved if scores and np.median(scores) >= _FAITHFUL_DB else table
+
+
 def _detail(tile: np.ndarray | None) -> float:
     if tile is None or min(tile.shape[:2]) < 2:
         return math.nan
@@ -89,13 +114,13 @@ def _telling_tiles(level: Level, lengths: np.ndarray) -> list[int]:
     return [int(heavy[(2 * step + 1) * len(heavy) // (2 * count)]) for step in range(count)]
 
 
-def _decoded(level: Level, table: TileTable, tiles: list[int]) -> Iterator[np.ndarray | None]:
+def _decoded(level: Level, table: TileTable, tiles: list[int], reduction: int = 1) -> Iterator[np.ndarray | None]:
     """Each tile as it is stored, less its padding. None for a damaged one, which is reported when it is needed."""
     source = RangeSource([level], [table])
     for tile, fetched in zip(tiles, source.fetch(0, tiles), strict=True):
-        width, height = level.tile_boxes(np.array([tile]))[0, 2:]
+        width, height = level.tile_boxes(np.array([tile]))[0, 2:] // reduction
         try:
-            yield source.decode(0, fetched, 1, False)[:height, :width]
+            yield source.decode(0, fetched, reduction, False)[:height, :width]
         except Exception as error:
             if is_environment_fault(error):
                 raise

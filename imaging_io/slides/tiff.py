@@ -9,11 +9,12 @@ from tifffile import COMPRESSION, PHOTOMETRIC, TIFF, TiffPage
 
 from imaging_io.errors import SourceError
 from imaging_io.slides.aperio import drop_spoilt_tiles
+from imaging_io.slides.jpeg2000 import jpeg2000_decoder
 from imaging_io.slides.planes import Level, Size, true_downsample
 from imaging_io.slides.source import RangeSource, TileTable
-from imaging_io.slides.survey import sharpest_plane, significant_bits
+from imaging_io.slides.survey import halved_if_faithful, sharpest_plane, significant_bits
 from imaging_io.slides.tiff_layout import Pyramid, TiffLayout, page_size
-from imaging_io.slides.tile_codecs import Decoder, jpeg2000_decoder, jpeg_decoder, raw_decoder, shrink, ycbcr_to_rgb
+from imaging_io.slides.tile_codecs import Decoder, jpeg_decoder, raw_decoder, shrink, ycbcr_to_rgb
 
 _JPEG_2000 = (33003, 33004, 33005, 34712)
 _APERIO_YCBCR, _APERIO_RGB = 33003, 33005
@@ -33,6 +34,8 @@ class TiffSource(RangeSource):
         if layout.is_aperio:
             drop_spoilt_tiles(levels, tables)
         bits = _bits(pyramid[0], layout.bits, levels, tables) if base.bitspersample > 8 else None
+        if base.compression in _JPEG_2000 and not bits:
+            tables = (halved_if_faithful(levels[0], tables[0], self.mpp), *tables[1:])
         super().__init__(levels, tables, bits)
 
 
