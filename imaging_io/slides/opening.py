@@ -78,6 +78,10 @@ def _direct_source(files: tuple[FileInfo, ...]) -> TileSource | None:
     if not start:
         raise SourceError("unreadable", f"The file is empty. {COPY_AGAIN}")
     extension = posixpath.splitext(path)[1].lower()
+    if extension == ".ndpi" and start.startswith(_TIFF_SIGNATURES):
+        from imaging_io.slides.hamamatsu import open_ndpi
+
+        return open_ndpi(files[0])
     # OpenSlide cannot read some Leica and Ventana files. Their headers tell which.
     if extension in OPENSLIDE_EXTENSIONS and not (extension in (".scn", ".bif") and start.startswith(_TIFF_SIGNATURES)):
         return None

@@ -45,11 +45,11 @@ class TileSource(ABC):
 
 @dataclass(frozen=True)
 class TileTable:
-    """Where one level's tiles lie. A tile has several parts if each channel is stored apart."""
+    """Where one level's tiles lie. A tile has several parts if its channels, or bands of its rows, lie apart."""
 
     paths: Sequence[str]
     ranges: np.ndarray  # (tiles, parts, 2) of offset and length; a length of 0 is an absent tile
-    decoders: Sequence[Decoder]  # one for each part
+    decoders: Sequence[Decoder]  # one for each part, or one for all the parts end to end
     file_numbers: np.ndarray | None = None  # which of the paths holds each tile, if there are several
 
 
@@ -93,7 +93,7 @@ class RangeSource(TileSource):
                 raise ValueError("A tile lies past the end of the file")
         decoders = self.tables[level].decoders
         if len(decoders) == 1:
-            return decoders[0](fetched[0][0], reduction, rough)
+            return decoders[0](b"".join([data for data, _ in fetched]), reduction, rough)
         parts = zip(fetched, decoders, strict=True)
         return np.dstack([decoder(data, reduction, rough)[..., 0] for (data, _), decoder in parts])
 

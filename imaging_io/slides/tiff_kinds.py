@@ -6,6 +6,7 @@ from tifffile import TiffFile
 
 from imaging_io import storage
 from imaging_io.errors import SourceError
+from imaging_io.slides.hamamatsu import open_ndpi
 from imaging_io.slides.leica import open_leica
 from imaging_io.slides.source import COPY_AGAIN, TileSource
 from imaging_io.slides.tiff import TiffSource, needs_libtiff
@@ -29,8 +30,10 @@ def open_tiff(file: FileInfo) -> TileSource | None:
             return open_leica(file.path, tiff)
         if b"<iScan" in tag_bytes(page, "XMP"):
             return open_ventana(file.path, tiff)
+        if page.is_ndpi:
+            return open_ndpi(file)
         trestle = page.software.startswith("MedScan")
         argos = b"Argos.Scan.Metadata" in tag_bytes(page, _ARGOS_METADATA)
-        if page.is_ndpi or page.is_philips or trestle or argos or needs_libtiff(page):
+        if page.is_philips or trestle or argos or needs_libtiff(page):
             return None
         return TiffSource(file.path, read_layout(tiff))

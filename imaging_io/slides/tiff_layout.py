@@ -82,7 +82,7 @@ def _aperio_planes(first: TiffPage, tiled: list[TiffPage]) -> list[Pyramid]:
 def _stated_scale(page: TiffPage) -> tuple[tuple[float, float] | None, float | None]:
     """The resolution and the objective power."""
     fields = read_fields(page.description)
-    return positive_pair(fields.get("mpp"), fields.get("mpp")) or _tagged_mpp(page), fields.get("appmag")
+    return positive_pair(fields.get("mpp"), fields.get("mpp")) or tagged_mpp(page), fields.get("appmag")
 
 
 def read_pages(chain: TiffPages) -> list[TiffPage]:
@@ -130,7 +130,7 @@ def _refuse_other_scans(base: TiffPage, images: list[TiffPage]) -> None:
             raise SourceError("unsupported", "The file holds several scans. Export each one to a file of its own.")
 
 
-def _tagged_mpp(page: TiffPage) -> tuple[float, float] | None:
+def tagged_mpp(page: TiffPage) -> tuple[float, float] | None:
     microns = _MICRONS_PER_RESOLUTION_UNIT.get(page.resolutionunit)
     if page.is_imagej and (unit := re.search(r"^unit=(.*)$", page.description, re.MULTILINE)):
         microns = _MICRONS_PER.get(unit[1].replace("\\u00B5", "u"), microns)
@@ -153,7 +153,7 @@ def _ome_layout(pages: list[TiffPage]) -> TiffLayout:
         scans.append((image, pixels, planes))
     scans = [scan for scan in scans if not _PHOTOGRAPH.match(scan[0].get("Name", ""))] or scans
     if not scans:  # the metadata lies in a companion file
-        return TiffLayout([_pyramid(pages[:1], [])], _tagged_mpp(pages[0]))
+        return TiffLayout([_pyramid(pages[:1], [])], tagged_mpp(pages[0]))
     image, pixels, planes = max(scans, key=lambda scan: int(scan[1].attrib["SizeX"]) * int(scan[1].attrib["SizeY"]))
     if max(planes[0]) >= len(pages):
         raise ValueError("The OME metadata names pages that the file does not hold")
@@ -168,7 +168,7 @@ def _ome_layout(pages: list[TiffPage]) -> TiffLayout:
     held = ([pages[number] for number in plane] for plane in planes if max(plane) < len(pages))
     pyramids = [_pyramid(plane, []) for plane in held if plane[0].shape == base[0].shape]
     bits = int(positive_number(pixels.get("SignificantBits")) or 0) or None
-    return TiffLayout(pyramids, _ome_mpp(pixels) or _tagged_mpp(base[0]), _ome_power(root, image), bits)
+    return TiffLayout(pyramids, _ome_mpp(pixels) or tagged_mpp(base[0]), _ome_power(root, image), bits)
 
 
 def _focal_planes(pixels: ElementTree.Element, start: int, pages: list[TiffPage]) -> tuple[list[list[int]], int]:

@@ -10,6 +10,7 @@ from imaging_io.slides import opening
 from pipelines import demo_slides, wsi
 from tests.commands import contents
 from tests.jobs import run_job
+from tests.ndpi_files import write_ndpi
 from tests.object_stores import object_store, upload
 from tests.slide_files import write_dicom_slide, write_mrxs, write_svs
 from transforms.core.batch import Batch
@@ -58,6 +59,14 @@ def test_dicom_with_no_offset_table_is_searched_once(server, tmp_path):
         write_dicom_slide(tmp_path / "in" / str(seed), tissue(seed), table="none", codec="jpegls")
     # The search and the tiles; on so small a slide, headers and stain patches add a third. Another search would add 1.
     assert 1 < fetched(server, tmp_path) < 2.5
+
+
+def test_an_ndpi_is_read_in_place(server, tmp_path, monkeypatch):
+    (tmp_path / "in").mkdir()
+    for seed in range(2):
+        write_ndpi(tmp_path / "in" / f"{seed}.ndpi", {0: tissue(seed)}, mpp=0.5, ribbon=512)
+    monkeypatch.delattr(storage, "local_copy")
+    assert fetched(server, tmp_path) < 2.5  # on so small a slide, the stain patches touch most ribbons too
 
 
 def test_a_slide_for_openslide_is_downloaded_once(server, tmp_path):

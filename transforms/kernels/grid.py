@@ -110,7 +110,9 @@ class Grid:
         steps = (2 * np.arange(count) + 1) * len(cells) // (2 * count)
         return np.sort(np.argsort(curve, kind="stable")[steps])
 
-    def cut(self, cells: np.ndarray, max_tiles: int, prefer_bands: bool = False) -> list[np.ndarray]:
+    def cut(
+        self, cells: np.ndarray, max_tiles: int, prefer_bands: bool = False, thinnest_band: int = _MIN_BAND_ROWS
+    ) -> list[np.ndarray]:
         """Cuts sorted cells into compact pieces of at most `max_tiles` whole tiles. Returns positions in `cells`.
 
         Blocks decode the fewest stored tiles twice. Full-width bands take the fewest reads, since rows lie together.
@@ -124,7 +126,7 @@ class Grid:
             end = len(tiles)
             if start + max_tiles < end:
                 last = rows[start + max_tiles] // step * step
-                is_thin = last - rows[start] < (_MIN_BAND_ROWS if prefer_bands else 1)
+                is_thin = last - rows[start] < (thinnest_band if prefer_bands else 1)
                 end = int(np.searchsorted(rows, (rows[start] + height) // step * step if is_thin else last))
             block_of_square = _packed(np.bincount(squares := columns[start:end] // height), max_tiles)
             piece_of_tile[start:end] = pieces + block_of_square[squares]

@@ -110,6 +110,9 @@ class SlidePlan:
         most = max(1, BATCH_BYTES // tile_bytes)
         if self.is_scattered:
             return self.scale.grid.cut_scattered(self.cells, most)
+        width, height = self.scale.plane.tile
+        if width >= 8 * height:  # strips, or NDPI's ribbons: a cut across one makes both sides decode all of it
+            return self.scale.grid.cut(self.cells, most, prefer_bands=True, thinnest_band=1)
         return self.scale.grid.cut(self.cells, most, is_remote(self.files[0].path))
 
 
