@@ -50,8 +50,17 @@ def cohort(folder: Path, name: str, count: int) -> Path:
     return copies
 
 
+def as_ndpi(folder: Path, name: str) -> Path:
+    original, path = slide(folder, name), folder / f"{name}-hamamatsu.ndpi"
+    if not path.exists():
+        partial = path.with_suffix(".partial")
+        subprocess.run([sys.executable, "-m", "benchmarks.make_ndpi", original, partial], check=True)
+        partial.rename(path)
+    return path
+
+
 def for_openslide(folder: Path, name: str) -> Path:
-    """The same slide under an extension that only OpenSlide reads, which goes by the content."""
+    """The same slide named as an NDPI. Since it is none, it is left to OpenSlide, which goes by the content."""
     original = slide(folder, name)
     if not (link := original.with_suffix(".ndpi")).exists():
         os.link(original, link)

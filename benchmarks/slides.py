@@ -18,11 +18,11 @@ import numpy as np
 from benchmarks.measure import ROOT, Cost, in_turns, measure, microtome, print_table, with_worker_peak
 from benchmarks.own_pipeline import WAYS
 from benchmarks.slide_floor import floor_ms
-from benchmarks.slide_inputs import annotations, cells, cohort, for_openslide, label_images, slide
+from benchmarks.slide_inputs import annotations, as_ndpi, cells, cohort, for_openslide, label_images, slide
 from imaging_io import open_dataset
 
 PEERS = ROOT / "benchmarks" / "peers"
-TOOLS = ("lazyslide", "tiatoolbox", "slideflow")
+TOOLS = ("lazyslide", "tiatoolbox", "slideflow", "cucim")
 KINDS = ("40x", "20x", "0.2275", "ycbcr", "jpeg2000", "one level", "huge")
 VARIANTS = [
     {"stain": "none"},
@@ -128,6 +128,16 @@ class Bench:
         inputs |= {"200 biopsies": cohort(self.data, "biopsy", 200), "OpenSlide": for_openslide(self.data, "40x")}
         print_table(["slide", *_FLOOR_COLUMNS], [[name, *self.beside_floor(path)] for name, path in inputs.items()])
 
+    def formats(self) -> None:
+        """One scan in each container."""
+        inputs = {"SVS": slide(self.data, "ycbcr"), "NDPI": as_ndpi(self.data, "ycbcr")}
+        inputs["SVS, through OpenSlide"] = for_openslide(self.data, "ycbcr")
+        runs = {name: partial(self.ours, path, workers=1) for name, path in (inputs | {"": self.tiny}).items()}
+        costs = in_turns(runs, self.repeats)
+        each = {name: Result(costs[name], costs[""]).ms_each for name in inputs}
+        rows = [[name, _samples(costs[name]), ms, ms / each["SVS"]] for name, ms in each.items()]
+        print_table(["format", "samples", "CPU ms a sample", "times SVS"], rows)
+
     def variants(self) -> None:
         rows = []
         for flags in [{}, *VARIANTS]:
@@ -198,7 +208,7 @@ class Bench:
 
 
 _FLOOR_COLUMNS = ["samples", "wall s", "CPU ms a sample", "floor ms", "ratio", "peak MB"]
-SECTIONS = ["headline", "kinds", "variants", "interfaces", "masks", "scaling", "tupac", "growth"]
+SECTIONS = ["headline", "kinds", "formats", "variants", "interfaces", "masks", "scaling", "tupac", "growth"]
 
 
 def main() -> None:
