@@ -129,6 +129,7 @@ def test_records_do_not_depend_on_workers_or_chunks(messy, tmp_path, monkeypatch
     assert again.sources == messy[1].sources
 
 
+@pytest.mark.frameworks
 def test_the_rsna_preset_is_the_classic_recipe(tmp_path):
     import tensorflow as tf
 

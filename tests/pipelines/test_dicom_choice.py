@@ -142,3 +142,15 @@ def test_the_table_of_kinds_is_bounded():
     lines = kinds_note((StackKind("axial", "1", "\n" * 99, f"{n}" * 99), 5) for n in range(1000)).splitlines()
     assert (len(lines), lines[-1]) == (33, "and 970 more, of 970 other kinds")
     assert max(map(len, lines)) < 125
+
+
+def test_a_label_that_the_scanner_predicts_is_flagged_without_tags(tmp_path):
+    for study in range(20):
+        write_stack(tmp_path / "ct", study, 1, 1, Manufacturer="Maker", ManufacturerModelName=f"Model {study % 2}")
+    (table := tmp_path / "labels.csv").write_text(
+        "PatientID,sick,old\n" + "".join(f"P{study},{study % 2},{study // 10}\n" for study in range(20))
+    )
+    output = run_job(dicom, tmp_path / "out", input=tmp_path / "ct", labels_csv=table)
+    assert output.sources["3-1-0.dcm"]["scanner"] == "Maker Model 1"
+    (sentence,) = output.manifest["facts"]["shortcuts"]
+    assert sentence.startswith("Label sick is nearly predicted by the scanner (its maker and model)")
