@@ -1,11 +1,14 @@
-"""The DICOM job beside MONAI and the classic recipe; how planning grows; and peak memory.
+"""The DICOM job beside MONAI and the classic recipe; how planning grows; what cannot be spread; and peak memory.
 
 python -m benchmarks.dicom --data=SAMPLE_DATA --peer_python=ENVIRONMENT/bin/python
 """
 
 import argparse
 import functools
+import json
 import shutil
+import statistics
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -16,6 +19,7 @@ from benchmarks.dicom_inputs import real_slices, write_labels, write_scans
 from benchmarks.measure import ROOT, Cost, in_turns, measure, microtome, print_table, run_parts
 
 _TINY = 25  # slices in the run whose cost counts as start-up
+_LARGE = 100_000
 SYNTAXES = {
     "uncompressed": uid.ExplicitVRLittleEndian,
     "RLE": uid.RLELossless,
@@ -129,6 +133,37 @@ def planning(options: argparse.Namespace, work: Path) -> None:
     print_table(["files planned", "CPU ms a file", "peak MB", "MB above start-up"], rows)
 
 
+def serial(options: argparse.Namespace, work: Path) -> None:
+    """The CPU time that more cores cannot share, as a part of that of 100,000 files with --preset=rsna.
+
+    Those would take 80 GB. The launcher and the stages of one bundle see no pixels, so they are timed on files of
+    8 x 8, in series of 25 to make as many units. The other stages are timed on --slices whole files, and scaled.
+    """
+    labels = write_labels(work / "labels.csv", _LARGE)
+
+    def stages(scans: Path, **flags: object) -> dict[str, list[float]]:
+        job = microtome("dicom", input=scans, output=work / "out", labels_csv=labels, workers=2, **flags)
+        output = _measure([sys.executable, "-m", "benchmarks.dicom_stages", *job[3:]], work, 1).output
+        return json.loads(output.splitlines()[-1])
+
+    small = write_scans(work / "small", real_slices(options.data, SYNTAXES["uncompressed"], side=8), _LARGE, 25)
+    runs = [stages(small) for _ in range(options.repeats)]
+    alone = {name: statistics.median(run[name][0] for run in runs) for name, own in runs[0].items() if len(own) == 1}
+    spread = {}
+    for syntax in ("JPEG Lossless", "uncompressed"):
+        times = stages(
+            write_scans(work / "full", real_slices(options.data, SYNTAXES[syntax]), options.slices), preset="rsna"
+        )
+        spread[syntax] = sum(sum(own) for name, own in times.items() if name not in alone) * _LARGE / options.slices
+    whole = sum(alone.values())
+    rows = [
+        [name, seconds, *(f"{seconds / (whole + rest):.1%}" for rest in spread.values())]
+        for name, seconds in {**alone, "all of these": whole}.items()
+    ]
+    header = [f"of {whole + rest:,.0f} s, {syntax}" for syntax, rest in spread.items()]
+    print_table([f"on one core, {_LARGE:,} files", "CPU s", *header], rows)
+
+
 def memory(options: argparse.Namespace, work: Path) -> None:
     """The largest process, with a table of RSNA's size and with one long series as a volume."""
     templates = real_slices(options.data, SYNTAXES["JPEG Lossless"])
@@ -152,7 +187,7 @@ def main() -> None:
         "--peer_python", help="a Python that has benchmarks/peers/monai.txt; without it, no peer is run"
     )
     parser.add_argument("--slices", type=int, default=5000)
-    run_parts(parser, (speed, kinds, resampling, planning, memory), scratch_gb=7)
+    run_parts(parser, (speed, kinds, resampling, planning, serial, memory), scratch_gb=7)
 
 
 if __name__ == "__main__":
