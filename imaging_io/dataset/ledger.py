@@ -11,6 +11,7 @@ from imaging_io import storage
 SOURCES_NAME = "sources.csv"
 STATUSES = ("ok", "empty", "skipped", "failed")  # from best to worst
 COLUMNS = ("source", "status", "records", "reason", "detail")
+_READ_BYTES = 2**16
 
 # COLUMNS, then `stamp` (by which an append recognises the source), then whatever the readers counted or measured.
 Row = dict[str, Any]
@@ -18,13 +19,15 @@ Row = dict[str, Any]
 
 def write_ledger(path: str, rows: Iterable[Row]) -> None:
     with storage.create(path) as stream:
+        encode = json.JSONEncoder(check_circular=False).encode
         for row in rows:
-            stream.write(json.dumps(row).encode() + b"\n")
+            stream.write(f"{encode(row)}\n".encode())
 
 
 def read_ledger(path: str) -> Iterator[Row]:
     with storage.open_read(path) as stream:
-        yield from map(json.loads, stream)
+        while lines := stream.readlines(_READ_BYTES):  # parsed together, which takes half the time
+            yield from json.loads(b"[%b]" % b",".join(lines))
 
 
 def write_sources_csv(stream: BinaryIO, rows: Iterable[Row], extra_columns: Sequence[str]) -> None:
@@ -32,7 +35,7 @@ def write_sources_csv(stream: BinaryIO, rows: Iterable[Row], extra_columns: Sequ
     text = io.TextIOWrapper(stream, encoding="utf-8", errors="backslashreplace", newline="")
     writer = csv.writer(text)
     writer.writerow(columns)
-    writer.writerows([as_cell(row.get(column)) for column in columns] for row in rows)
+    writer.writerows(map(as_cell, map(row.get, columns)) for row in rows)
     text.detach()  # flushes, and leaves closing to the caller
 
 

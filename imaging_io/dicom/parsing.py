@@ -95,11 +95,13 @@ def _walk(
     unpack_head, unpack_length = struct.Struct(f"{order}HH2sH").unpack_from, struct.Struct(f"{order}L").unpack_from
     found: list[Any] = []
     data, start, at, depth = b"", stream.tell(), 0, 0  # `data` begins at `start`; `at` is within it
+    last_head, lowest, beyond = -1, within.start, within.stop  # not asked for anew at each of a hundred elements
     while True:
-        if at + 12 > len(data):
+        if at > last_head:
             start, at = stream.seek(start + at), 0
             if len(data := stream.read(max(_READ_BYTES - start % _READ_BYTES, 12))) < 8:
                 return Elements(found, little_endian), (0, start, 0)
+            last_head = len(data) - 12
         group, number, vr, length = unpack_head(data, at)
         tag, value_at = group << 16 | number, at + 8
         if implicit or group == _DELIMITERS or not b"AA" <= vr <= b"ZZ":
@@ -108,7 +110,7 @@ def _walk(
             value_at, (length,) = at + 12, unpack_length(data, at + 8)
         if depth:  # in a sequence of undefined length, which only a delimiter ends (PS3.5 7.5)
             depth += (length == UNDEFINED_LENGTH) - (group == _DELIMITERS and number != _ITEM)
-        elif tag not in within or size < length != UNDEFINED_LENGTH:
+        elif not lowest <= tag < beyond or size < length != UNDEFINED_LENGTH:
             stream.seek(start + at)
             return Elements(found, little_endian), (tag, start + value_at, length)
         elif tag not in wanted:

@@ -35,7 +35,7 @@ from transforms.output.records import COMMON_FEATURES
 from transforms.volumes.masks import declare_regions
 
 _RSNA_COLUMN, _RSNA_FEATURE = "pe_present_on_image", "label"
-_FRAMES_PER_PART = 50_000
+_PARTS, _PART_FRAMES = 32, (2_000, 50_000)  # one worker finishes each part, and each is one more index file to open
 _Uids = tuple[str | None, str]  # of a study, and of a series
 
 
@@ -201,7 +201,8 @@ def settle(
     for summary in summaries:
         unlisted[summary.uids] -= summary.held
     in_study = Counter(study for study, _ in unlisted if study)
-    parts = (np.cumsum([0] + [summary.frames for summary in summaries]) // _FRAMES_PER_PART).tolist()
+    starts = np.cumsum([0] + [summary.frames for summary in summaries])
+    parts = (starts // np.clip(starts[-1] // _PARTS, *_PART_FRAMES)).tolist()
     entries = {
         summary.key: SeriesEntry(
             place, parts[rank], rank, names[rank], unlisted[summary.uids] > 0, in_study[summary.uids[0]] or 1
