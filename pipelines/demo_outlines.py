@@ -55,5 +55,6 @@ def _contours(images: Sequence[Dataset], region: np.ndarray) -> list[Dataset]:
 
 def _item(**elements: Any) -> Dataset:
     item = Dataset()
-    item.update(elements)
+    for keyword, value in elements.items():
+        setattr(item, keyword, value)
     return item
