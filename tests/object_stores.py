@@ -38,7 +38,7 @@ def serving(server):
 
 
 class Proxy(ThreadingHTTPServer):
-    """Each request takes the next of `faults`: an HTTP status, "drop", "cut" (half the reply) or None.
+    """Each request takes the next of `faults`: an HTTP status, "drop", "cut" (half the reply), "no range" or None.
 
     It also does what the real services document and the servers behind it leave out: `access` and `gzipped`.
     """
@@ -50,8 +50,9 @@ class Proxy(ThreadingHTTPServer):
         self.upstream_port, self.url = upstream_port, f"http://127.0.0.1:{self.server_port}"
         self.faults = deque()
         self.log = []  # method, path, bytes sent back
+        self.sent_headers = deque(maxlen=8)  # of the last requests
         # "open" to all; "public" to read; "public, keys refused", as for keys that a policy confines to other buckets;
-        # "private"; "requester pays"; or "no listing".
+        # "private"; "hidden, keys refused", which tells strangers of no such bucket; "requester pays"; or "no listing".
         self.access = "open"
         self.gzipped = set()  # names of the objects on GCS that have Content-Encoding: gzip
 
@@ -74,6 +75,9 @@ class _Forward(BaseHTTPRequestHandler):
         self.close_connection = fault in ("drop", "cut")
         if fault == "drop":
             return
+        if fault == "no range":
+            del self.headers["Range"]
+        self.server.sent_headers.append(dict(self.headers))
         status, headers, reply = (fault, [], b"") if isinstance(fault, int) else self.ask_upstream(body)
         self.server.log.append((self.command, self.path, len(reply)))
         self.send_response(status)
@@ -103,6 +107,10 @@ class _Forward(BaseHTTPRequestHandler):
         if access == "requester pays" and is_gcs:
             message = "Bucket is a requester pays bucket but no user project provided."
             return None if "userProject" in query else _gcs_error(400, message)
+        if access == "hidden, keys refused":
+            code = "ExpiredToken" if is_signed else "NoSuchBucket"
+            reply = b"" if self.command == "HEAD" else f"<Error><Code>{code}</Code></Error>".encode()
+            return 403 if is_signed else 404, [], reply
         is_read = self.command in ("GET", "HEAD")
         allowed = {
             "open": True,

@@ -25,7 +25,7 @@ def write_ledger(path: str, rows: Iterable[Row]) -> None:
 
 
 def read_ledger(path: str) -> Iterator[Row]:
-    with storage.open_read(path) as stream:
+    with storage.open_through(path) as stream:
         while lines := stream.readlines(_READ_BYTES):  # parsed together, which takes half the time
             yield from json.loads(b"[%b]" % b",".join(lines))
 

@@ -170,7 +170,7 @@ class Manifest:
     def read(cls, folder: str) -> Self | None:
         """The folder's manifest, or None where no run has finished."""
         path = storage.join(folder, MANIFEST_NAME)
-        return cls.parse(storage.read_bytes(path), path) if storage.stat(path) else None
+        return None if (data := storage.read_if_present(path)) is None else cls.parse(data, path)
 
     @classmethod
     def parse(cls, data: bytes, path: str) -> Self:

@@ -14,6 +14,7 @@ from imaging_io.storage import cache, local, probes, remote, remote_listing, sen
 from imaging_io.storage.behind import finish_writes, writing_behind
 from imaging_io.storage.local import FileInfo
 from imaging_io.storage.parallel import in_parallel
+from imaging_io.storage.ranges import LONGEST_READ_AHEAD
 
 __all__ = [
     "FileInfo",
@@ -30,7 +31,9 @@ __all__ = [
     "local_copy",
     "map_requests",
     "open_read",
+    "open_through",
     "read_bytes",
+    "read_if_present",
     "read_into",
     "read_ranges",
     "reading_on",
@@ -107,6 +110,11 @@ def open_read(path: str) -> BinaryIO:
     return probes.probed(path, _backend(path).open_read(path))
 
 
+def open_through(path: str) -> BinaryIO:
+    """A stream for a file that will be read to its end. A remote one comes in a few large requests."""
+    return remote.open_read(path, LONGEST_READ_AHEAD) if is_remote(path) else local.open_read(path)
+
+
 def reading_on(file: FileInfo, stream: BinaryIO, start: int) -> AbstractContextManager[BinaryIO]:
     """A stream for hopping through the rest of an open file. A remote one is fetched whole, in parallel pieces."""
     return remote.open_onward(file, start) if is_remote(file.path) else nullcontext(stream)
@@ -114,6 +122,13 @@ def reading_on(file: FileInfo, stream: BinaryIO, start: int) -> AbstractContextM
 
 def read_bytes(path: str) -> bytes:
     return _backend(path).read_bytes(path)
+
+
+def read_if_present(path: str) -> bytes | None:
+    """None where `stat` would give None. It takes one request instead of two."""
+    if not is_remote(path):
+        return read_bytes(path) if stat(path) else None
+    return remote.read_if_present(path)
 
 
 def read_ranges(path: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:

@@ -73,4 +73,5 @@ class BeamStore:
         self._system.delete([path])
 
     def status(self, error: Exception) -> int | None:
-        return NOT_FOUND if isinstance(error, FileNotFoundError) else UNAVAILABLE  # Beam's errors carry no status
+        # Beam's errors carry no status.
+        return NOT_FOUND if isinstance(error, FileNotFoundError | IsADirectoryError) else UNAVAILABLE

@@ -1,24 +1,41 @@
 """Uploads that go on while their thread starts its next piece of work."""
 
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import BinaryIO
 
 _MOST_HELD = 16  # each upload that waits keeps a file open
+_IN_MEMORY_BYTES = 32 << 20  # of one file
+
+
+class HeldFile(tempfile.SpooledTemporaryFile[bytes]):
+    """Holds a file until it is whole and uploaded: in memory, or if large under no name, so a kill leaves nothing."""
+
+    def __init__(self) -> None:
+        super().__init__(_IN_MEMORY_BYTES)
+
+    def close(self) -> None:
+        """Writers and clients close the stream that they are given, but an upload may have to start over."""
+
+    def __exit__(self, *_: object) -> None:
+        """As `close`."""
+
+    def discard(self) -> None:
+        super().close()
 
 
 class _Uploads(threading.local):
-    waiting: list[tuple[Callable[[], None], BinaryIO]] | None = None  # None outside `writing_behind`
+    waiting: list[tuple[Callable[[], None], HeldFile]] | None = None  # None outside `writing_behind`
     running: Future[None] | None = None
 
 
 _uploads = _Uploads()
 
 
-def upload(send: Callable[[], None], held: BinaryIO) -> None:
-    """Calls `send`, now or after the block of `writing_behind`, and then closes the file."""
+def upload(send: Callable[[], None], held: HeldFile) -> None:
+    """Calls `send`, now or after the block of `writing_behind`, and then discards the file."""
     if _uploads.waiting is None:
         _send_in_order([(send, held)])
         return
@@ -39,7 +56,7 @@ def writing_behind() -> Iterator[None]:
         _start_waiting()
     finally:
         for _, held in _uploads.waiting:
-            held.close()
+            held.discard()
         _uploads.waiting = None
 
 
@@ -58,10 +75,10 @@ def _start_waiting() -> None:
         thread.shutdown(wait=False)
 
 
-def _send_in_order(uploads: list[tuple[Callable[[], None], BinaryIO]]) -> None:
+def _send_in_order(uploads: list[tuple[Callable[[], None], HeldFile]]) -> None:
     try:
         for send, _ in uploads:
             send()
     finally:
         for _, held in uploads:
-            held.close()
+            held.discard()

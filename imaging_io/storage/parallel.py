@@ -1,9 +1,11 @@
 """Many requests at once, since each is mostly a wait."""
 
+import functools
 import itertools
+import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextvars import copy_context
 from typing import TypeVar
 
@@ -11,23 +13,38 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 PARALLEL_REQUESTS = 32
+_NO_LIMIT = 2**20  # a thread starts only where none is idle, and a limit could deadlock calls within calls
+
+
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    """Kept for the process's life, since a new thread costs about as much as a request."""
+    return ThreadPoolExecutor(_NO_LIMIT, "request")
+
+
+os.register_at_fork(after_in_child=_threads.cache_clear)
 
 
 def in_parallel(
     function: Callable[[T], R], items: Iterable[T], at_once: int = PARALLEL_REQUESTS
 ) -> Generator[R, None, None]:
-    """As `map`, on threads. It runs only a little ahead of its reader, so a million items take no more memory."""
+    """As `map`, on threads. It runs only `at_once` ahead of its reader, so a million items take no more memory."""
     items = iter(items)
-    first = list(itertools.islice(items, 2 * at_once))
-    if len(first) < 2:
-        yield from map(function, first)
+    first = list(itertools.islice(items, max(at_once, 2)))
+    if len(first) < 2 or at_once < 2:
+        yield from map(function, itertools.chain(first, items))
         return
-    pool = ThreadPoolExecutor(at_once)
+    started = deque[Future[R]]()
+
+    def start(some: Iterable[T]) -> None:
+        started.extend(_threads().submit(copy_context().run, function, item) for item in some)
+
     try:
-        started = deque(pool.submit(copy_context().run, function, item) for item in first)
+        start(first)
         while started:
-            result = started.popleft().result()
-            started.extend(pool.submit(copy_context().run, function, item) for item in itertools.islice(items, 1))
+            result = started[0].result()
+            started.popleft()
+            start(itertools.islice(items, 1))
             yield result
     finally:
-        pool.shutdown(cancel_futures=True)
+        wait([future for future in started if not future.cancel()])

@@ -76,10 +76,12 @@ class RangeReader(io.RawIOBase):
     So a StorageError is raised again by every later read, and by closing.
     """
 
-    def __init__(self, name: str, fetch: Callable[[int, int | None], bytes], size: Callable[[], int]) -> None:
+    def __init__(
+        self, name: str, fetch: Callable[[int, int | None], bytes], size: Callable[[], int], read_ahead: int = 0
+    ) -> None:
         self.name, self._fetch, self._ask_size = name, fetch, size
         self._blocks: dict[int, bytes] = {}
-        self._position = self._fetched_to = self._streak = 0
+        self._position, self._fetched_to, self._streak = 0, 0, read_ahead
         self._size: int | None = None
         self._fault: StorageError | None = None
         self._load(0, 1)  # a missing file fails on opening, as a local one does

@@ -5,10 +5,9 @@ import functools
 import io
 import os
 import posixpath
-import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -35,8 +34,9 @@ def _fetch(path: str, start: int, stop: int | None) -> bytes:
         return b""
 
 
-def open_read(path: str) -> BinaryIO:
-    return io.BufferedReader(RangeReader(path, functools.partial(_fetch, path), lambda: existing(path).size))
+def open_read(path: str, read_ahead: int = 0) -> BinaryIO:
+    fetch = functools.partial(_fetch, path)
+    return io.BufferedReader(RangeReader(path, fetch, lambda: existing(path).size, read_ahead))
 
 
 def open_onward(file: FileInfo, start: int) -> Any:
@@ -48,6 +48,13 @@ def open_onward(file: FileInfo, start: int) -> Any:
 
 def read_bytes(path: str) -> bytes:
     return _fetch(path, 0, None)
+
+
+def read_if_present(path: str) -> bytes | None:
+    try:
+        return read_bytes(path)
+    except FileNotFoundError:
+        return None
 
 
 def read_ranges(path: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
@@ -72,17 +79,17 @@ def read_into(path: str, targets: Sequence[tuple[int, memoryview]]) -> list[memo
 
 @contextmanager
 def create(path: str) -> Iterator[BinaryIO]:
-    # Held in a nameless file until it is whole, so that an upload can start over and a kill leaves nothing.
-    with ExitStack() as unfinished:
-        held = unfinished.enter_context(tempfile.TemporaryFile())
-        with open(held.fileno(), "wb", closefd=False) as stream:
-            yield stream
-        unfinished.pop_all()
+    held: Any = behind.HeldFile()
+    try:
+        yield held
+    except BaseException:
+        held.discard()
+        raise
 
     def upload(store: stores.Store) -> None:
-        with open(held.fileno(), "rb", closefd=False) as whole:
-            whole.seek(0)
-            store.upload(path, whole, os.fstat(held.fileno()).st_size)
+        size = held.seek(0, os.SEEK_END)
+        held.seek(0)
+        store.upload(path, held, size)
 
     def send() -> None:
         with needing_bucket(path):
@@ -92,12 +99,6 @@ def create(path: str) -> Iterator[BinaryIO]:
 
 
 def swap(path: str, expected: bytes | None, data: bytes) -> bool:
-    def held() -> bytes | None:
-        try:
-            return read_bytes(path)
-        except FileNotFoundError:
-            return None
-
     def write(store: stores.Store) -> None:
         try:
             store.upload_if(path, data, revision)
@@ -108,12 +109,13 @@ def swap(path: str, expected: bytes | None, data: bytes) -> bool:
     # Take the revision before reading, so that the write fails if the object changes after the read.
     try:
         revision = request("read", path, lambda store: store.revision(path))
+        before = read_if_present(path)
     except FileNotFoundError:
-        revision = None
-    if held() != expected:
+        revision = before = None
+    if before != expected:
         return False
     request("write", path, write)
-    return held() == data  # read back: if a reply was lost, the retry fails though our write succeeded
+    return read_if_present(path) == data  # if a reply was lost, the retry fails though our write succeeded
 
 
 def delete(paths: Sequence[str]) -> None:
@@ -151,7 +153,9 @@ def _download(files: Mapping[Path, FileInfo]) -> None:
     pieces = [(target, file, at) for target, file in files.items() for at in range(0, file.size, _PIECE_BYTES)]
     found = in_parallel(lambda piece: _fetch(piece[1].path, piece[2], piece[2] + _PIECE_BYTES), pieces, _PIECES_AT_ONCE)
     for (target, file, at), data in zip(pieces, found, strict=True):
-        if len(data) != min(_PIECE_BYTES, file.size - at):
+        is_last = at + _PIECE_BYTES >= file.size
+        # Another version of the same size shows only in the object's description.
+        if len(data) != min(_PIECE_BYTES, file.size - at) or (at and is_last and existing(file.path) != file):
             raise StorageError(f"{file.path} changed while it was being downloaded. Run again once it is in place.")
         with open(target, "ab") as stream:
             stream.write(data)

@@ -1,8 +1,11 @@
 """Amazon S3, and the stores that speak its protocol."""
 
+import os
+from datetime import datetime
 from typing import Any, BinaryIO
 
 import boto3
+import botocore.session
 import urllib3
 from apache_beam.io.aws.clients.client_options import get_client_kwargs
 from apache_beam.options.pipeline_options import S3Options
@@ -10,6 +13,8 @@ from boto3.s3.transfer import TransferConfig
 from botocore import UNSIGNED
 from botocore import exceptions as boto
 from botocore.config import Config
+from botocore.loaders import create_loader
+from botocore.utils import determine_content_length, parse_timestamp
 
 from imaging_io.storage.local import FileInfo
 from imaging_io.storage.s3_ranges import RangeReads
@@ -17,6 +22,7 @@ from imaging_io.storage.stores import (
     CONNECT_SECONDS,
     CONNECTIONS,
     NOT_IMPLEMENTED,
+    PARTIAL_CONTENT,
     READ_SECONDS,
     UNAUTHORIZED,
     UNAVAILABLE,
@@ -26,12 +32,20 @@ from imaging_io.storage.stores import (
 
 # S3 reports a stalled or garbled upload, and two conditional ones at once, as the client's fault.
 _TRY_AGAIN = ("RequestTimeout", "BadDigest", "IncompleteBody", "ConditionalRequestConflict")
+_KEYS = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
+_LONGEST_UPLOAD = 1 << 30  # in one request, so that a killed worker leaves no billed, invisible parts behind
+_SMALL_UPLOAD = 1 << 20
+_loader = create_loader()  # holds S3's description, so that a forked worker need not parse it again
 
 
 class S3Store:
     def __init__(self, options: Any, anonymous: bool, pays: bool) -> None:
-        session, given = boto3.session.Session(), get_client_kwargs(options, S3Options)
-        self.is_anonymous = anonymous or not (given["aws_access_key_id"] or session.get_credentials())
+        core, given = botocore.session.get_session(), get_client_kwargs(options, S3Options)
+        core.register_component("data_loader", _loader)
+        core.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_parse_time)
+        session = boto3.session.Session(botocore_session=core, **{name: given.pop(name) for name in _KEYS})
+        credentials = None if anonymous else session.get_credentials()
+        self.is_anonymous = credentials is None
         config = Config(
             retries={"total_max_attempts": 1},
             connect_timeout=CONNECT_SECONDS,
@@ -42,7 +56,10 @@ class S3Store:
         version = options.view_as(S3Options).s3_api_version
         self._client = session.client("s3", api_version=version, config=config, **given)
         self._payer = {"RequestPayer": "requester"} if pays else {}
-        self._ranges = RangeReads(self._client)
+        self._client.meta.events.register("before-sign.s3.PutObject", _send_small_body_at_once)
+        certificates = core.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE", True)
+        verify = certificates if given["verify"] is None else given["verify"]
+        self._ranges = RangeReads(self._client, credentials, verify)
 
     def _object(self, path: str) -> dict[str, str]:
         return dict(zip(("Bucket", "Key"), bucket_and_key(path), strict=True)) | self._payer
@@ -71,11 +88,16 @@ class S3Store:
         paying = {"x-amz-request-payer": "requester"} if self._payer else {}
         if span and (data := self._ranges.read(*bucket_and_key(path), span | paying)) is not None:
             return data
-        return self._client.get_object(**self._object(path), **span)["Body"].read()
+        reply = self._client.get_object(**self._object(path), **span)
+        data = reply["Body"].read()
+        # HTTP lets a server, or a proxy before it, ignore the range and send the whole object.
+        return data if reply["ResponseMetadata"]["HTTPStatusCode"] == PARTIAL_CONTENT else data[start:stop]
 
     def upload(self, path: str, stream: BinaryIO, size: int) -> None:
-        # A shard goes in one request, so that a killed worker leaves no billed, invisible parts behind.
-        config = TransferConfig(multipart_threshold=1 << 30, multipart_chunksize=64 << 20, use_threads=False)
+        if size < _LONGEST_UPLOAD:
+            self._client.put_object(**self._object(path), Body=stream)
+            return
+        config = TransferConfig(multipart_chunksize=64 << 20, use_threads=False)
         self._client.upload_fileobj(stream, *bucket_and_key(path), ExtraArgs=self._payer, Config=config)
 
     def revision(self, path: str) -> str:
@@ -97,8 +119,26 @@ class S3Store:
         if isinstance(error, boto.ClientError):
             if (code := error.response.get("Error", {}).get("Code")) in _TRY_AGAIN:
                 return UNAVAILABLE
-            if code in ("ExpiredToken", "InvalidToken"):  # which S3 reports as 400
+            # S3 reports these as 400, and names no cause in its reply to a HEAD.
+            if code in ("ExpiredToken", "InvalidToken") or (code, error.operation_name) == ("400", "HeadObject"):
                 return UNAUTHORIZED
             return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        if isinstance(error, boto.SSOError | boto.TokenRetrievalError):  # a login that has expired
+            return UNAUTHORIZED
         lost = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError, boto.FlexibleChecksumError)
-        return UNAVAILABLE if isinstance(error, (*lost, urllib3.exceptions.HTTPError)) else None
+        return UNAVAILABLE if isinstance(error, (*lost, urllib3.exceptions.HTTPError, ConnectionError)) else None
+
+
+def _parse_time(text: str) -> datetime:
+    """botocore's own parser takes half the time of a listing."""
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        return parse_timestamp(text)
+
+
+def _send_small_body_at_once(request: Any, **_: Any) -> None:
+    """botocore first asks whether the server will take the body, which costs a round trip."""
+    length = request.headers.get("X-Amz-Decoded-Content-Length") or determine_content_length(request.data)
+    if length is not None and int(length) <= _SMALL_UPLOAD:
+        del request.headers["Expect"]

@@ -1,26 +1,37 @@
-"""Ranged reads from S3 at 40% of boto3's cost. Two requests through boto3 take as long as decoding a CT slice.
+"""Ranged reads from S3 at a fraction of boto3's cost. Two requests through boto3 take as long as decoding a CT slice.
 
 boto3 works out a bucket's address and region anew for each request. Here they are copied from one that succeeded,
-and botocore's own signer and connections do the rest. Whatever is out of the ordinary is left to boto3.
+and botocore's signer and plain HTTP do the rest. Whatever is out of the ordinary, such as a proxy, is left to boto3.
 """
 
 import re
-from typing import Any
-from urllib.parse import quote
+from typing import Any, NamedTuple
+from urllib.parse import quote, urlsplit
 
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.exceptions import ClientError
-from botocore.response import StreamingBody
+from botocore.httpsession import get_cert_path
+from botocore.utils import get_environ_proxies
+
+from imaging_io.storage.connections import Connections
+from imaging_io.storage.stores import PARTIAL_CONTENT
 
 _PLAIN_SIGNATURE = re.compile(r"AWS4-HMAC-SHA256 Credential=[^/]+/\d+/([^/]+)/s3/aws4_request")
-_PARTIAL_CONTENT = 206
+
+
+class _Route(NamedTuple):
+    url: str  # of the bucket
+    region: str | None  # to sign for; None for unsigned requests
+    connections: Connections
 
 
 class RangeReads:
-    def __init__(self, client: Any) -> None:
-        self._client = client
-        self._routes: dict[str, tuple[str, str | None]] = {}  # by bucket: its URL, and the region to sign for, if any
+    """`verify` is as in boto3: True, False or a file of certificates."""
+
+    def __init__(self, client: Any, credentials: Any, verify: bool | str) -> None:
+        self._credentials, self._verify = credentials, verify
+        self._routes: dict[str, _Route] = {}  # by bucket
         client.meta.events.register("request-created.s3.GetObject", self._note_request)
         client.meta.events.register("after-call.s3.GetObject", self._learn_route)
 
@@ -28,13 +39,13 @@ class RangeReads:
         """The range that the headers name, or None where boto3 must be asked."""
         if not (route := self._routes.get(bucket)):
             return None
-        url, region = route
-        request = AWSRequest("GET", url + _quoted(key), headers, stream_output=True)
-        if region:
-            S3SigV4Auth(self._client._get_credentials().get_frozen_credentials(), "s3", region).add_auth(request)
-        reply = self._client._endpoint.http_session.send(request.prepare())
-        data = StreamingBody(reply.raw, reply.headers.get("Content-Length")).read()  # raises if it is cut short
-        if (status := reply.status_code) == _PARTIAL_CONTENT:
+        name = _quoted(key)
+        if route.region:
+            request = AWSRequest("GET", route.url + name, headers)
+            S3SigV4Auth(self._credentials.get_frozen_credentials(), "s3", route.region).add_auth(request)
+            headers = dict(request.headers.items())
+        status, data = route.connections.get(name, headers)
+        if status == PARTIAL_CONTENT:
             return data
         if status in (404, 416, 429) or status >= 500:
             error = {"Error": {"Code": str(status)}, "ResponseMetadata": {"HTTPStatusCode": status}}
@@ -48,12 +59,19 @@ class RangeReads:
 
     def _learn_route(self, http_response: Any, context: dict[str, Any], **_: Any) -> None:
         request, named = context.pop("last_request", None), context.get("input_params", {})
-        if http_response.status_code != _PARTIAL_CONTENT or not request or "Key" not in named:
+        if http_response.status_code != PARTIAL_CONTENT or not request or "Key" not in named:
             return
-        signature = request.headers.get("Authorization", "")
+        if named["Bucket"] in self._routes or not request.url.endswith(key := _quoted(named["Key"])):
+            return
+        url, signature = request.url.removesuffix(key), request.headers.get("Authorization", "")
         plain = _PLAIN_SIGNATURE.match(signature)
-        if request.url.endswith(key := _quoted(named["Key"])) and (plain or not signature):
-            self._routes[named["Bucket"]] = request.url.removesuffix(key), plain and plain[1]
+        if (plain or not signature) and self._is_direct(url):
+            connections = Connections(url, get_cert_path(self._verify))
+            self._routes[named["Bucket"]] = _Route(url, plain and plain[1], connections)
+
+    def _is_direct(self, url: str) -> bool:
+        scheme = urlsplit(url).scheme
+        return scheme not in get_environ_proxies(url) and (scheme == "http" or bool(self._verify))
 
 
 def _quoted(key: str) -> str:

@@ -63,12 +63,26 @@ def request(verb: str, path: str, send: Callable[[stores.Store], T]) -> T:
     except RefusedError:
         if store.is_anonymous and not (again := _with_second_search(path)).is_anonymous:
             return _retried(verb, path, again, send)
-        if is_read and not store.is_anonymous:
-            # Credentials that have expired, or are confined to their own buckets, are refused even by a public one.
-            with suppress(RefusedError):
-                found = _retried(verb, path, _store(path, anonymous=True), send)
-                _read_anonymously.add(bucket)
-                return found
+        if not is_read or store.is_anonymous:
+            raise
+        # Credentials that have expired, or are confined to their own buckets, are refused even by a public one.
+        with suppress(StorageError):  # the refusal of the credentials says more
+            found = _as_the_public(verb, path, send)
+            _read_anonymously.add(bucket)
+            return found
+        raise
+
+
+def _as_the_public(verb: str, path: str, send: Callable[[stores.Store], T]) -> T:
+    store = _store(path, anonymous=True)
+    try:
+        return _retried(verb, path, store, send)
+    except FileNotFoundError:
+        # Some servers tell strangers that a private bucket does not exist, so only one that they can list is believed.
+        try:
+            _retried("list", path, store, lambda store: store.list_page(path, None, 1))
+        except FileNotFoundError:
+            raise RefusedError(f"{path} is not public.") from None
         raise
 
 

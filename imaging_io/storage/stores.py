@@ -1,4 +1,4 @@
-"""One request at a time to an object store, with no retries: `remote` adds those.
+"""One request at a time to an object store, with no retries: `sending` adds those.
 
 Beam's own streams fetch 16 MiB for each small read and build a client for each file, so S3 and GCS are asked
 directly, through clients set up from the same pipeline options. Every other scheme goes through Beam's FileSystem.
@@ -12,7 +12,7 @@ from imaging_io.storage.local import FileInfo
 CONNECT_SECONDS, READ_SECONDS = 10, 60
 CONNECTIONS = 64  # that a process keeps open to one host
 UNAUTHORIZED, FORBIDDEN, NOT_FOUND, PRECONDITION_FAILED, PAST_THE_END = 401, 403, 404, 412, 416
-NOT_IMPLEMENTED, UNAVAILABLE = 501, 503
+PARTIAL_CONTENT, NOT_IMPLEMENTED, UNAVAILABLE = 206, 501, 503
 EXTRAS = {"s3": "aws", "gs": "gcp"}  # of the schemes that are asked directly
 
 Page = tuple[Sequence[FileInfo], str | None]  # with the token of the next

@@ -146,10 +146,9 @@ class Run(Generic[S]):
 
     def noted(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"notes": []}
-        for file in sorted(storage.walk(self.launch_path("facts"))):
-            if file.path.endswith(".json"):
-                topic = json.loads(storage.read_bytes(file.path))
-                facts |= topic | {"notes": facts["notes"] + topic.get("notes", [])}
+        paths = sorted(file.path for file in storage.walk(self.launch_path("facts")) if file.path.endswith(".json"))
+        for topic in map(json.loads, storage.map_requests(storage.read_bytes, paths, self.folder)):
+            facts |= topic | {"notes": facts["notes"] + topic.get("notes", [])}
         return facts
 
     def note_link(self, link: Link) -> None:
@@ -158,7 +157,10 @@ class Run(Generic[S]):
             link.write(run.launch_path("link.json"))
 
     def noted_link(self) -> Link | None:
-        return Link.read(path) if storage.stat(path := self.launch_path("link.json")) else None
+        try:
+            return Link.read(self.launch_path("link.json"))
+        except FileNotFoundError:
+            return None
 
 
 class Branch(NamedTuple):
@@ -173,7 +175,7 @@ class Branch(NamedTuple):
 
 
 def _read_branches(path: str) -> list[Any]:
-    return json.loads(storage.read_bytes(path)) if storage.stat(path) else []
+    return json.loads(storage.read_if_present(path) or "[]")
 
 
 _read_final_branches = functools.lru_cache(maxsize=8)(_read_branches)  # the graph is complete before any worker asks

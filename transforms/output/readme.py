@@ -12,7 +12,7 @@ _MARK = "<!-- Microtome writes this file anew with each run. Delete this line to
 
 def write_readme(run: Run, manifest: Manifest) -> None:
     path = run.path("README.md")
-    if storage.stat(path) and _MARK.encode() not in storage.read_bytes(path):
+    if (old := storage.read_if_present(path)) is not None and _MARK.encode() not in old:
         return
     lines, taken = ["---", "configs:", "- config_name: default", "  data_files:"], {"all", *manifest.splits}
     for split in manifest.splits:

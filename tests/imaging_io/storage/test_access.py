@@ -54,6 +54,37 @@ def test_a_public_bucket_is_read_though_it_refuses_our_credentials(server):
     assert server.proxy.traffic("a.svs")[0] == 1
 
 
+@pytest.fixture
+def signing(server):
+    if server.root.startswith("gs"):
+        pytest.skip("the emulator is never given credentials")
+    return server
+
+
+def test_refused_credentials_never_pass_for_a_missing_file(signing):
+    signing.proxy.access = "hidden, keys refused"
+    for read in (storage.stat, storage.read_if_present, lambda path: list(storage.walk(path))):
+        with pytest.raises(StorageError, match="the credentials"):
+            read(f"{signing.root}/in/a.svs")
+    signing.proxy.access = "public, keys refused"
+    assert storage.stat(f"{signing.root}/absent") is None
+
+
+def test_an_expired_token_does_not_bar_a_public_bucket(signing):
+    signing.proxy.faults.append(400)
+    assert storage.stat(f"{signing.root}/in/a.svs").size == 6
+
+
+def test_a_write_stays_signed_after_anonymous_reads(signing):
+    signing.proxy.access = "public, keys refused"
+    check_reading(signing.root)
+    signing.proxy.sent_headers.clear()
+    for change in (lambda path: storage.write_bytes(path, b"a"), lambda path: storage.delete([path])):
+        with pytest.raises(StorageError, match="the credentials"):
+            change(f"{signing.root}/in/a.svs")
+    assert ["Authorization" in headers for headers in signing.proxy.sent_headers] == [True, True]
+
+
 def test_a_private_bucket_says_that_credentials_are_missing(server):
     server.proxy.access = "private"
     without_keys(server)
@@ -61,9 +92,8 @@ def test_a_private_bucket_says_that_credentials_are_missing(server):
         storage.stat(f"{server.root}/in/a.svs")
 
 
+@pytest.mark.usefixtures("signing")
 def test_credentials_that_came_late_are_found(server, monkeypatch):
-    if server.root.startswith("gs"):
-        pytest.skip("the emulator is never given credentials")
     without_keys(server)
     check_reading(server.root)
     server.proxy.access = "private"

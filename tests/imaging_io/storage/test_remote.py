@@ -3,7 +3,6 @@ import subprocess
 import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 
 from imaging_io import storage
 from imaging_io.errors import SourceError, StorageError, UsageError, blame_source
-from imaging_io.storage import sending
+from imaging_io.storage import behind, remote, sending
 from tests.object_stores import object_store
 
 DATA = os.urandom(1 << 20)
@@ -53,7 +52,7 @@ def check_file_functions(folder):
     for path, data in files.items():
         storage.write_bytes(path, b"replaced")
         storage.write_bytes(path, data)
-        assert storage.read_bytes(path) == data
+        assert storage.read_bytes(path) == storage.read_if_present(path) == data
         assert storage.read_ranges(path, [(2, 3), (0, 10**6), (10**7, 4)]) == [data[2:5], data, b""]
         with storage.open_read(path) as stream:
             assert stream.read(4) == data[:4]
@@ -62,6 +61,7 @@ def check_file_functions(folder):
     assert {file.path: file.size for file in storage.walk(folder)} == {p: len(data) for p, data in files.items()}
     assert storage.stat(f"{folder}/deep") is storage.stat(f"{folder}/absent") is None
     assert list(storage.walk(f"{folder}/absent")) == []
+    assert storage.read_if_present(f"{folder}/deep") is storage.read_if_present(f"{folder}/absent") is None
     for read in (storage.read_bytes, storage.open_read):
         with pytest.raises(FileNotFoundError):
             read(f"{folder}/absent")
@@ -83,9 +83,16 @@ def test_beam_reads_what_we_write(server, path):
         assert stream.read() == DATA
 
 
-def test_an_object_past_one_upload_request(folder):
+def test_an_object_past_one_upload_request(folder, monkeypatch):
+    monkeypatch.setattr(behind, "_IN_MEMORY_BYTES", len(DATA))
     storage.write_bytes(f"{folder}/big", DATA * 9)
     assert storage.read_bytes(f"{folder}/big") == DATA * 9
+
+
+def test_a_file_that_is_read_through_takes_one_request(path, proxy):
+    with storage.open_through(path) as stream:
+        assert b"".join(stream) == DATA
+    assert proxy.traffic() == (1, len(DATA))
 
 
 def test_a_listing_is_followed_over_its_pages(folder, proxy, monkeypatch):
@@ -102,30 +109,6 @@ def test_near_ranges_share_a_request(path, proxy):
     ranges = [(900_000, 50), *((at, 9_000) for at in range(200_000, 0, -10_000)), (5, 0), (20_100, 10)]
     assert storage.read_ranges(path, ranges) == [DATA[at : at + length] for at, length in ranges]
     assert proxy.traffic() == (2, 199_050)
-
-
-def test_the_short_cut_to_s3_sends_what_boto3_does(folder, proxy, monkeypatch):
-    if folder.startswith("gs"):
-        pytest.skip("only S3 has one")
-    storage.write_bytes(path := f"{folder}/a [1] é+%20#?~.dcm", DATA)
-    sending._stores.clear()
-    client, sent = sending._store(path)._client, []
-    send, asked = client._endpoint.http_session.send, []
-    monkeypatch.setattr(client._endpoint.http_session, "send", lambda request: sent.append(request) or send(request))
-    client.meta.events.register("before-call.s3.GetObject", lambda **_: asked.append(1))
-    monkeypatch.setattr("botocore.auth.get_current_datetime", lambda: datetime(2030, 1, 1))
-    # boto3 would sign one more header, which has no effect on a range.
-    client.meta.events.register(
-        "before-sign.s3", lambda request, **_: request.headers.__delitem__("x-amz-checksum-mode")
-    )
-    for _ in range(2):
-        assert storage.read_ranges(path, [(5, 9)]) == [DATA[5:14]]
-    boto, ours = sent
-    assert len(asked) == 1
-    assert (ours.url, ours.headers["Authorization"].encode()) == (boto.url, boto.headers["Authorization"])
-    proxy.faults.append(301)
-    assert storage.read_ranges(path, [(5, 9)]) == [DATA[5:14]]
-    assert len(asked) == 2
 
 
 def test_a_header_costs_one_small_request(path, proxy):
@@ -235,6 +218,20 @@ def test_a_cut_download_is_never_served(path, proxy):
         pass
     with storage.local_copy(path) as copy:
         assert Path(copy).read_bytes() == DATA
+
+
+def test_a_download_never_mixes_two_versions(path, monkeypatch):
+    def replaced_meanwhile(path, start, stop, fetch=remote._fetch):
+        data = fetch(path, start, stop)
+        if not start:
+            storage.write_bytes(path, DATA[::-1])
+        return data
+
+    monkeypatch.setattr(remote, "_PIECE_BYTES", len(DATA) // 2)
+    monkeypatch.setattr(remote, "_PIECES_AT_ONCE", 1)
+    monkeypatch.setattr(remote, "_fetch", replaced_meanwhile)
+    with pytest.raises(StorageError, match="changed while"), storage.local_copy(path):
+        pass
 
 
 def test_the_cache_evicts_the_longest_unused_but_none_in_use(folder, monkeypatch, tmp_path):

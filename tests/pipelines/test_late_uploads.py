@@ -1,0 +1,52 @@
+"""A unit's files reach the bucket after the unit has passed, so the last of a bundle are the easiest to lose."""
+
+import apache_beam as beam
+import pytest
+
+from imaging_io import storage
+from imaging_io.errors import StorageError
+from pipelines.cli.beam_options import beam_options
+from pipelines.local_runner import LocalRunner
+from tests.object_stores import object_store
+from transforms.core.batch import Batch, Outcome
+from transforms.core.job_settings import DatasetSettings
+from transforms.core.receipts import receipt_folder
+from transforms.core.run import Run
+from transforms.core.step import Holder, Step
+from transforms.output import write
+
+
+class HoldAll(Holder):
+    """As Embed does with a bundle's last units."""
+
+    def __init__(self):
+        self.held = []
+
+    def __call__(self, number):
+        self.held.append(Batch((Outcome(f"source {number}"),), unit=f"unit {number}", split="train"))
+        return ()
+
+    def release(self):
+        held, self.held = self.held, []
+        return held
+
+
+def write_with_shard(run, batch, write_unit=write.write_unit):
+    storage.write_bytes(run.path("train", batch.outcomes[0].source[-1]), b"shard")
+    return write_unit(run, batch)
+
+
+@pytest.mark.parametrize("failing", [0, 2])
+def test_a_failed_upload_fails_the_job_and_leaves_no_receipt(monkeypatch, failing):
+    monkeypatch.setattr("pipelines.runners.processes.can_fork", lambda: True)  # so that workers have the patch
+    monkeypatch.setattr(write, "write_unit", write_with_shard)
+    with object_store("s3") as server:
+        server.proxy.next_fault = lambda _, path: 400 if path.endswith(f"/train/{failing}") else None
+        settings = DatasetSettings(input="none", output=f"{server.root}/out")
+        pipeline = beam.Pipeline(LocalRunner(1), beam_options(server.flags))
+        units = pipeline | beam.Create(range(3), reshuffle=False) | Step(None, HoldAll(), yields=Batch)
+        units | write.WriteShards(settings)
+        with pytest.raises(StorageError, match=f"Cannot write .*/train/{failing}"):
+            pipeline.run()
+        run = Run.of(pipeline, settings)
+        assert [len(list(storage.walk(path))) for path in (run.path("train"), receipt_folder(run))] == [failing] * 2
