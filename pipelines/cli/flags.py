@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from imaging_io.errors import UsageError
-from transforms.core.job_settings import JobSettings
+from transforms.core.job_settings import REQUESTER_PAYS_HELP, JobSettings
 from transforms.core.like import declaring_class
 from transforms.core.settings import Declaration, Settings, declarations
 
@@ -43,8 +43,11 @@ def split_flags(
         group = parser.add_argument_group(title)
         for declaration in members:
             group.add_argument(f"--{declaration.name}", **_argument(declaration))
+    group.add_argument("--requester_pays", nargs="?", const="true", metavar="true|false", help=REQUESTER_PAYS_HELP)
     group.add_argument("-h", "--help", action="help", help="show this text")
     ours, rest = parser.parse_known_args(_attach_values(argv, settings_class))
+    if (pays := vars(ours).pop("requester_pays", None)) is not None:  # one of Beam's options, listed here for --help
+        rest.append(f"--requester_pays={pays}")
     return vars(ours), rest
 
 

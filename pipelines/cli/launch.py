@@ -13,6 +13,7 @@ from imaging_io import storage
 from imaging_io.errors import UsageError, is_environment_fault, is_out_of_memory
 from imaging_io.guard import SHORT_OF_MEMORY
 from pipelines.cli.flags import split_flags
+from pipelines.runners.capacity import default_workers
 from pipelines.runners.streams import flush_output, tolerating_closed_output
 from transforms.core.job_settings import JobSettings
 from transforms.core.settings import declarations
@@ -25,7 +26,6 @@ S = TypeVar("S", bound=JobSettings)
 
 EXIT_OK, EXIT_ERROR, EXIT_USAGE, EXIT_SOURCES_FAILED = 0, 1, 2, 3
 _LOCAL_RUNNERS = ("", "direct", "directrunner")
-_WORKERS_PER_CORE_ON_BUCKETS = 2  # one works while the other waits for the network
 
 
 @tolerating_closed_output()
@@ -99,7 +99,7 @@ def new_pipeline(settings: JobSettings, options: "PipelineOptions") -> "beam.Pip
     if name.lower() in _LOCAL_RUNNERS or getattr(settings, "plan_only", False):
         workers = options.view_as(DirectOptions).direct_num_workers  # 1 unless given
         if workers == 1 and not settings.workers:
-            workers = usable_cores() * (_WORKERS_PER_CORE_ON_BUCKETS if settings.waits_on_network() else 1)
+            workers = default_workers(settings, usable_cores())
         pipeline = beam.Pipeline(LocalRunner(settings.workers or workers), options)
     else:
         from pipelines.runners import cluster

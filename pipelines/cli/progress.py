@@ -17,6 +17,7 @@ from transforms.core.receipts import receipt_folder
 from transforms.core.run import Run
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {n:,}/{total:,} records, {rate_noinv_fmt}, {remaining} left"
+_COUNT = "{desc}, {n:,} batches, {elapsed}"  # where some slides are planned only as they are decoded
 
 
 class _Bar(tqdm):
@@ -52,20 +53,22 @@ def _watch(run: Run, stop: threading.Event) -> None:
                 if stop.wait(2 if storage.is_remote(run.folder) else 0.1):
                     break
                 bar.update(0)
-        if (plan := plan or Totals.read(run)) and plan.records:
+        if (plan := plan or Totals.read(run)) and (plan.records or plan.unplanned):
             _follow(run, plan, stop)
 
 
 def _follow(run: Run, plan: Totals, stop: threading.Event) -> None:
-    def records_done() -> int:
-        return min(plan.records, plan.records * sum(1 for _ in storage.walk(receipt_folder(run))) // plan.units)
+    def done() -> int:
+        units = sum(1 for _ in storage.walk(receipt_folder(run)))
+        return units if plan.unplanned else min(plan.records, plan.records * units // plan.units)
 
     redraw = 0.2 if sys.stderr.isatty() else 30  # a log file gets few lines
-    style = {"desc": "Writing", "bar_format": _BAR, "unit": "", "smoothing": 0, "mininterval": redraw}
-    with _Bar(total=plan.records, initial=records_done(), **style) as bar:
+    total, text = (None, _COUNT) if plan.unplanned else (plan.records, _BAR)
+    style = {"desc": "Writing", "bar_format": text, "unit": "", "smoothing": 0, "mininterval": redraw, "miniters": 0}
+    with _Bar(total=total, initial=done(), **style) as bar:
         pause, stopped = 0.2, False
         while not stopped:
             stopped = stop.wait(pause)
             started = time.monotonic()
-            bar.update(records_done() - bar.n)
+            bar.update(done() - bar.n)
             pause = max(0.2, 100 * (time.monotonic() - started))  # listing takes at most 1% of a core

@@ -7,8 +7,10 @@ import pytest
 from pipelines import wsi
 from pipelines.cli.flags import help_groups
 from pipelines.cli.launch import new_pipeline, parse_flags
+from pipelines.runners import capacity
 from transforms import SlideSettings
 from transforms.core.settings import declarations, setting
+from transforms.dicom.settings import DicomSettings
 
 
 def parse(*flags):
@@ -75,11 +77,29 @@ def test_help_opens_with_a_few_flags_and_gives_a_new_class_its_own_group():
     assert sorted(name for names in groups.values() for name in names) == sorted(declarations(PenMarkSettings))
 
 
+def test_help_lists_requester_pays_and_beam_gets_it(capsys):
+    with pytest.raises(SystemExit):
+        parse("--help")
+    assert "--requester_pays" in capsys.readouterr().out
+    assert parse("--requester_pays")[1].get_all_options()["requester_pays"] == "true"
+
+
+@pytest.mark.parametrize(
+    ("flags", "gigabytes", "workers"),
+    [({}, 8, 6), ({}, 4, 4), ({}, 1, 3), ({"unit": "volume"}, 16, 4), ({"encoder": "phikon", "window": "lung"}, 8, 3)],
+)
+def test_a_second_worker_for_a_core_needs_the_memory(monkeypatch, flags, gigabytes, workers):
+    assert capacity.usable_memory() > 2**28
+    monkeypatch.setattr(capacity, "usable_memory", lambda: gigabytes << 30)
+    assert capacity.default_workers(DicomSettings(input="s3://b/in", output="out", **flags), cores=3) == workers
+
+
 @pytest.mark.parametrize(
     ("flags", "workers"),
     [([], 3), (["--output=s3://b/out", "--requester_pays"], 6), (["--output=s3://b/out", "--workers=1"], 1)],
 )
 def test_a_job_on_a_bucket_gets_two_workers_for_each_core(monkeypatch, flags, workers):
+    monkeypatch.setattr(capacity, "usable_memory", lambda: 2**40)
     monkeypatch.setattr("pipelines.local_runner.usable_cores", lambda: 3)
     monkeypatch.setattr("pipelines.cli.launch.configure_storage", lambda _: None)
     assert new_pipeline(*parse(*flags)).runner._workers == workers

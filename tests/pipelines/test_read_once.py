@@ -3,6 +3,7 @@
 import functools
 import os
 
+import numpy as np
 import pytest
 
 from imaging_io import storage
@@ -16,8 +17,7 @@ from tests.slide_files import write_dicom_slide, write_mrxs, write_svs
 from transforms.core.batch import Batch
 from transforms.slides import plan
 from transforms.slides.read import SlideSource
-from transforms.slides.remote import postponed
-from transforms.slides.settings import SlideSettings
+from transforms.slides.remote import needs_own_download
 
 
 @pytest.fixture(scope="module")
@@ -79,17 +79,35 @@ def test_a_slide_for_openslide_is_downloaded_once(server, tmp_path):
     assert 1 <= fetched(server, tmp_path, max_failed=0.5, **thinning) <= 1.2
 
 
+def test_balance_downloads_a_slide_twice_at_most(server, tmp_path):
+    (tmp_path / "in").mkdir()
+    for seed in range(3):
+        write_mrxs(tmp_path / "in" / f"{seed}.mrxs", tissue(seed))
+    (tmp_path / "labels.csv").write_text("slide_id,grade\n0,a\n1,a\n2,b\n")
+    assert 1 < fetched(server, tmp_path, labels_csv=tmp_path / "labels.csv", balance="grade") <= 2.2
+
+
+def test_slides_planned_late_show_progress_and_an_empty_split(server, tmp_path, capsys):
+    (tmp_path / "in").mkdir()
+    write_mrxs(tmp_path / "in" / "tissue.mrxs", tissue(0))
+    write_mrxs(tmp_path / "in" / "glass.mrxs", np.full_like(tissue(0), 245))
+    write_svs(tmp_path / "in" / "plain.svs", np.full_like(tissue(0), 245))
+    upload(tmp_path / "in", url := f"{server.root}/{tmp_path.name}")
+    (tmp_path / "labels.csv").write_text("slide_id,split\ntissue,train\nglass,val\nplain,test\n")
+    flags = {"input": url, "labels_csv": tmp_path / "labels.csv", "group_by": "slide", "stain": "none"}
+    run_job(wsi, tmp_path / "out", expect=2, **flags, **server.options)
+    assert "The split test would have no records" in capsys.readouterr().err
+    output = run_job(wsi, tmp_path / "out", exclude="plain.svs", **flags, **server.options)
+    printed = capsys.readouterr()
+    assert "The split val has no records" in printed.out
+    assert "split train has" not in printed.out
+    assert f"Writing, {len(output.manifest['splits']['train']['shards'])} batches" in printed.err
+
+
 @pytest.mark.parametrize(
-    ("name", "on_one_machine", "flags", "expected"),
-    [
-        ("a.ndpi", False, {}, True),
-        ("a.ndpi", True, {}, False),
-        ("a.svs", False, {}, False),
-        ("a.ndpi", False, {"plan_only": True}, False),
-    ],
+    ("name", "on_one_machine", "expected"), [("a.avs", False, True), ("a.avs", True, False), ("a.svs", False, False)]
 )
-def test_on_a_cluster_every_download_waits_for_its_worker(server, tmp_path, name, on_one_machine, flags, expected):
+def test_on_a_cluster_every_download_waits_for_its_worker(server, tmp_path, name, on_one_machine, expected):
     storage.write_bytes(url := f"{server.root}/{name}", storage.read_bytes(write_svs(tmp_path / name)))
     source = SlideSource(Batch(()), (storage.stat(url),), cache_holds_cohort=True)
-    settings = SlideSettings(input=url, output=tmp_path, **flags)
-    assert bool(postponed(source, settings, on_one_machine)) == expected
+    assert needs_own_download(source, on_one_machine) == expected

@@ -137,3 +137,4 @@ class Unit(PicklesPacked, Generic[W]):
     records: int = 0  # expected
     pixel_bytes: int = 0  # expected, before encoding
     encoded_bytes: int = 0  # instead, where they are known
+    followers: Sequence["Unit[W]"] = ()  # units that travel with this one, to be decoded by the same worker

@@ -4,6 +4,8 @@ import argparse
 
 from apache_beam.options.pipeline_options import PipelineOptions
 
+from transforms.core.job_settings import REQUESTER_PAYS_HELP
+
 
 class BucketOptions(PipelineOptions):
     @classmethod
@@ -15,5 +17,5 @@ class BucketOptions(PipelineOptions):
             default="false",
             type=str.lower,
             choices=("true", "false"),
-            help="agree to pay for requests and transfer; on gs://, --project is billed",
+            help=REQUESTER_PAYS_HELP,
         )

@@ -22,6 +22,7 @@ from transforms.core.run import Run
 from transforms.core.split_names import UNLABELLED
 
 PROBLEMS_SHOWN = 20
+UNSURE_SPLITS = "unsure_splits"  # a note to the commit: the splits that only unplanned sources can fill
 # Encoded bytes for each byte of pixels, as measured on H&E. Only for estimates.
 _ENCODED_SHARE = {"jpeg": 0.25, "png": 0.7, "raw": 1.0, "vector": 1.0}
 # Guesses at a record without an image: its features, and a vector of 1,024 numbers.
@@ -38,7 +39,8 @@ class Totals:
     sources: dict[str, float] = field(default_factory=dict)  # by status
     splits: dict[str, int] = field(default_factory=dict)  # expected records
     problems: list[list[str]] = field(default_factory=list)  # status, source and detail of the first few
-    unplanned: int = 0  # sources that are planned where they are decoded, so their records are not counted here
+    # By split, the sources that are planned where they are decoded. Their records are not counted here.
+    unplanned: dict[str, int] = field(default_factory=dict)
 
     def __add__(self, other: "Totals") -> "Totals":
         return Totals(
@@ -48,7 +50,7 @@ class Totals:
             _added(self.sources, other.sources),
             _added(self.splits, other.splits),
             worst_problems(self.problems + other.problems),
-            self.unplanned + other.unplanned,
+            _added(self.unplanned, other.unplanned),
         )
 
     @staticmethod
@@ -57,7 +59,7 @@ class Totals:
 
     @classmethod
     def read(cls, run: Run) -> "Totals | None":
-        return cls(**json.loads(storage.read_bytes(cls.path(run)))) if storage.stat(cls.path(run)) else None
+        return cls(**json.loads(data)) if (data := storage.read_if_present(cls.path(run))) else None
 
 
 class DispatchUnits(beam.PTransform):
@@ -116,7 +118,8 @@ class _Measure(beam.DoFn):
         self._total = Totals()
 
     def process(self, unit: Unit) -> None:
-        self._total += _plan_of(unit, self._settings)
+        for one in (unit, *unit.followers):
+            self._total += _plan_of(one, self._settings)
 
     def finish_bundle(self) -> Iterator[Any]:
         yield GlobalWindows.windowed_value(self._total)
@@ -136,14 +139,14 @@ def _plan_of(unit: Unit, settings: DatasetSettings) -> Totals:
     size = unit.encoded_bytes or _guessed_bytes(unit, settings)
     splits = {unit.batch.split: unit.records} if unit.batch.split else {}
     has_work = unit.work is not None
-    unplanned = has_work and not unit.batch.unit
-    return Totals(int(has_work and not unplanned), unit.records, size, sources, splits, problems, int(unplanned))
+    unplanned = {unit.batch.split: 1} if has_work and not unit.batch.unit else {}
+    return Totals(int(has_work and not unplanned), unit.records, size, sources, splits, problems, unplanned)
 
 
 def _check_plan(run: Run, totals: Iterable[Totals]) -> Iterator[bool]:
     plan = sum(totals, Totals())
     storage.write_bytes(Totals.path(run), json.dumps(vars(plan)).encode())
-    if plan.units and not run.settings.plan_only:
+    if (plan.units or plan.unplanned) and not run.settings.plan_only:
         _check_splits(run, plan)
         _check_disk(run, plan)
     yield not run.settings.plan_only
@@ -156,19 +159,22 @@ def _gate(_: Run, unit: Unit, go_ahead: bool) -> Iterator[Unit]:
 
 def _check_splits(run: Run, plan: Totals) -> None:
     """Failed sources already raise the alarm and can be appended later, but empty ones would leave a gap unnoticed."""
-    if run.appending or getattr(run.settings, "limit", None) or plan.sources.get("failed") or plan.unplanned:
+    if run.appending or getattr(run.settings, "limit", None) or plan.sources.get("failed"):
         return
-    for split, records in plan.splits.items():
-        if not records and split != UNLABELLED:
+    without_records = [split for split, records in plan.splits.items() if not records and split != UNLABELLED]
+    for split in without_records:
+        if split not in plan.unplanned:
             example = f", such as {plan.problems[0][1]}" if plan.problems else ""
             raise UsageError(
                 f"The split {split} would have no records: its sources are all empty or skipped{example}. "
                 "Leave those out with --exclude, or change --splits or --seed."
             )
+    if without_records:
+        run.note("plan", {UNSURE_SPLITS: without_records})
 
 
 def _check_disk(run: Run, plan: Totals) -> None:
-    if storage.is_remote(run.folder):
+    if storage.is_remote(run.folder) or not plan.units:
         return
     written = sum(1 for _ in storage.walk(receipt_folder(run)))
     needed, free = plan.bytes * (1 - written / plan.units), shutil.disk_usage(run.folder).free

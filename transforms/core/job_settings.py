@@ -9,6 +9,7 @@ from imaging_io.errors import UsageError
 from imaging_io.path_lists import names_remote_files
 from transforms.core.settings import Settings, setting, suggestion
 
+REQUESTER_PAYS_HELP = "agree to pay a bucket's requests and transfer; on gs://, --project is billed"
 _NO_ARRAYS = "none"
 
 
@@ -27,7 +28,7 @@ class JobSettings(Settings):
     output: str = setting(help="the folder to write", scope="run", path=True)
     workers: int | None = setting(
         None,
-        help="local workers (default: one for each core that this process may use, or two for a job on a bucket)",
+        help="local workers (default: one for each core that this process may use, or up to two on a bucket)",
         scope="run",
         minimum=1,
         maximum=1024,

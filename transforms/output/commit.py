@@ -2,7 +2,7 @@
 
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from imaging_io.annotations.tally import LEFT_OUT, left_out_notes
 from imaging_io.dataset.ledger import COLUMNS, SOURCES_NAME, STATUSES, Row, read_ledger, write_ledger, write_sources_csv
 from imaging_io.dataset.manifest import MANIFEST_NAME, Manifest, Shard, merge_features
 from imaging_io.errors import StorageError, UsageError
+from transforms.core.dispatch import UNSURE_SPLITS
 from transforms.core.folder import list_files
 from transforms.core.job_settings import DatasetSettings
 from transforms.core.run import COMMIT_LOCK, Run
@@ -67,7 +68,7 @@ def _commit(run: Run, parts: list[Part], provenance: Provenance, accounts: Accou
 def _try_commit(run: Run, parts: Sequence[Part], provenance: Provenance, accounts: Accounts | None) -> bool:
     """False where the folder no longer holds the dataset that this run builds on."""
     path = run.path(MANIFEST_NAME)
-    seen = storage.read_bytes(path) if storage.stat(path) else None
+    seen = storage.read_if_present(path)
     standing = None if seen is None else Manifest.parse(seen, path)
     if not run.builds_on(standing):
         return False
@@ -103,7 +104,7 @@ def _assemble(run: Run, parts: Sequence[Part], provenance: Provenance, accounts:
         index=(*(base.index if base else ()), *(part.index for part in parts if part.index)),
         ledger=f"index/_sources-{run.name(run.launch)}.jsonl",
         generation=run.generation,
-        facts=_facts(run, base.facts if base else {}),
+        facts=_facts(run, base.facts if base else {}, splits),
         launch=run.launch,
         steps=tuple(provenance.steps),
         pixels=provenance.pixels,
@@ -139,8 +140,14 @@ def _with_accounts(run: Run, manifest: Manifest, rows: Iterable[Row]) -> Manifes
     )
 
 
-def _facts(run: Run, earlier: Mapping[str, Any]) -> dict[str, Any]:
-    return {**earlier, **run.noted(), "runs": [*earlier.get("runs", ()), run.fingerprint]}
+def _facts(run: Run, earlier: Mapping[str, Any], splits: Container[str]) -> dict[str, Any]:
+    noted = run.noted()
+    noted["notes"] += [
+        f"The split {split} has no records: none of its sources gave any. See {SOURCES_NAME} for why."
+        for split in noted.pop(UNSURE_SPLITS, ())
+        if split not in splits
+    ]
+    return {**earlier, **noted, "runs": [*earlier.get("runs", ()), run.fingerprint]}
 
 
 def _describe(run: Run, manifest: Manifest) -> None:

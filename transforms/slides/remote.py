@@ -1,12 +1,13 @@
 """What keeps the bytes of a slide in an object store from being fetched again for each of its units.
 
 A slide that is read by ranges has its units carry their part of the header. One that must be downloaded is not
-planned with the others: the worker that downloads it plans it, and decodes all of its units.
+planned with the others: the worker that downloads it plans it, and decodes all of its units. Where --balance needs
+its plan first, its units still go to one worker, so it is downloaded twice at most.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,15 +15,20 @@ import numpy as np
 from imaging_io.errors import SourceError
 from imaging_io.guard import working_on
 from imaging_io.slides import downloaded, must_download, open_slide
-from imaging_io.storage import is_remote
+from imaging_io.storage import FileInfo, is_remote
 from transforms.cohort.thin import keep_fraction
 from transforms.core.batch import Unit
+from transforms.core.receipts import is_written
 from transforms.core.run import Run
+from transforms.core.split_names import TRAIN
 from transforms.slides.plan import SlidePlan
 from transforms.slides.settings import SlideSettings
 
 if TYPE_CHECKING:
     from transforms.slides.read import SlideSource
+
+MakePlan = Callable[[Run[SlideSettings], "SlideSource"], SlidePlan]
+Cut = Callable[[Run[SlideSettings], SlidePlan], Iterable[Unit]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +36,11 @@ class Postponed(SlidePlan):
     """Stands for a slide's plan until the slide reaches the worker that will decode it."""
 
     source: "SlideSource"
+
+
+@dataclass(frozen=True)
+class _KeptTogether(SlidePlan):
+    """The plan of a slide that each worker with one of its units would have to download."""
 
 
 def with_excerpt(plan: SlidePlan, settings: SlideSettings) -> SlidePlan:
@@ -44,31 +55,59 @@ def with_excerpt(plan: SlidePlan, settings: SlideSettings) -> SlidePlan:
     return plan
 
 
-def postponed(source: "SlideSource", settings: SlideSettings, on_one_machine: bool) -> Postponed | None:
-    """None for a slide to plan now: one that needs no download, or whose download will still be at hand."""
-    needs_every_plan = settings.plan_only or settings.balance
-    if not source.files or needs_every_plan or (on_one_machine and source.cache_holds_cohort):
-        return None
-    with suppress(SourceError), working_on(source.files[0].path):  # planning reports the error
-        if must_download(source.files):
-            return Postponed(source.batch, source=source)
-    return None
+def plan_or_postpone(
+    run: Run[SlideSettings], source: "SlideSource", make_plan: MakePlan, on_one_machine: bool
+) -> Iterator[SlidePlan]:
+    if run.settings.plan_only or not needs_own_download(source, on_one_machine):
+        yield make_plan(run, source)
+    elif run.settings.balance and source.batch.split == TRAIN:  # the quotas need every plan of that split
+        with _downloaded(source.files):
+            plan = make_plan(run, source)
+        yield _KeptTogether(**{field.name: getattr(plan, field.name) for field in fields(plan)})
+    else:
+        yield Postponed(source.batch, source=source)
 
 
-def plan_postponed(
-    run: Run[SlideSettings],
-    unit: Unit,
-    make_plan: Callable[[Run[SlideSettings], "SlideSource"], SlidePlan],
-    cut: Callable[[Run[SlideSettings], SlidePlan], Iterable[Unit]],
-) -> Iterator[Unit]:
-    """The units of a postponed slide; any other unit as it is."""
-    if not isinstance(unit.work, Postponed):
+def needs_own_download(source: "SlideSource", on_one_machine: bool) -> bool:
+    """Whether the slide must be downloaded, and that copy will not be at hand for other workers later."""
+    if source.files and not (on_one_machine and source.cache_holds_cohort):
+        with suppress(SourceError), working_on(source.files[0].path):  # planning reports the error
+            return must_download(source.files)
+    return False
+
+
+def cut_for_dispatch(run: Run[SlideSettings], plan: SlidePlan, cut: Cut) -> Iterator[Unit]:
+    """A plan's units; or, of a slide that one worker is to decode, one unit that `at_worker` unfolds."""
+    if isinstance(plan, Postponed):
+        yield Unit(plan.batch, plan)
+    elif isinstance(plan, _KeptTogether):
+        first, *followers = cut(run, plan)
+        yield replace(first, followers=followers)
+    else:
+        yield from cut(run, plan)
+
+
+def at_worker(run: Run[SlideSettings], unit: Unit, make_plan: MakePlan, cut: Cut) -> Iterator[Unit]:
+    """The units that this one stands for.
+
+    The fused steps decode each while this waits at `yield`, so the download is not evicted before the last.
+    """
+    if isinstance(unit.work, Postponed):
+        source, rules = unit.work.source, run.settings.keep_rules()
+        with _downloaded(source.files):
+            plan = make_plan(run, source)
+            yield from cut(run, keep_fraction(plan, rules, run.settings.seed) if rules else plan)
+    elif unit.work and unit.followers:
+        units = [replace(unit, followers=()), *unit.followers]
+        with nullcontext() if all(is_written(run, one.batch.unit) for one in units) else _downloaded(unit.work.files):
+            yield from units
+    else:
         yield unit
-        return
-    source, settings = unit.work.source, run.settings
-    # The fused steps decode each unit while this waits at `yield`, so the download is not evicted before the last.
+
+
+@contextmanager
+def _downloaded(files: Sequence[FileInfo]) -> Iterator[None]:
     with ExitStack() as held:
-        with suppress(SourceError):  # planning reports it
-            held.enter_context(downloaded(source.files[0].path))
-        plan = make_plan(run, source)
-        yield from cut(run, keep_fraction(plan, rules, settings.seed) if (rules := settings.keep_rules()) else plan)
+        with suppress(SourceError):  # whatever opens the slide reports it
+            held.enter_context(downloaded(files[0].path))
+        yield

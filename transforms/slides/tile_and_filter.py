@@ -19,7 +19,7 @@ from transforms.slides.decode import decode_samples
 from transforms.slides.plan import SlidePlan
 from transforms.slides.planner import plan_slide
 from transforms.slides.read import SlideSource
-from transforms.slides.remote import Postponed, plan_postponed, postponed, with_excerpt
+from transforms.slides.remote import at_worker, cut_for_dispatch, plan_or_postpone, with_excerpt
 from transforms.slides.settings import SlideSettings
 from transforms.slides.stain import StainNormalize, check_stain_target
 
@@ -39,17 +39,13 @@ class TileAndFilter(beam.PTransform):
         cut = functools.partial(_cut_units, target_image=storage.stat(settings.stain_target))
         return (
             slides
-            | "Plan" >> run.step(_plan_or_postpone, isinstance(slides.pipeline.runner, FnApiRunner))
+            | "Plan" >> run.step(plan_or_postpone, _plan, isinstance(slides.pipeline.runner, FnApiRunner))
             | Thin(settings)
-            | "Cut" >> run.step(cut)
+            | "Cut" >> run.step(cut_for_dispatch, cut)
             | DispatchUnits(settings)
-            | "PlanPostponed" >> run.step(plan_postponed, _plan, cut, yields=Unit)
+            | "Unfold" >> run.step(at_worker, _plan, cut, yields=Unit)
             | DecodeUnits(settings, functools.partial(_decode, run), _READING)
         )
-
-
-def _plan_or_postpone(run: Run[SlideSettings], source: SlideSource, on_one_machine: bool) -> Iterator[SlidePlan]:
-    yield postponed(source, run.settings, on_one_machine) or _plan(run, source)
 
 
 def _plan(run: Run[SlideSettings], source: SlideSource) -> SlidePlan:
@@ -69,9 +65,6 @@ def _decode(run: Run[SlideSettings], batch: Batch, plan: SlidePlan) -> Batch:
 
 
 def _cut_units(run: Run[SlideSettings], plan: SlidePlan, target_image: storage.FileInfo | None) -> Iterator[Unit]:
-    if isinstance(plan, Postponed):
-        yield Unit(plan.batch, plan)
-        return
     pieces = plan.pieces()
     if not pieces:
         yield Unit(replace(plan.batch, normalizer=None))
