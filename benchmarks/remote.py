@@ -1,9 +1,10 @@
 """Runs cohorts from a bucket on this machine and from the disk: requests, bytes fetched, and the ratio of wall times.
 
-    python -m benchmarks.remote FOLDER [--only svs dicom openslide ct] [--slide classic --slides 24 --slices 4000]
+    python -m benchmarks.remote FOLDER [--only svs dicom openslide ct] [--slide classic --slides 24 --slices 8000]
 
 Each request is delayed by 30 ms, and the dataset is written to the bucket too. There are more slides than a worker
 keeps headers of, and the download cache holds a quarter of them. Other flags go to the jobs.
+Requests are plain HTTP and unsigned. The server shares the job's cores, so its own CPU time is given too.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import os
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -79,13 +81,15 @@ def compare(kind: str, bucket: Bucket, flags: Sequence[str], repeats: int) -> tu
     disk = measure([*microtome(job, input=bucket.folder / kind, output=output), *flags], repeats, start_afresh)
     expected = records()
     command = microtome(job, input=f"s3://bucket/{kind}", output="s3://bucket/out", s3_endpoint_url=bucket.url)
+    started = time.process_time()
     remote = measure([*command, *flags], repeats, start_afresh)
+    server_cpu = (time.process_time() - started) / repeats
     if records() != expected:
         raise SystemExit(f"The {kind} cohort gave other records from the bucket.")
     reads = [request.sent for request in bucket.log if request.key.startswith(kind)]
     fetched, slowdown = sum(reads) / size, remote.wall / disk.wall
     row = [kind, round(size / 1e6), len(expected), len(reads), len(bucket.log) - len(reads), fetched]
-    row += [MOST_BYTES.get(kind, ""), disk.cpu, remote.cpu, disk.wall, remote.wall, slowdown]
+    row += [MOST_BYTES.get(kind, ""), disk.cpu, remote.cpu, server_cpu, disk.wall, remote.wall, slowdown]
     return row, fetched <= MOST_BYTES.get(kind, fetched) and slowdown <= MOST_TIME
 
 
@@ -112,7 +116,7 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--slide", choices=slide_inputs.RECIPES, default="classic", help="one in RGB JPEG")
     parser.add_argument("--slides", type=int, default=24)
-    parser.add_argument("--slices", type=int, default=4000)
+    parser.add_argument("--slices", type=int, default=8000)
     parser.add_argument("--delay_ms", type=float, default=30)
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--spark", action="store_true", help="on the cluster of two hosts that make test-spark sets up")
@@ -135,7 +139,7 @@ def main() -> int:
             results.append(compare(kind, bucket, flags, arguments.repeats))
             shutil.rmtree(bucket.folder / kind)
     header = ["cohort", "MB", "records", "requests for input", "for output", "bytes fetched, x the input", "target"]
-    header += ["CPU s, disk", "bucket", "wall s, disk", "bucket", f"ratio (target {MOST_TIME})"]
+    header += ["CPU s, disk", "bucket", "server", "wall s, disk", "bucket", f"ratio (target {MOST_TIME})"]
     print_table(header, [row for row, _ in results])
     return 0 if all(is_met for _, is_met in results) else 1
 
