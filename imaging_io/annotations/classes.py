@@ -2,6 +2,7 @@
 
 import fnmatch
 import glob
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Self
@@ -56,10 +57,15 @@ class RegionClasses:
 
         Without rules, the `known` classes of an earlier dataset keep their values.
         """
-        names = [name for name, _ in self.rules] or [*known, *sorted(set(found).difference(known))]
+        names = [name for name, _ in self.rules] or [*known, *sorted(set(found).difference(known), key=_in_order)]
         if len(names) > MAX_MASK_CLASSES:
             raise UsageError(
                 f"A mask holds up to {MAX_MASK_CLASSES} classes, not {len(names):,}. Choose or merge them with "
                 "--roi_classes."
             )
         return BACKGROUND, *names
+
+
+def _in_order(name: str) -> tuple[float, str]:
+    """A label map's values come first and by number, so that one which counts from 1 keeps them past 9."""
+    return float(name) if name.isdecimal() else math.inf, name

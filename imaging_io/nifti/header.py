@@ -25,10 +25,16 @@ class VolumeHeader(NamedTuple):
     slope: float = 1.0
     intercept: float = 0.0
     names: tuple[tuple[int, str], ...] = ()  # of a label map's values, as 3D Slicer stores them
+    channels: int = 1  # volumes of this shape, one after another
 
     @property
     def matrix(self) -> np.ndarray:
         return np.reshape(self.affine, (4, 4))
+
+    def channel(self, number: int) -> "VolumeHeader":
+        """As if the file held that one alone."""
+        volume_bytes = math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        return self._replace(voxels_start=self.voxels_start + number * volume_bytes, channels=1)
 
 
 def stem_of(path: str) -> str | None:
@@ -38,16 +44,16 @@ def stem_of(path: str) -> str | None:
     return None if extension is None or name.startswith("._") else name[: -len(extension)]
 
 
-def checked_shape(sizes: Sequence[int]) -> tuple[int, int, int]:
-    """From the file's sizes, fastest axis first."""
+def checked_shape(sizes: Sequence[int], channels: int = 1) -> tuple[int, int, int]:
+    """From the file's sizes, fastest axis first. A further axis must be as long as `channels`."""
     told = " x ".join(map(str, sizes))
     if len(sizes) < 2 or min(sizes) < 1:
         raise SourceError("unreadable", f"Its header gives the size {told or 'of nothing'}. Export it again.")
-    if math.prod(sizes[3:]) > 1:
+    if [size for size in sizes[3:] if size > 1] not in ([], [channels]):
         raise SourceError(
             "not_3d",
             f"It has {len(sizes)} dimensions ({told}), as several sequences, times or layers in one file have. "
-            "Save each as a 3-D file.",
+            'Save each as a 3-D file. A NIfTI scan may keep its channels if "modality" in dataset.json names them all.',
         )
     if math.prod(sizes) > MAX_VOXELS or max(sizes) > MAX_SIDE:
         raise SourceError(

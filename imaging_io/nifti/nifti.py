@@ -1,5 +1,7 @@
 """The header of a NIfTI-1 or NIfTI-2 file, parsed by nibabel."""
 
+import math
+
 import numpy as np
 
 from imaging_io.errors import SourceError
@@ -10,7 +12,7 @@ _LATEST_START = 1 << 28  # extensions lie between the header and the voxels
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # by xyzt_units: metres and microns. Every tool takes "unknown" for millimetres.
 
 
-def parse_nifti(start: bytes, compression: str) -> VolumeHeader:
+def parse_nifti(start: bytes, compression: str, channels: int) -> VolumeHeader:
     """The sform places the voxels where it is set, else the qform, as in nibabel."""
     import nibabel
 
@@ -20,7 +22,8 @@ def parse_nifti(start: bytes, compression: str) -> VolumeHeader:
         header = nibabel.Nifti2Header(start[:LONGEST_HEADER], check=False)
     else:
         raise SourceError("unreadable", "It does not begin as a NIfTI or NRRD file does. Copy or export it again.")
-    shape = checked_shape([int(size) for size in header["dim"][1 : max(header["dim"][0], 0) + 1]])
+    sides = [int(side) for side in header["dim"][1 : max(header["dim"][0], 0) + 1]]
+    shape = checked_shape(sides, channels)
     sizes = header["pixdim"]
     sizes[0], sizes[1:] = -1 if sizes[0] < 0 else 1, np.abs(sizes[1:])  # the first only flips the third axis
     if header["dim"][0] == 2:
@@ -43,4 +46,5 @@ def parse_nifti(start: bytes, compression: str) -> VolumeHeader:
         voxels_start=max(voxels_start, header.single_vox_offset),
         slope=slope or 1.0,
         intercept=intercept or 0.0,
+        channels=math.prod(sides[3:]),
     )

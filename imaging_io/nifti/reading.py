@@ -19,7 +19,8 @@ _REMEDY = "Copy or export the file again."
 _BLOCK_BYTES = 1 << 20  # stays in the processor's cache while it is converted
 
 
-def read_header(path: str) -> VolumeHeader:
+def read_header(path: str, channels: int = 1) -> VolumeHeader:
+    """A NIfTI file may have a fourth axis if it is known to hold so many `channels`. It could as well be time."""
     with blame_source("unreadable", _REMEDY), storage.open_read(path) as file:
         magic = file.read(4)
         file.seek(0)
@@ -27,7 +28,7 @@ def read_header(path: str) -> VolumeHeader:
             return parse_nrrd(file)
         compression = "gzip" if magic.startswith(b"\x1f\x8b") else ""
         with _decompressed(file, compression) as stream:
-            return parse_nifti(stream.read(LONGEST_HEADER), compression)
+            return parse_nifti(stream.read(LONGEST_HEADER), compression, channels)
 
 
 def read_blocks(

@@ -16,6 +16,7 @@ from transforms.export.layout import ToolTables
 from transforms.export.nifti import EXTENSION, NiftiFiles
 from transforms.export.tables import TEST, VAL, training_folds
 from transforms.export.volume_source import ExportedVolume
+from transforms.volumes.features import CHANNEL_NAMES
 
 _FOLDS = 5  # nnU-Net's commands expect this many
 _IGNORE = "ignore"  # nnU-Net leaves the voxels of a class with this name out of its loss
@@ -32,19 +33,21 @@ class NnUNet(NiftiFiles):
             )
         if not source.manifest.records(TRAIN):
             raise UsageError(f"{source.folder} has no split named {TRAIN}. Give it one with pipelines.repack --splits.")
-        volumes = super().items()
+        volumes = source.as_cases(super().items())
         if sheared := next((one for one in volumes if not is_right_angled(one.row["affine"])), None):
             raise source.refusal(sheared.row, "has a sheared affine, which nnU-Net cannot read. Use --to=nifti.")
         return volumes
 
     def paths(self, volume: ExportedVolume) -> list[str]:
         ending = _FOLDER_ENDINGS.get(volume.split, f"_{volume.split}")
-        images = [f"images{ending}/{volume.case}_{channel:04}{EXTENSION}" for channel in range(self._channels)]
+        channels = range(len(self._channel_names(volume)))
+        images = [f"images{ending}/{volume.case}_{channel:04}{EXTENSION}" for channel in channels]
         return [*images, f"labels{ending}/{volume.case}{EXTENSION}"]
 
     def write(self, volume: ExportedVolume) -> int:
         *images, mask = map(self.in_output, self.paths(volume))
-        self._write_image(volume, images)
+        for at, record in enumerate((volume, *volume.channels)):
+            self._write_image(record, images[at * self._channels :][: self._channels])
         write_nifti(mask, self.source.read(volume, MASK), volume.row["affine"])
         return 1
 
@@ -54,7 +57,7 @@ class NnUNet(NiftiFiles):
         if splits := _splits(training, tables.notes):
             tables.files["splits_final.json"] = json.dumps(splits, indent=1).encode()
         description = {
-            "channel_names": dict.fromkeys(map(str, range(self._channels)), self._channel_name()),
+            "channel_names": dict(enumerate(self._channel_names(volumes[0]))),
             "labels": self._labels(),
             "numTraining": len(training),
             "file_ending": EXTENSION,
@@ -75,10 +78,13 @@ class NnUNet(NiftiFiles):
         for channel, path in enumerate(paths):
             write_nifti(path, image[..., channel], volume.row["affine"])
 
-    def _channel_name(self) -> str:
+    def _channel_names(self, volume: ExportedVolume) -> list[str]:
         """nnU-Net normalises a channel named CT over the whole dataset, and any other volume by volume."""
         modality = self.source.setting("modality") or IMAGE
-        return modality.upper() if isinstance(modality, str) else "+".join(modality).upper()
+        usual = modality.upper() if isinstance(modality, str) else "+".join(modality).upper()
+        known = dict(enumerate(self.source.manifest.facts.get(CHANNEL_NAMES, ())))
+        names = (known.get(record.row.get("stack", 0), usual) for record in (volume, *volume.channels))
+        return [name for name in names for _ in range(self._channels)]
 
     def _labels(self) -> dict[str, int]:
         folder, classes = self.source.folder, self.source.arrays[MASK].classes or ()

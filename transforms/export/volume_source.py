@@ -1,7 +1,8 @@
 """A dataset of volumes or patches, seen as one case for each record."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,14 @@ from imaging_io.nifti.writing import MAX_SIDE
 from transforms.core.split_names import FOLD
 from transforms.export.file_names import case_names
 from transforms.export.source import ExportSource
+from transforms.volumes.features import PATCH_CORNER
 
 
 @dataclass(frozen=True)
 class ExportedVolume:
     case: str  # names its files
     row: Mapping[str, Any]  # of the index
+    channels: Sequence["ExportedVolume"] = ()  # the records that are its further channels, after `as_cases`
 
     @property
     def patient(self) -> str:
@@ -33,6 +36,10 @@ class ExportedVolume:
     @property
     def fold(self) -> int | None:
         return self.row.get(FOLD)
+
+    def lies_with(self, other: "ExportedVolume") -> bool:
+        is_alike = all(self.row[name] == other.row[name] for name in ("depth", "height", "width", "split"))
+        return is_alike and np.allclose(self.row["affine"], other.row["affine"], atol=1e-3)
 
 
 class VolumeSource(ExportSource):
@@ -59,6 +66,29 @@ class VolumeSource(ExportSource):
         for row in rows:
             self._check(row)
         return list(map(ExportedVolume, case_names([row["id"] for row in rows], self.folder), rows))
+
+    def as_cases(self, volumes: Sequence[ExportedVolume]) -> list[ExportedVolume]:
+        """Joins the records that are the channels of one case. In DICOM, `stack` numbers scans of their own."""
+        stacks = sorted({volume.row["stack"] for volume in volumes}) if self.manifest.kind == "nifti" else []
+        if len(stacks) < 2:
+            return list(volumes)
+        cases = defaultdict[tuple[Any, ...], list[ExportedVolume]](list)
+        for volume in sorted(volumes, key=lambda volume: volume.row["stack"]):
+            cases[volume.row["series_uid"], *volume.row.get(PATCH_CORNER, ())].append(volume)
+        for first, *others in cases.values():
+            if (own := [one.row["stack"] for one in (first, *others)]) != stacks:
+                raise self.refusal(
+                    first.row,
+                    f"is of a case with the channels {own}, but the dataset has {stacks}. Append the missing ones, or "
+                    "make the dataset again without that case.",
+                )
+            if not all(map(first.lies_with, others)):
+                raise self.refusal(
+                    first.row,
+                    "has another grid or split than its case's other channels. Register them to one grid, and give "
+                    "them one patient.",
+                )
+        return [replace(first, channels=others) for first, *others in cases.values()]
 
     def read(self, volume: ExportedVolume, array: str) -> np.ndarray:
         """(depth, height, width, channels)."""

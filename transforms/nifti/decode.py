@@ -37,7 +37,8 @@ def decode_unit(run: Run[NiftiSettings], batch: Batch, work: Work) -> Batch:
     needed = sorted({at for level in levels for at in _shown(level, scan, settings)})
     block, filled = _read(work, survey.slices, needed, settings)
     planes = {level: row for row, level in enumerate(needed)}
-    common = {"series_uid": survey.scan.name, "stack": survey.scan.channel, **work.labels}
+    file = survey.scan._replace(channel=survey.scan.channel + work.channel)
+    common = {"id": file.id, "series_uid": file.name, "stack": file.channel, **work.labels}
     if is_volume:
         samples = [_volume(work, block, scan, common, settings)]
     else:
@@ -47,10 +48,10 @@ def decode_unit(run: Run[NiftiSettings], batch: Batch, work: Work) -> Batch:
         samples[at], found = with_mask(samples[at], own, work.classes, settings)
         counts.update(found)
     counts.update({"overlap_voxels": int(overlaps.sum())} if len(survey.maps) > 1 else {})
-    outcome = replace(outcome, counts=counts)
+    outcome = outcome if work.channel else replace(outcome, counts=counts)  # a file's channels share their mask
     if filled:
         outcome = outcome.warned("Voxels that are NaN or infinite were given the background's value")
-    if work.has_preview:
+    if work.is_middle and not work.channel:
         shown = {level: (block[planes[level]], scan.calibration) for level in levels}
         drawn = None if mask is None else dict(zip(levels, mask, strict=True))
         preview = scan_preview(survey.scan.name, shown, describe_scan(scan), settings, drawn, work.classes)
@@ -61,12 +62,13 @@ def decode_unit(run: Run[NiftiSettings], batch: Batch, work: Work) -> Batch:
 def _read(work: Work, slices: Slices, levels: list[int], settings: NiftiSettings) -> tuple[np.ndarray, int]:
     path, is_ct = work.survey.scan.file.path, settings.modality == "ct"
     assert work.survey.content
+    slices = slices._replace(header=slices.header.channel(work.channel))
     try:
         block, filled = slices.read(path, levels, work.to_end, settings.floor if is_ct else 0)
     finally:  # a changed file must not pass for a broken one, nor for the one that was planned
         check_unchanged(path, work.survey.content)
     # Only the unit in the middle judges: the slices at a scan's ends may be padding.
-    if is_ct and work.has_preview and all(plane.min() > _BELOW_FAT for plane in block):
+    if is_ct and work.is_middle and all(plane.min() > _BELOW_FAT for plane in block):
         raise SourceError(
             "not_hounsfield",
             f"Its values run from {block.min():.4g} to {block.max():.4g}, so they are no Hounsfield units. For MR, PET "
@@ -84,7 +86,7 @@ def _shown(level: int, scan: Scan, settings: NiftiSettings) -> list[int]:
 def _volume(work: Work, block: np.ndarray, scan: Scan, common: Mapping[str, Any], settings: NiftiSettings) -> Sample:
     plan = plan_volume(scan, None)
     # A sheared stack has no affine until it is resampled.
-    features = {"id": work.survey.scan.id, **common, **(plan.features() if plan.keeps_voxels else {})}
+    features = {**common, **(plan.features() if plan.keeps_voxels else {})}
     scan = scan._replace(affine=features.get("affine"), patches=work.places if settings.patch_shape() else None)
     return Sample(block[..., None], features, work.survey.scan.file.path, scan)
 
@@ -104,7 +106,7 @@ def _slices(
     for (level,) in work.places:
         matrix[:3, 3] = origin + axes @ offsets[level]
         affine, shown = matrix.ravel().tolist(), _shown(level, scan, settings)
-        features = {"id": patch_id(work.survey.scan.id, (level,)), **common, "slice_index": level}
+        features = {**common, "id": patch_id(common["id"], (level,)), "slice_index": level}
         features |= {"spacing": list(scan.spacing), "image_position": affine[3:12:4], "affine": affine}
         image = as_channels(block, [row_of[at] for at in shown])
         own = Scan([scan.calibration] * len(shown), scan.spacing, None, image.shape[:2], affine)

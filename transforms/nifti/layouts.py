@@ -1,22 +1,21 @@
 """Sorts a listing into scans and their label maps, as the Decathlon, nnU-Net and KiTS lay them out."""
 
-import json
 import posixpath
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from imaging_io import storage
 from imaging_io.annotations.label_files import LabelFile, LabelFiles, is_map_name, is_scan_word, without_map_word
-from imaging_io.errors import SourceError, UsageError
+from imaging_io.errors import SourceError
+from imaging_io.names import caseless
 from imaging_io.nifti.header import stem_of
 from imaging_io.storage import FileInfo
+from transforms.volumes.masks import two_annotations
 
-_LABEL_FOLDER = re.compile(r"labels(tr|ts|va|val)|instances", re.IGNORECASE)
+_LABEL_FOLDER = re.compile(r"labels(tr|ts|va|val|_.+)|instances", re.IGNORECASE)
 _TEST_FOLDER = "imagests"
 _CHANNEL = re.compile(r"(.+)_(\d{4})")
-_LONGEST_JSON = 64 << 20
 _NOT_A_VOLUME = SourceError("not_nifti", "It is no .nii, .nii.gz or .nrrd file, or is macOS's note on one.", "skipped")
 _UNMATCHED = SourceError("unmatched_annotation", "It is a label map by its name, and no scan took it.", "skipped")
 
@@ -61,25 +60,6 @@ def find_scans(
     return scans, others
 
 
-def value_names(folder: str) -> dict[int, str]:
-    """What the dataset.json in or above a folder of label maps calls their values. Empty where there is none."""
-    paths = (storage.join(one, "dataset.json") for one in (folder, posixpath.dirname(folder)))
-    if (file := next(filter(None, map(storage.stat, paths)), None)) is None:
-        return {}
-    try:
-        labels = json.loads(storage.read_ranges(file.path, [(0, min(file.size, _LONGEST_JSON))])[0]).get("labels", {})
-        if all(key.strip().isdecimal() and isinstance(name, str) for key, name in labels.items()):  # the Decathlon's
-            names = {int(key): name for key, name in labels.items()}
-        else:  # nnU-Net's, in which a list of several values is a union of classes
-            listed = {name: value if isinstance(value, list) else [value] for name, value in labels.items()}
-            names = {int(values[0]): name for name, values in listed.items() if len(values) == 1}
-    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        raise UsageError(
-            f'{file.path} cannot be read: {error}. Mend it, so that "labels" pairs each value with a name.'
-        ) from None
-    return {value: name.strip() for value, name in names.items() if value}
-
-
 def _folder(file: FileInfo) -> str:
     return posixpath.basename(posixpath.dirname(file.path))
 
@@ -107,6 +87,15 @@ def _scan(file: FileInfo, finder: LabelFiles, stems: Collection[tuple[str, str]]
             maps = finder.find([found[1]])
             if maps or (folder.lower().startswith("images") and re.search(r"\d", found[1])):
                 name, channel = found[1], int(found[2])
+        _check_one_each(maps)
     except SourceError as caught:
         error = caught
     return ScanFile(file, name.encode(errors="backslashreplace").decode(), channel, maps, error)
+
+
+def _check_one_each(maps: Sequence[LabelFile]) -> None:
+    """Two files for one structure are two annotators', and their union is what neither drew."""
+    paths: dict[str, str] = {}
+    for file, structure in maps:
+        if (other := paths.setdefault(caseless(structure), file.path)) != file.path:
+            raise two_annotations(other, file.path, structure)

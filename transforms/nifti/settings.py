@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from imaging_io.dataset.manifest import REGION
 from imaging_io.errors import UsageError
-from imaging_io.names import loose
 from transforms.cohort.settings import CohortSettings
 from transforms.core.settings import setting
 from transforms.embed.settings import EmbedSettings
@@ -39,10 +37,6 @@ class NiftiSettings(EmbedSettings, CohortSettings, ScanRegionSettings, VolumeSet
             raise UsageError("--window=header is for DICOM, since these files hold no window. Use LOW:HIGH.")
         self.check_for_job([self.modality.upper()], self.shares(), self.encoder)
 
-    def has_masks(self) -> bool:
-        """Wherever label maps are found: they may lie among the scans, with no --annotations."""
-        return self.roi in ("mask", "inside")
-
-    def chooses_by_region(self) -> bool:
-        columns = [self.balance or "", *(rule.column for rule in self.keep_rules())]
-        return self.roi in ("inside", "outside") or REGION in map(loose, columns)
+    def may_have_regions(self) -> bool:
+        """Label maps may lie among the scans, with no --annotations."""
+        return True

@@ -26,7 +26,7 @@ from transforms.nifti.settings import NiftiSettings
 from transforms.nifti.survey import Survey
 from transforms.output.append.earlier import Earlier, Settled
 from transforms.output.records import COMMON_FEATURES
-from transforms.volumes.features import PATCH_CORNER, PLACE_FEATURES, SERIES_FEATURES
+from transforms.volumes.features import CHANNEL_NAMES, PATCH_CORNER, PLACE_FEATURES, SERIES_FEATURES
 from transforms.volumes.masks import choose_classes, declare_regions, describe_regions
 
 _SCANS_PER_PART, _OTHER_FILES_PER_PART = 4, 10_000
@@ -51,9 +51,11 @@ def settle(run: Run[NiftiSettings], found: Sequence[Survey | Outcome], labels: L
     link = earlier.link.updated(cohort.link).naming((survey.scan.name, place.group) for survey, place, _ in placed)
     run.note("cohort", cohort.facts | {"notes": cohort.facts["notes"] + notes})
     run.note_link(link)
+    if len(channels := {survey.channel_names for survey in surveys}) == 1 and len(names := channels.pop()) > 1:
+        run.note("channels", {CHANNEL_NAMES: names})
 
     stored = {one.stamp.id: one for one in sorted(earlier.settled.values(), key=lambda one: one.in_dataset)}
-    taken = 0
+    taken, cases = 0, dict[str, list[ScanPlan]]()
     for survey, place, own_labels in placed:
         scan, path = survey.scan, survey.scan.file.path
         maps = [(one.digest, sorted(one.names.items())) for one in survey.maps]
@@ -63,14 +65,18 @@ def settle(run: Run[NiftiSettings], found: Sequence[Survey | Outcome], labels: L
             continue
         if not done and (other := earlier.settled.get(path)):
             other.allows(path, f"it is now the case {scan.name!r}")
-        if taken == settings.limit:
+        if len(cases) == settings.limit and scan.name not in cases:
             others[path] = Outcome(path, "skipped", "limit", "It lies beyond --limit.")
             continue
         outcome = Outcome(path, stamp=stamp, facts={"series_uid": scan.name, "split": place.split})
         batch = Batch((outcome,), taken // _SCANS_PER_PART, (taken,), "", place.split, link.groups[place.group])
         batch, taken = replace(batch, features=features), taken + 1
         error = scan.error or place.unlabelled_error
-        yield ScanPlan(batch.stopped(error)) if error else ScanPlan(batch, survey, own_labels, classes)
+        plan = ScanPlan(batch.stopped(error)) if error else ScanPlan(batch, survey, own_labels, classes)
+        cases.setdefault(scan.name, []).append(plan)
+    for first, *channels_left in cases.values():
+        yield replace(first, twins=[plan for plan in channels_left if plan.is_twin_of(first)])
+        yield from (plan for plan in channels_left if not plan.is_twin_of(first))
     rest = [others[path] for path in sorted(others)]
     for part, start in enumerate(range(0, len(rest), _OTHER_FILES_PER_PART), taken // _SCANS_PER_PART + 1):
         yield ScanPlan(Batch(tuple(rest[start : start + _OTHER_FILES_PER_PART]), part))

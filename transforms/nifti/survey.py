@@ -21,8 +21,9 @@ from imaging_io.volumes.calibration import Calibration
 from imaging_io.volumes.scan import Scan
 from transforms.core.batch import Outcome
 from transforms.core.run import Run, digest
-from transforms.nifti.layouts import ScanFile, find_scans, value_names
+from transforms.nifti.layouts import ScanFile, find_scans
 from transforms.nifti.settings import NiftiSettings
+from transforms.nifti.task_file import read_task_file
 from transforms.volumes.masks import unannotated_error
 from transforms.volumes.sizes import resized_shape
 
@@ -46,6 +47,7 @@ class SurveyedMap(NamedTuple):
 class Survey(NamedTuple):
     scan: ScanFile
     known: Mapping[int, str]  # the names that dataset.json gives the values of label maps
+    channel_names: tuple[str, ...] = ()  # and those that it gives the channels
     content: Content | None = None
     slices: Slices | None = None
     shape: tuple[int, ...] = ()  # of its volume or of each slice, after Resize and Window
@@ -63,7 +65,7 @@ def sort_listing(run: Run[NiftiSettings], files: Sequence[FileInfo | str]) -> It
         example = f" For example, {others[0][0].path}: {others[0][1]}" if others else ""
         raise UsageError(f"--input holds no NIfTI or NRRD scan.{example}")
     is_annotated = settings.annotations or any(error.reason.endswith("annotation") for _, error in others)
-    names_in, paths = cache(value_names), dict[str, str]()
+    task_of, paths = cache(read_task_file), dict[str, str]()
     for scan in scans:
         if (first := paths.setdefault(scan.id, scan.file.path)) != scan.file.path:
             raise UsageError(
@@ -74,7 +76,8 @@ def sort_listing(run: Run[NiftiSettings], files: Sequence[FileInfo | str]) -> It
             cause = f"No label map is named after {scan.name}."
             scan = scan._replace(error=_FOR_TESTING if scan.is_for_testing else unannotated_error(settings, cause))
         whole = [one.file.path for one in scan.maps if not one.structure]
-        yield Survey(scan, names_in(posixpath.dirname(whole[0])) if whole else {})
+        known = task_of(posixpath.dirname(whole[0])).value_names if whole else {}
+        yield Survey(scan, known, task_of(posixpath.dirname(scan.file.path)).channel_names)
     yield from (Outcome(file.path).stopped(error) for file, error in others)
 
 
@@ -101,7 +104,7 @@ def digest_of(found: LabelMap) -> str:
 
 def _surveyed(survey: Survey, settings: NiftiSettings) -> Survey:
     file = survey.scan.file
-    header = read_header(file.path)
+    header = read_header(file.path, len(survey.channel_names))
     if settings.orientation == "standard" and not header.is_oriented:
         raise SourceError(*_NO_ORIENTATION.args)
     slices = Slices.standard(header) if settings.orientation == "standard" else Slices(header)

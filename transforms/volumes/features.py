@@ -20,3 +20,4 @@ PLACE_FEATURES = {
     },
 }
 PATCH_CORNER = "patch_corner"  # the plane, row and column of a patch's first voxel in the resized volume
+CHANNEL_NAMES = "channel_names"  # a fact of a dataset in which `stack` numbers the channels of each case

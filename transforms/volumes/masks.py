@@ -37,14 +37,19 @@ def choose_classes(settings: ScanRegionSettings, found: Collection[str], model: 
         name = min(absent)
         raise UsageError(
             f"--roi_classes names {name}, but no region is that class's. The regions are: "
-            f"{', '.join(sorted(found)[:_NAMES_NOTED]) or 'none'}.{suggestion(name, found)} --plan_only lists them all."
+            f"{quoted_names(found) or 'none'}.{suggestion(name, found)} --plan_only lists them all."
         )
     regions = (NO_REGION, *classes[1:])
     for rule in settings.keep_rules():
         if loose(rule.column) == REGION and not any(is_class(region, rule.value) for region in regions):
-            listed = ", ".join(regions[:_NAMES_NOTED])
+            listed = quoted_names(regions)
             raise UsageError(f"--keep_fraction names the class {rule.value}, but those of {REGION} are {listed}.")
     return classes
+
+
+def quoted_names(names: Iterable[str]) -> str:
+    """The first few. They come from files, so they may hold commas, line breaks or a terminal's control codes."""
+    return ", ".join(map(repr, sorted(names)[:_NAMES_NOTED]))
 
 
 def _stored_classes(model: Manifest) -> list[str]:
@@ -128,6 +133,13 @@ def unannotated_error(settings: ScanRegionSettings, cause: str, remedy: str = "A
         f"{cause} {remedy}, or pass --unannotated=skip to leave such scans out, or --unannotated=keep if nothing was "
         "drawn on them.",
         "skipped" if settings.unannotated == "skip" else "failed",
+    )
+
+
+def two_annotations(one: str, other: str, name: str) -> SourceError:
+    return SourceError(
+        "two_annotations",
+        f"Both {one} and {other} draw {name!r} on this scan. Choose one: leave the other out with --exclude.",
     )
 
 

@@ -26,8 +26,11 @@ class ScanRegionSettings(AnnotationSettings, SplitSettings, LabelSettings):
         if self.box_columns and getattr(self, "unit", "") == "volume":
             raise UsageError("--box_columns gives boxes on slices. Use --unit=slice, or give a volume --annotations.")
 
+    def may_have_regions(self) -> bool:
+        return bool(self.annotations)
+
     def has_masks(self) -> bool:
-        return bool(self.annotations) and self.roi in ("mask", "inside")
+        return self.may_have_regions() and self.roi in ("mask", "inside")
 
     def region_features(self) -> tuple[str, ...]:
         """The names of the features that annotations and boxes give each record."""
@@ -36,4 +39,4 @@ class ScanRegionSettings(AnnotationSettings, SplitSettings, LabelSettings):
     def chooses_by_region(self) -> bool:
         """Whether planning must know each record's region."""
         columns = [self.balance or "", *(rule.column for rule in self.keep_rules())]
-        return bool(self.annotations) and (self.roi in ("inside", "outside") or REGION in map(loose, columns))
+        return self.may_have_regions() and (self.roi in ("inside", "outside") or REGION in map(loose, columns))

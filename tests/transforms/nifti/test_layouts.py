@@ -9,7 +9,8 @@ from imaging_io.nifti import reading
 from imaging_io.nifti.slices import Slices
 from imaging_io.storage import FileInfo
 from tests.nifti_files import LPS, ras, write_nifti
-from transforms.nifti.layouts import find_scans, value_names
+from transforms.nifti.layouts import find_scans
+from transforms.nifti.task_file import read_task_file
 
 
 def files(paths):
@@ -20,6 +21,7 @@ def files(paths):
     ("listed", "given", "expected"),
     [
         ("imagesTr/a_1_0000 imagesTr/a_1_0001 labelsTr/a_1", "", {"a_1_0": "labelsTr/a_1", "a_1_1": "labelsTr/a_1"}),
+        ("images_val/a_1_0000 labels_val/a_1", "", {"a_1_0": "labels_val/a_1"}),
         ("imagesTs/a_1_0000", "", {"a_1_0": ""}),
         ("imagesTr/a_0000 imagesTr/a_0001 labelsTr/a_0001", "", {"a_0000_0": "", "a_0001_0": "labelsTr/a_0001"}),
         ("c0/imaging c0/segmentation c0/instances/k c1/imaging", "", {"c0_0": "c0/segmentation", "c1_0": ""}),
@@ -45,11 +47,11 @@ def test_names_of_values(tmp_path):
     (tmp_path / "dataset.json").write_text(
         '\ufeff{"labels": {"background": 0, "whole": [1, 2], "rein é": "2"}}', "utf-8"
     )
-    assert value_names(str(tmp_path / "labelsTr")) == {2: "rein é"}
+    assert read_task_file(str(tmp_path / "labelsTr")).value_names == {2: "rein é"}
     for text in '{"labels": ', '{"labels": {"liver": Infinity}}':
         (tmp_path / "dataset.json").write_text(text)
         with pytest.raises(UsageError, match=r"dataset\.json cannot be read"):
-            value_names(str(tmp_path))
+            read_task_file(str(tmp_path))
 
 
 @pytest.mark.parametrize("name", ["a.nii", "a.nii.gz"])

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from imaging_io.annotations.scan_files import LABEL_MAP
 from imaging_io.errors import SourceError
+from imaging_io.names import caseless
 from transforms.core.batch import Outcome
 from transforms.core.like import model_manifest
 from transforms.core.run import Run
@@ -16,7 +17,14 @@ from transforms.dicom.annotations.survey import Annotation, AnnotationIndex
 from transforms.dicom.content import is_annotation
 from transforms.dicom.settings import DicomSettings
 from transforms.output.append.earlier import Earlier
-from transforms.volumes.masks import choose_classes, class_values, describe_regions, unannotated_error
+from transforms.volumes.masks import (
+    choose_classes,
+    class_values,
+    describe_regions,
+    quoted_names,
+    two_annotations,
+    unannotated_error,
+)
 
 _NO_SERIES = {
     False: "No series that was taken has the UIDs that it names, or its frame of reference and slices. Add its series.",
@@ -115,7 +123,7 @@ def _marks(
     # A file that is too broken to say more than its study is taken for that of the study's series which have no other.
     claims = [one for one in claims if one.evidence != STUDY] or claims
     failure = next((one.error for one in claims if one.error), None)
-    layers, used, drawn_by, first_copy = list[Layer](), list[Claim](), dict[int, str](), dict[tuple[str, str], str]()
+    layers, used, first_copy = list[Layer](), list[Claim](), dict[tuple[str, str], str]()
     for claim in claims:
         path, one = claim.annotation, annotations[claim.annotation]
         values = class_values(claim.names, settings, classes)
@@ -125,19 +133,20 @@ def _marks(
             errors[path] = SourceError("duplicate", f"It is a copy of {original}.", "skipped")
         elif claim.names and not values and (one.kind != LABEL_MAP or claim.structure):
             errors[path] = SourceError(
-                "no_class", f"--roi_classes takes none of its regions: {_named(claim)}.", "skipped"
+                "no_class", f"--roi_classes takes none of its regions: {quoted_names(claim.names.values())}.", "skipped"
             )
         else:
-            for value in sorted(set(values.values())):
-                if (other := drawn_by.setdefault(value, path)) != path:
-                    failure = failure or _two_annotators(other, path, classes[value])
+            for other in layers:
+                if (shared := {*values.values()} & {*other.values.values()}) and not _are_parts(claim, other):
+                    failure = failure or two_annotations(other.file.path, path, classes[min(shared)])
             layers.append(Layer(one.file, one.kind, one.crc, claim.structure, values))
             used.append(claim)
     if failure:
         errors |= dict.fromkeys((one.annotation for one in used), failure)
         return StackMarks(error=failure)
     if not layers:  # far more often another spelling than a scan that has none of the classes
-        cause = f"--roi_classes takes none of the regions in {claims[0].annotation}: {_named(claims[0])}."
+        names = quoted_names(claims[0].names.values())
+        cause = f"--roi_classes takes none of the regions in {claims[0].annotation}: {names}."
         return StackMarks(error=unannotated_error(settings, cause, "Add their spelling"))
     outcomes = (_used(claim, annotations[claim.annotation]) for claim in used)
     return StackMarks(
@@ -149,15 +158,9 @@ def _marks(
     )
 
 
-def _named(claim: Claim) -> str:
-    return ", ".join(sorted(claim.names.values())[:20])
-
-
-def _two_annotators(one: str, other: str, name: str) -> SourceError:
-    return SourceError(
-        "two_annotations",
-        f"Both {one} and {other} draw {name} on this series. Choose one: leave the other out with --exclude.",
-    )
+def _are_parts(claim: Claim, other: Layer) -> bool:
+    """Whether they are the files of two structures, which a class may join as it may two regions of one file."""
+    return bool(claim.structure and other.structure) and caseless(claim.structure) != caseless(other.structure)
 
 
 def _used(claim: Claim, annotation: Annotation) -> Outcome:
