@@ -28,6 +28,18 @@ class Planes:
         normal = np.cross(self.vectors[0, 2], self.vectors[0, 1])
         return normal / np.linalg.norm(normal)
 
+    @property
+    def corners(self) -> np.ndarray:
+        """The centres of each slice's four outermost pixels."""
+        pixels = [(1, row, column) for row in (0, self.shape[0] - 1) for column in (0, self.shape[1] - 1)]
+        return (np.array(pixels) @ self.vectors).reshape(-1, 3)
+
+    def between(self, points: np.ndarray) -> range:
+        """The slices from the lowest of these points to the highest, and one more at each end."""
+        at = points @ self.normal
+        first, end = np.searchsorted(self.vectors[:, 0] @ self.normal, (at.min(), at.max())).tolist()
+        return range(max(first - 1, 0), end + 1)
+
     def only(self, indexes: list[int]) -> "Planes":
         return Planes(self.vectors[indexes], self.shape, self.reach[indexes])
 
@@ -59,6 +71,7 @@ class Fit(NamedTuple):
     warnings: tuple[str, ...] = ()
     middle: int | None = None  # a slice amid what is drawn
     needs_reference: bool = False  # only the slices that it names can take it: on others it would leave gaps
+    span: range | None = None  # nothing is drawn on the slices beyond these
 
 
 class References(NamedTuple):
@@ -72,7 +85,9 @@ class References(NamedTuple):
 
 
 class ScanDrawing(Protocol):
-    names: dict[int, str]  # of its regions, by the file's numbers for them
+    @property
+    def names(self) -> dict[int, str]:
+        """Of its regions, by the file's numbers for them."""
 
     def references(self) -> References: ...
 

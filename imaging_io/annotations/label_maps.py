@@ -1,5 +1,6 @@
 """Label maps in NIfTI or NRRD: a class for each voxel, on a grid of their own, placed on a scan by their affine."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -92,12 +93,16 @@ class LabelMap(NamedTuple):
             yield np.column_stack([np.full(len(rows), depth), rows, columns])
 
 
-def read_label_map(path: str) -> LabelMap:
-    """Raises SourceError, with the map's path, for a file that is unreadable or holds no classes."""
+def read_label_map(path: str, around: np.ndarray | None = None) -> LabelMap:
+    """Raises SourceError, with the map's path, for a file that is unreadable or holds no classes.
+
+    With points `around`, only the file's planes that they span are read, and the others stay 0.
+    """
     try:
         header = read_header(path)
         values, counts = np.zeros(header.shape, np.uint8), np.zeros(_MAX_VALUE + 1, np.int64)
-        for planes, stored in read_blocks(path, header):
+        span = range(header.shape[0]) if around is None else _spanned(header, around)
+        for planes, stored in read_blocks(path, header, span) if span else ():
             if (block := _whole_numbers(scaled(stored, header))) is None:
                 continue  # the zeros are not even touched, so they take no memory
             values = values.astype(np.promote_types(values.dtype, block.dtype), copy=False)
@@ -116,6 +121,12 @@ def planes_of(affine: Sequence[float] | np.ndarray, count: int) -> np.ndarray:
     """The planes of a volume that has this affine."""
     step, down, across, origin = np.reshape(affine, (4, 4))[:3].T
     return np.array([(origin + at * step, down, across) for at in range(count)])
+
+
+def _spanned(header: VolumeHeader, points: np.ndarray) -> range:
+    inverse = np.linalg.inv(header.matrix)
+    depths = points @ inverse[0, :3] + inverse[0, 3]
+    return range(max(math.floor(depths.min()), 0), min(math.ceil(depths.max()) + 1, header.shape[0]))
 
 
 def _whole_numbers(block: np.ndarray) -> np.ndarray | None:

@@ -1,31 +1,47 @@
 """A NIfTI or NRRD label map as the annotation of a DICOM series."""
 
+import itertools
 from collections.abc import Collection
+from functools import cached_property
 
 import numpy as np
 
 from imaging_io.annotations.drawing import Fit, Planes, References, Regions, split_values
-from imaging_io.annotations.label_maps import read_label_map
+from imaging_io.annotations.label_maps import LabelMap, read_label_map
 
 
 class PlacedMap:
+    """Its names and its fit take the whole file. The regions of some slices take only the planes that reach them."""
+
     def __init__(self, path: str, structure: str) -> None:
-        self._map = read_label_map(path)
-        self.names = self._map.names(None, structure)
+        self._path, self._structure = path, structure
+
+    @cached_property
+    def _map(self) -> LabelMap:
+        return read_label_map(self._path)
+
+    @property
+    def names(self) -> dict[int, str]:
+        return self._map.names(None, self._structure)
 
     def references(self) -> References:
         return References()
 
     def fit(self, planes: Planes, numbers: Collection[int]) -> Fit:
         self._map.check_fit(planes.vectors, planes.shape)
-        values, middle = self._map.values, None
+        values, to_patient, middle, span = self._map.values, self._map.header.matrix[:3], None, range(0)
         if len(labelled := np.flatnonzero(values.max(axis=(1, 2)))):
             depth = labelled[len(labelled) // 2]
             voxels = np.argwhere(values[depth])
-            middle = planes.middle_of((self._map.header.matrix @ (depth, *voxels[len(voxels) // 2], 1))[None, :3])
-        return Fit(1, sorted(values.shape) == sorted((len(planes.vectors), *planes.shape)), middle=middle)
+            middle = planes.middle_of((to_patient @ (depth, *voxels[len(voxels) // 2], 1))[None])
+            seen = values[labelled[0] : labelled[-1] + 1].max(axis=0)
+            drawn = labelled, np.flatnonzero(seen.any(axis=1)), np.flatnonzero(seen.any(axis=0))
+            box = itertools.product(*((along[0] - 1, along[-1] + 1) for along in drawn), [1])
+            span = planes.between(np.array([*box]) @ to_patient.T)
+        return Fit(1, sorted(values.shape) == sorted((len(planes.vectors), *planes.shape)), middle=middle, span=span)
 
     def regions(self, planes: Planes, numbers: Collection[int]) -> list[Regions]:
         """All at once, so that a scan with a file for each structure holds only one of those in memory."""
-        placed = (self._map.on_planes(vectors, planes.shape)[0] for vectors in planes.vectors[:, np.newaxis])
+        part = read_label_map(self._path, planes.corners)
+        placed = (part.on_planes(vectors, planes.shape)[0] for vectors in planes.vectors[:, np.newaxis])
         return [split_values(plane, numbers) for plane in placed]

@@ -1,5 +1,6 @@
 """A DICOM Segmentation: binary, fractional or a label map (PS3.3 C.8.20), on its images' grid or on one of its own."""
 
+import copy
 from collections.abc import Collection, Iterator
 
 import numpy as np
@@ -27,10 +28,10 @@ _ON_SLICE = 0.2  # of a slice's reach
 
 class Segmentation:
     def __init__(self, top: Item, frames: SegFrames) -> None:
-        self._top, self._frames = top, frames
-        self._own = top.items("PerFrameFunctionalGroupsSequence")
-        if len(self._own) != frames.count:
-            raise ValueError(f"It describes {len(self._own)} of {frames.count} frames")
+        self._frames, self._numbers, self._whole_step = frames, np.arange(frames.count), 0.0
+        each = top.items("PerFrameFunctionalGroupsSequence")
+        if len(each) != frames.count:
+            raise ValueError(f"It describes {len(each)} of {frames.count} frames")
         kind, characters = top.code("SegmentationType").upper(), top.code("SpecificCharacterSet")
         self._is_map = kind == "LABELMAP"
         self._least = ((top.word("MaximumFractionalValue") or 255) + 1) // 2 if kind == "FRACTIONAL" else 1
@@ -44,14 +45,14 @@ class Segmentation:
         if 0 in self.names and self._is_map:
             raise ValueError("It is a label map whose background is not 0")
         self._corners = np.array(
-            [self._group(own, "PlanePositionSequence").numbers("ImagePositionPatient", 3) for own in self._own]
+            [_group(top, own, "PlanePositionSequence").numbers("ImagePositionPatient", 3) for own in each]
         )
-        self._segments = np.array([self._segment(own) for own in self._own])
+        self._segments = np.array([self._segment(top, own) for own in each])
         if len(self.names) > MAX_REGIONS:
             raise too_many("segments", MAX_REGIONS)
-        measures = self._group(self._own[0], "PixelMeasuresSequence")
-        across, down = np.reshape(self._orientation(self._own[0]), (2, 3))
-        if not np.allclose([self._orientation(own) for own in self._own], [*across, *down], atol=1e-3):
+        measures = _group(top, each[0], "PixelMeasuresSequence")
+        across, down = np.reshape(_orientation(top, each[0]), (2, 3))
+        if not np.allclose([_orientation(top, own) for own in each], [*across, *down], atol=1e-3):
             raise ValueError("Its frames are not parallel")
         self._steps = np.array([down, across]) * np.reshape(measures.numbers("PixelSpacing", 2), (2, 1))
         self._normal = np.cross(across, down)
@@ -61,11 +62,24 @@ class Segmentation:
         self._spacing, self._thickness = (
             abs((parse_numbers(measures.raw(name)) or [0])[0]) for name in ("SpacingBetweenSlices", "SliceThickness")
         )
+        some = each[:: len(each) // 32 + 1]
+        images = [image for own in some for image in own.items("DerivationImageSequence", "SourceImageSequence")]
+        series = top.items("ReferencedSeriesSequence")
+        self._references = referenced(top, series, images, [top.code("FrameOfReferenceUID")])
 
     def references(self) -> References:
-        top, some = self._top, self._own[:: len(self._own) // 32 + 1]
-        images = [image for own in some for image in own.items("DerivationImageSequence", "SourceImageSequence")]
-        return referenced(top, top.items("ReferencedSeriesSequence"), images, [top.code("FrameOfReferenceUID")])
+        return self._references
+
+    def excerpt(self, whole: Planes, some: Planes) -> "Segmentation | None":
+        """The frames near some slices of a stack: small enough to send, so that they need no header parsed again."""
+        if self._frames.is_in_memory or not self._is_parallel(whole):
+            return None
+        part, step, heights = copy.copy(self), self._step(whole), some.corners @ self._normal
+        gaps = np.abs(self._heights - self._heights.clip(heights.min(), heights.max()))
+        near = np.flatnonzero(gaps <= max(step, gaps.min()))
+        part._corners, part._heights, part._segments = self._corners[near], self._heights[near], self._segments[near]
+        part._frames, part._numbers, part._whole_step = self._frames.only(near), near, step
+        return part
 
     def fit(self, planes: Planes, numbers: Collection[int]) -> Fit:
         middle = (np.array(self._frames.shape) - 1) / 2 @ self._steps
@@ -91,7 +105,7 @@ class Segmentation:
         if not self._is_parallel(planes):
             yield from self._across(planes, wanted, numbers)
             return
-        reach = self._step(planes) / 2
+        reach = (self._whole_step or self._step(planes)) / 2
         for plane, vectors in enumerate(planes.vectors):
             centre = vectors[0] + (np.array(planes.shape) - 1) / 2 @ vectors[1:]
             # The small excess sends a slice that lies between two frames the same way, whatever the rounding.
@@ -101,7 +115,7 @@ class Segmentation:
             if len(here) > MAX_REGIONS:
                 raise too_many("frames in one plane", MAX_REGIONS)
             regions: Regions = []
-            for frame, values in zip(here, self._frames.read(here), strict=True):
+            for frame, values in zip(here, self._frames.read(self._numbers[here]), strict=True):
                 # As thick as need be, since the slice is known to lie in it.
                 block = self._block(self._inside(values)[None], self._corners[frame], 1e6)
                 regions += self._found(block.on_planes(planes.vectors[[plane]], planes.shape)[0], frame, numbers)
@@ -161,18 +175,21 @@ class Segmentation:
         is_slab = abs(least - self._thickness) < _SAME_MM or not self._lies_on(planes)
         return float(min(least, self._spacing or is_slab * self._thickness or 2 * planes.reach.min()))
 
-    def _group(self, own: Item, keyword: str) -> Item:
-        found = own.items(keyword) or self._top.items("SharedFunctionalGroupsSequence", keyword)
-        if not found:
-            raise ValueError(f"A frame has no {keyword}")
-        return found[0]
-
-    def _orientation(self, own: Item) -> tuple[float, ...]:
-        return self._group(own, "PlaneOrientationSequence").numbers("ImageOrientationPatient", 6)
-
-    def _segment(self, own: Item) -> int:
+    def _segment(self, top: Item, own: Item) -> int:
         if self._is_map:
             return 0
-        number = self._group(own, "SegmentIdentificationSequence").word("ReferencedSegmentNumber") or 0
+        number = _group(top, own, "SegmentIdentificationSequence").word("ReferencedSegmentNumber") or 0
         self.names.setdefault(number, str(number))
         return number
+
+
+def _group(top: Item, own: Item, keyword: str) -> Item:
+    """A frame's functional group, or else the one that all share."""
+    found = own.items(keyword) or top.items("SharedFunctionalGroupsSequence", keyword)
+    if not found:
+        raise ValueError(f"A frame has no {keyword}")
+    return found[0]
+
+
+def _orientation(top: Item, own: Item) -> tuple[float, ...]:
+    return _group(top, own, "PlaneOrientationSequence").numbers("ImageOrientationPatient", 6)

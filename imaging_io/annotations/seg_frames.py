@@ -1,5 +1,6 @@
 """The pixels of a DICOM Segmentation, a few frames at a time."""
 
+import copy
 import itertools
 from collections.abc import Iterator
 
@@ -42,13 +43,23 @@ class SegFrames:
         if syntax in NATIVE_SYNTAXES:
             # Binary frames are not padded, so one may end within a byte (PS3.5 8.1.1).
             bits = [8 * start + number * pixels * self._bits for number in range(self.count + 1)]
-            self._spans = [(at // 8, -(-end // 8) - at // 8) for at, end in itertools.pairwise(bits)]
-            if sum(self._spans[-1]) > min(start + length, len(walker.data) if is_inflated else file.size):
+            spans = [(at // 8, -(-end // 8) - at // 8) for at, end in itertools.pairwise(bits)]
+            if sum(spans[-1]) > min(start + length, len(walker.data) if is_inflated else file.size):
                 raise EOFError
         else:
             with storage.open_read(file.path) as stream:
                 starts = frame_starts(stream, start, self.count)
-            self._spans = [(at, end - at) for at, end in itertools.pairwise([*starts, file.size])]
+            spans = [(at, end - at) for at, end in itertools.pairwise([*starts, file.size])]
+        self._spans = dict(enumerate(spans))
+
+    @property
+    def is_in_memory(self) -> bool:
+        return self._data is not None
+
+    def only(self, numbers: np.ndarray) -> "SegFrames":
+        part = copy.copy(self)
+        part._spans = {number: self._spans[number] for number in numbers.tolist()}
+        return part
 
     def read(self, numbers: np.ndarray) -> Iterator[np.ndarray]:
         rows, columns = self.shape

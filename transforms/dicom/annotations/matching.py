@@ -139,7 +139,7 @@ def _marks(
             for other in layers:
                 if (shared := {*values.values()} & {*other.values.values()}) and not _are_parts(claim, other):
                     failure = failure or two_annotations(other.file.path, path, classes[min(shared)])
-            layers.append(Layer(one.file, one.kind, one.crc, claim.structure, values))
+            layers.append(Layer(one.file, one.kind, one.crc, claim.structure, values, claim.fit.span))
             used.append(claim)
     if failure:
         errors |= dict.fromkeys((one.annotation for one in used), failure)

@@ -2,17 +2,19 @@
 
 import functools
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from imaging_io import storage
 from imaging_io.annotations.classes import Painted
 from imaging_io.annotations.drawing import Planes, ScanDrawing
-from imaging_io.annotations.scan_files import blaming, open_drawing
+from imaging_io.annotations.scan_files import LABEL_MAP, SEG, blaming, open_drawing
 from imaging_io.content import Content, changed
 from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.series import geometry
+from imaging_io.errors import SourceError
 from imaging_io.storage import FileInfo
 from transforms.dicom.annotations.survey import file_crc
 from transforms.dicom.geometry import slice_affine
@@ -29,6 +31,8 @@ class Layer(NamedTuple):
     crc: int
     structure: str
     values: dict[int, int]  # in the mask, by the file's numbers for its regions
+    span: range | None = None  # as its fit has it
+    excerpt: ScanDrawing | None = None  # what a unit needs of it, where that saves opening it
 
     @property
     def identity(self) -> list[int | list[tuple[int, int]]]:
@@ -48,7 +52,17 @@ class Painting(NamedTuple):
     def of(
         cls, classes: tuple[str, ...], layers: Sequence[Layer], whole: Planes | None, levels: list[int]
     ) -> "Painting":
-        return cls(classes, layers, whole.only(levels) if whole else None, levels)
+        if whole is None:
+            return cls(classes, layers, None, levels)
+        planes = whole.only(levels)
+        if len(levels) < len(whole.vectors):  # one of a series' many units, each of which would open every file
+            segs = _opened_segs(tuple(layer[:4] for layer in layers if layer.kind == SEG))
+            layers = [
+                layer._replace(excerpt=segs[layer.file].excerpt(whole, planes)) if layer.file in segs else layer
+                for layer in layers
+                if layer.span is None or any(level in layer.span for level in levels)
+            ]
+        return cls(classes, layers, planes, levels)
 
     def only(self, levels: Collection[int]) -> "Painting":
         kept = [at for at, level in enumerate(self.levels) if level in levels]
@@ -76,12 +90,24 @@ def opened(layer: Layer) -> ScanDrawing:
     now = storage.stat(layer.file.path)
     if not now or not (Content.of(layer.file).is_untouched(now) or file_crc(now.path) == layer.crc):
         raise changed("its content differs" if now else "it is gone")
-    return _opened(*layer[:4])
+    if layer.kind == LABEL_MAP:  # it would stay in the cache, as large as a scan
+        return open_drawing(layer.file, layer.kind, layer.structure)
+    return layer.excerpt or _opened(*layer[:4])
 
 
 @functools.lru_cache(maxsize=1)  # a worker often plans, and then decodes, one series several times in a row
 def _opened(file: FileInfo, kind: str, _crc: int, structure: str) -> ScanDrawing:
     return open_drawing(file, kind, structure)
+
+
+@functools.lru_cache(maxsize=1)
+def _opened_segs(keys: tuple[tuple[Any, ...], ...]) -> dict[FileInfo, Any]:
+    """Those of one series. One that cannot be opened is left to its units, which account for the error."""
+    found = {}
+    for file, *rest in keys:
+        with suppress(SourceError), blaming(file):
+            found[file] = _opened(file, *rest)
+    return found
 
 
 def painted(painting: Painting, shape: tuple[int, ...]) -> Masks:

@@ -1,0 +1,89 @@
+"""Masks that come from several files, or that are painted by several units."""
+
+import numpy as np
+import pydicom
+import pytest
+
+from imaging_io.annotations import label_maps, seg
+from pipelines import dicom, nifti
+from tests.jobs import run_job
+from tests.nifti_files import LPS, phantom, ras, write_nifti
+from tests.scan_annotations import placed_series, square, write_rtstruct, write_seg
+from transforms.dicom import units
+from transforms.dicom.annotations import painting
+
+ON_SERIES = LPS @ ras((1, 1, 2))
+
+
+def slab(first, end, value=1):
+    mask = np.zeros((12, 16, 16), np.uint8)
+    mask[first:end, 3:9, 2:7] = value
+    return mask
+
+
+def masks(output):
+    return np.stack([one["mask"][..., 0] for one in sorted(output.records, key=lambda one: one["slice_index"])])
+
+
+@pytest.fixture
+def images(tmp_path, monkeypatch):
+    """A series, each of whose slices is a unit."""
+    monkeypatch.setattr(units, "_UNIT_BYTES", 1)
+    return placed_series(tmp_path / "ct", 1, 12, SliceThickness=5)
+
+
+def dicom_job(tmp_path, expect=0, **flags):
+    return run_job(dicom, tmp_path / "out", expect, input=tmp_path / "ct", annotations=tmp_path / "drawn", **flags)
+
+
+def logged(log, function, line):
+    def logging(*arguments):
+        with log.open("a") as stream:
+            stream.write(f"{line(*arguments)}\n")
+        return function(*arguments)
+
+    return logging
+
+
+def test_a_class_joins_structures_files_and_a_unit_reads_only_its_planes(images, tmp_path, monkeypatch):
+    write_nifti(tmp_path / "drawn/series1/kidney_left.nii.gz", slab(1, 3).T, ON_SERIES)
+    upside_down = LPS @ ras((1, 1, -2), (0, 0, 22))
+    write_nifti(tmp_path / "drawn/series1/kidney_right.nii.gz", slab(9, 11)[::-1].T, upside_down)
+    reading = logged(tmp_path / "log", label_maps.read_blocks, lambda path, header, span: len(span))
+    monkeypatch.setattr(label_maps, "read_blocks", reading)
+    np.testing.assert_array_equal(masks(dicom_job(tmp_path, roi_classes="kidney=kidney_*")), slab(1, 3) + slab(9, 11))
+    planes = sorted(map(int, (tmp_path / "log").read_text().split()))
+    assert planes[-2:] == [12, 12] and planes[-3] <= 2 and len(planes) <= 2 + 10
+
+
+def test_a_seg_is_not_parsed_for_each_unit_and_a_lone_frame_stays_on_its_slice(images, tmp_path, monkeypatch):
+    """The slices are thicker than their gap, so a unit that knew only its own would take the frame for a slab."""
+    drawn = pydicom.dcmread(path := write_seg(tmp_path / "drawn/seg.dcm", images, slab(5, 6), ["node"]))
+    drawn.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].pop("SpacingBetweenSlices", None)
+    drawn.save_as(path)
+    monkeypatch.setattr(painting, "_opened", painting._opened.__wrapped__)  # as when units of many series alternate
+    monkeypatch.setattr(seg.Segmentation, "__init__", logged(tmp_path / "log", seg.Segmentation.__init__, lambda *_: 1))
+    np.testing.assert_array_equal(masks(dicom_job(tmp_path)), slab(5, 6))
+    assert len((tmp_path / "log").read_text().split()) == 3  # to survey it, to fit it, and to cut the units
+
+
+def test_a_map_that_counts_past_nine_keeps_its_values(images, tmp_path):
+    drawn = sum(slab(at, at + 1, at + 1) for at in range(12))
+    write_nifti(tmp_path / "drawn/series1.nii.gz", drawn.T, ON_SERIES)
+    np.testing.assert_array_equal(masks(dicom_job(tmp_path)), drawn)
+
+
+def test_two_annotators_files_for_one_structure_fail_a_nifti_scan(tmp_path):
+    image, labels = phantom()
+    for case in ("s1", "s2"):
+        write_nifti(tmp_path / f"in/{case}.nii.gz", image)
+    for case, value in (("first/s1", 1), ("second/s1", 2), ("first/s2", 1)):
+        write_nifti(tmp_path / f"drawn/{case}/liver.nii.gz", (labels == value).astype(np.uint8))
+    output = run_job(nifti, tmp_path / "out", 3, input=tmp_path / "in", annotations=tmp_path / "drawn")
+    assert [output.verdicts[f"{case}.nii.gz"] for case in ("s1", "s2")] == [("failed", "two_annotations"), ("ok", "")]
+
+
+def test_a_regions_name_cannot_steer_the_terminal(images, tmp_path, capsys):
+    write_rtstruct(tmp_path / "drawn/rs.dcm", 1, {"a\x07\rb": [square(2)]})
+    dicom_job(tmp_path, 2, roi_classes="tumour")
+    assert r"'a\x07\rb'" in capsys.readouterr().err
