@@ -83,17 +83,3 @@ def write_seg(path, images, pixels, names, kind="BINARY", affine=None, **options
     path.parent.mkdir(parents=True, exist_ok=True)
     seg.save_as(path)
     return path
-
-
-def outline_each_series(folder):
-    """Gives each series below a folder a GTV on its three middle slices."""
-    for number, series in enumerate(sorted(folder.iterdir())):
-        images = [pydicom.dcmread(path, stop_before_pixels=True) for path in sorted(series.iterdir())]
-        middle = images[len(images) // 2 - 1 :][:3]
-        path = write_rtstruct(
-            series / "rs.dcm", number, {"GTV": [square(image.ImagePositionPatient[2], side=30) for image in middle]}
-        )
-        structures = pydicom.dcmread(path)
-        study = structures.ReferencedFrameOfReferenceSequence[0].RTReferencedStudySequence[0]
-        study.RTReferencedSeriesSequence[0].SeriesInstanceUID = images[0].SeriesInstanceUID
-        structures.save_as(path)
