@@ -28,10 +28,13 @@ class LabelMap(NamedTuple):
     counts: dict[int, int]  # of the voxels of each value that occurs, but for 0
 
     def names(self, known: Mapping[int, str] | None = None, structure: str = "") -> dict[int, str]:
-        """Each value's name: the file's own, else the `structure` that the file is named for, else its number."""
+        """Each value's name: the file's own, else the `structure` that the file is named for, else its number.
+
+        Only the value of a binary mask is the structure itself, so that a scan's lacking a value renames no other.
+        """
         named = dict(self.header.names) or known or {}
-        plain = structure if len(self.counts) == 1 else ""
-        return {value: named.get(value) or plain or f"{structure} {value}".strip() for value in self.counts}
+        plain = {255 if self.counts.keys() == {255} else 1: structure}
+        return {value: named.get(value) or plain.get(value) or f"{structure} {value}".strip() for value in self.counts}
 
     def on_planes(self, planes: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
         """The value of the voxel in which each pixel's centre lies, and 0 beyond the map."""

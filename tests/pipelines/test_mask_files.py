@@ -87,3 +87,19 @@ def test_a_regions_name_cannot_steer_the_terminal(images, tmp_path, capsys):
     write_rtstruct(tmp_path / "drawn/rs.dcm", 1, {"a\x07\rb": [square(2)]})
     dicom_job(tmp_path, 2, roi_classes="tumour")
     assert r"'a\x07\rb'" in capsys.readouterr().err
+
+
+def test_a_region_called_none_does_not_pass_for_an_empty_record(images, tmp_path, capsys):
+    write_rtstruct(tmp_path / "drawn/rs.dcm", 1, {"none": [square(2)]})
+    dicom_job(tmp_path, 2, roi="inside")
+    assert "--roi_classes=other=none" in capsys.readouterr().err
+    assert len(dicom_job(tmp_path, roi="inside", roi_classes="other=none").records) == 1
+
+
+@pytest.mark.parametrize(
+    ("values", "names"),
+    [([1, 2], ["kidney", "kidney 2"]), ([1], ["kidney"]), ([2], ["kidney 2"]), ([255], ["kidney"])],
+)
+def test_a_values_name_does_not_depend_on_which_others_a_scan_has(tmp_path, values, names):
+    path = write_nifti(tmp_path / "kidney.nii", np.resize(np.uint8(values), (2, 2, 2)))
+    assert list(label_maps.read_label_map(path).names(None, "kidney").values()) == names

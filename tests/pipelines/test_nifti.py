@@ -121,7 +121,8 @@ def test_a_stopped_job_resumes_without_reading_what_it_wrote(task, tmp_path, mon
 
 def test_splits_need_a_patient_rule(task, tmp_path, capsys):
     run_job(nifti, tmp_path / "out", 2, input=task, splits="train=0.5,test=0.5")
-    assert "is not known, so splitting could put one patient on both sides" in capsys.readouterr().err
+    message = capsys.readouterr().err
+    assert "is not known, so splitting could put one patient on both sides" in message and "--patient_regex" in message
 
 
 def test_slices_of_a_file_stored_as_kits_are_axial_and_balanced(tmp_path, monkeypatch):

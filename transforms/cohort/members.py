@@ -77,7 +77,8 @@ class MemberBuilder:
         split = self._split(subject, rows)
         kind = "series" if "series" in subject.ids else "slide"
         if not keys and not ties and labelled and self.divides:
-            by_name = " take the patient from the name with --patient_regex," if kind == "slide" else ""
+            is_named = kind == "slide" or getattr(self.settings, "kind", "") == "nifti"
+            by_name = " take the patient from the name with --patient_regex," if is_named else ""
             raise UsageError(
                 f"The patient of {subject.name} is not known, so splitting could put one patient on both sides. Fill "
                 f"in a patient column, name one with --group_by,{by_name} "

@@ -96,8 +96,8 @@ class NnUNet(NiftiFiles):
             )
         if len(set(names)) < len(names) or _IGNORE in names[:-1]:
             raise UsageError(
-                f"nnU-Net cannot take the classes {', '.join(names)} of {folder}: none may repeat, and one named "
-                f"{_IGNORE} must be the last. Rename them with --roi_classes."
+                f"nnU-Net cannot take the classes {', '.join(map(repr, names))} of {folder}: none may repeat, and "
+                f"one named {_IGNORE} must be the last. Rename them with --roi_classes."
             )
         return {name: value for value, name in enumerate(names)}
 

@@ -52,12 +52,29 @@ def find_scans(
     named = {folder for folder, stem in stems if not is_scan_word(stem)}
     unnamed = Counter(folder for folder, _ in stems if folder not in named)
     scans = [_scan(file, finder, stems, unnamed[posixpath.dirname(file.path)]) for file in images]
+    scans = scans if annotations else _without_others_maps(scans)
     owners = {one.file.path: scan.file.path for scan in scans[::-1] for one in scan.maps}
     others = [(file, _NOT_A_VOLUME) for file in files if file.path not in volumes]
     for path, file in sorted(maps.items()):
         used = path in owners and SourceError("annotation", f"It is a label map of {owners[path]}.", "skipped")
         others.append((file, used or _UNMATCHED))
     return scans, others
+
+
+def _without_others_maps(scans: Sequence[ScanFile]) -> list[ScanFile]:
+    """A label map is of the scans that lie nearest to it. Another site's folder may well have a case of its name."""
+    with_scans = {folder for scan in scans for folder in _folders_above(scan.file)}
+
+    def is_near(scan: ScanFile, one: LabelFile) -> bool:
+        nearest = next((folder for folder in _folders_above(one.file) if folder in with_scans), "")
+        return scan.file.path.startswith(nearest)
+
+    return [scan._replace(maps=tuple(one for one in scan.maps if is_near(scan, one))) for scan in scans]
+
+
+def _folders_above(file: FileInfo) -> list[str]:
+    """The nearest first, each with its last slash."""
+    return [file.path[: slash.end()] for slash in re.finditer("/", file.path)][::-1]
 
 
 def _folder(file: FileInfo) -> str:

@@ -39,6 +39,11 @@ def choose_classes(settings: ScanRegionSettings, found: Collection[str], model: 
             f"--roi_classes names {name}, but no region is that class's. The regions are: "
             f"{quoted_names(found) or 'none'}.{suggestion(name, found)} --plan_only lists them all."
         )
+    if NO_REGION in classes and not is_plan:
+        raise UsageError(
+            f"A class cannot be called {NO_REGION}, which is the {REGION} of a record that holds none. Rename it, as "
+            f"in --roi_classes=other={NO_REGION}, or leave it out."
+        )
     regions = (NO_REGION, *classes[1:])
     for rule in settings.keep_rules():
         if loose(rule.column) == REGION and not any(is_class(region, rule.value) for region in regions):
@@ -113,7 +118,7 @@ def region_of(counts: np.ndarray, classes: Classes) -> dict[str, Any]:
 
 def declare_regions(classes: Classes) -> dict[str, Feature]:
     """A region's position among its classes is its value in the mask."""
-    regions = tuple(dict.fromkeys((NO_REGION, *classes[1:])))
+    regions = tuple(dict.fromkeys((NO_REGION, *classes[1:])))  # only a plan may have a class of that name
     return {REGION: Feature("bytes", classes=regions, label=True), REGION_OVERLAP: Feature("float")}
 
 

@@ -22,6 +22,7 @@ def files(paths):
     [
         ("imagesTr/a_1_0000 imagesTr/a_1_0001 labelsTr/a_1", "", {"a_1_0": "labelsTr/a_1", "a_1_1": "labelsTr/a_1"}),
         ("images_val/a_1_0000 labels_val/a_1", "", {"a_1_0": "labels_val/a_1"}),
+        ("A/imagesTr/c1 B/imagesTr/c2 B/labelsTr/c1 B/labelsTr/c2", "", {"c1_0": "", "c2_0": "B/labelsTr/c2"}),
         ("imagesTs/a_1_0000", "", {"a_1_0": ""}),
         ("imagesTr/a_0000 imagesTr/a_0001 labelsTr/a_0001", "", {"a_0000_0": "", "a_0001_0": "labelsTr/a_0001"}),
         ("c0/imaging c0/segmentation c0/instances/k c1/imaging", "", {"c0_0": "c0/segmentation", "c1_0": ""}),
