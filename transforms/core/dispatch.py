@@ -16,6 +16,7 @@ from imaging_io.errors import SourceError, UsageError
 from imaging_io.guard import working_on
 from transforms.core.batch import Batch, Unit
 from transforms.core.chain import ChainStart, Reading
+from transforms.core.deferred import Deferred
 from transforms.core.job_settings import DatasetSettings
 from transforms.core.receipts import is_written, receipt_folder
 from transforms.core.run import Run
@@ -198,7 +199,10 @@ def _decode_unit(
         try:
             # The fused steps run while this waits at `yield`, so a worker that dies in one has this unit in hand.
             with _working_on_unit(unit.batch):
-                yield decode(unit.batch, unit.work)
+                batch = decode(unit.batch, unit.work)
+                if isinstance(batch.samples, Deferred) and len(run.branches()) > 1:
+                    batch.samples.keep()  # or each writer would have them decoded anew
+                yield batch
             return
         except SourceError as error:
             stopped = unit.batch.stopped(error)

@@ -99,4 +99,6 @@ class Copies:
                     "fold. "
                 ) + ("Re-split with repack." if row["group"] in stored else "--mode=append adds it on that side.")
                 verdict = {"status": "failed", "reason": "patient_in_other_split", "detail": detail}
-            self._verdicts[source] = self._verdicts[row["id"]] = verdict | {"records": 0}
+            # A patch's id is its volume's, and then its corner.
+            volume = row["id"].rsplit("_", 3)[0] if "patch_corner" in self._manifest.features else row["id"]
+            self._verdicts[source] = self._verdicts[volume] = verdict | {"records": 0}
