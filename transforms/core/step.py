@@ -17,7 +17,7 @@ from imaging_io import storage
 from imaging_io.dataset.manifest import WORK_FOLDER
 from imaging_io.errors import UsageError
 from transforms.core import bucket_options  # noqa: F401 (Beam finds its options by their class)
-from transforms.core.allocator import keep_freed_memory
+from transforms.core.allocator import keep_freed_memory, share_one_heap
 from transforms.core.batch import Batch
 from transforms.core.notebooks import keep_interactive_beam_optional
 
@@ -126,6 +126,7 @@ def _tune_process() -> None:
     threadpoolctl.threadpool_limits(1)
     gc.set_threshold(20_000)  # a batch makes many small objects, and no cycles
     keep_freed_memory()
+    share_one_heap()  # or each thread that reads from a bucket would grow its own
 
 
 class _BatchCoder(beam.coders.Coder):
