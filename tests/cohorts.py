@@ -9,7 +9,8 @@ from tests.slide_files import picture, write_svs
 
 
 class Cohort:
-    def __init__(self, folder):
+    def __init__(self, folder, workers=1):
+        self.workers = workers  # a second one doubles the cost of a small job
         self.scans, self.output = folder / "scans", folder / "out"
         self.scans.mkdir()
         self._references = 0
@@ -21,16 +22,16 @@ class Cohort:
 
     def flags(self, *more):
         """A later flag beats an earlier one."""
-        return [f"--input={self.scans}", f"--output={self.output}", "--workers=2", *self.own_flags, *more]
+        return [f"--input={self.scans}", f"--output={self.output}", f"--workers={self.workers}", *self.own_flags, *more]
 
     def run(self, *flags, expect=0):
         assert self.job.main(self.flags(*flags)) == expect
 
     def undisturbed(self, *flags):
-        """The contents that a fresh run gives."""
+        """The contents that a fresh run on one worker gives."""
         self._references += 1
         output = self.output.with_name(f"reference-{self._references}")
-        self.run(*flags, f"--output={output}")
+        self.run(*flags, f"--output={output}", "--workers=1")
         return contents(output)
 
     def shards(self):

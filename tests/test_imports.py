@@ -1,6 +1,7 @@
 """Imports point one way, those inside functions and for type checkers too."""
 
 import ast
+import functools
 import graphlib
 
 import pytest
@@ -23,6 +24,7 @@ def imports(module):
             yield from (name if (name := f"{node.module}.{one.name}") in FILES else node.module for one in node.names)
 
 
+@functools.cache
 def graph(depth):
     """Between modules, or between the folders at that depth."""
     found = {}

@@ -18,7 +18,7 @@ UNITS = 10
 
 @pytest.fixture(params=[Slides, Series])
 def cohort(request, tmp_path):
-    made = request.param(tmp_path).add(*range(1, UNITS + 1))
+    made = request.param(tmp_path, workers=2).add(*range(1, UNITS + 1))
     made.own_flags += made.slow
     return made
 
@@ -33,7 +33,7 @@ def test_kills_at_random_moments_lose_no_finished_unit(cohort):
     for kill in (os.killpg, os.kill, os.killpg):  # the whole job, or the launcher alone
         with started(cohort.name, *cohort.flags()) as job:
             wait_for(job.children)
-            time.sleep(moments.uniform(0, duration / 2))
+            time.sleep(moments.uniform(0, duration / 2 / cohort.workers))
             kill(job.pid, signal.SIGKILL)
             wait_for(lambda: not survivors(job), seconds=5)
         assert finished.items() <= cohort.shards().items()

@@ -112,7 +112,7 @@ def test_no_file_is_blamed_for_workers_that_are_killed_from_outside(tmp_path, mo
 
 
 def test_no_file_is_blamed_on_a_machine_with_no_room_for_ordinary_work(tmp_path, monkeypatch, capsys):
-    cohort = Series(tmp_path).add(1)
+    cohort = Series(tmp_path, workers=2).add(1)
     monkeypatch.setattr(guard, "ORDINARY_BYTES", TOO_MUCH)
     strike(monkeypatch, block, "read_stored", ".dcm", lambda: bytes(TOO_MUCH))
     cohort.run(expect=1)

@@ -24,7 +24,7 @@ from transforms.output import commit, write
 
 @pytest.fixture(params=[Slides, Series])
 def cohort(request, tmp_path):
-    return request.param(tmp_path).add(1, 2, 3)
+    return request.param(tmp_path, workers=2).add(1, 2, 3)
 
 
 @contextmanager
@@ -51,7 +51,7 @@ def assert_only_listed_shards(cohort):
 
 
 def test_a_killed_command_redoes_only_its_unfinished_units(tmp_path):
-    cohort = Slides(tmp_path).add(1, 2, 3)
+    cohort = Slides(tmp_path, workers=2).add(1, 2, 3)
     with started(cohort.name, *cohort.flags("--workers=1"), held=True) as job:
         wait_for(cohort.receipts)
         os.killpg(job.pid, signal.SIGKILL)
@@ -178,7 +178,7 @@ def stored(request, tmp_path, monkeypatch):
     with object_store(scheme) as store:
         upload(cohort.scans, f"{store.root}/scans")
         cohort.scans, cohort.output = f"{store.root}/scans", f"{store.root}/out"
-        cohort.own_flags = (*cohort.own_flags, *store.flags, "--workers=1")
+        cohort.own_flags = (*cohort.own_flags, *store.flags)
         yield cohort, store, expected
 
 

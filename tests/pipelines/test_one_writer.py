@@ -98,7 +98,7 @@ def test_the_store_itself_turns_away_a_write_that_came_second(scheme, before):
 
 def test_on_a_disk_a_second_job_is_refused_before_any_work(tmp_path, capsys):
     cohort = Series(tmp_path).add(1, 2)
-    with started(cohort.name, *cohort.flags("--workers=1"), held=True) as first:
+    with started(cohort.name, *cohort.flags(), held=True) as first:
         wait_for(cohort.receipts)
         cohort.run("--window=bone", expect=2)
         assert "Another job is writing" in capsys.readouterr().err and len(cohort.shards()) == 1
