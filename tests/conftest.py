@@ -44,9 +44,11 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def warm_workers():
     """Loads once what each job's forked worker would load again."""
+    import threadpoolctl
+
     from transforms.output.report import page_template
 
-    importlib.import_module("threadpoolctl")
+    threadpoolctl.threadpool_info()  # it remembers where each library lies
     page_template()
 
 
