@@ -6,7 +6,10 @@ python -m benchmarks.segmentation --data=SAMPLE_DATA --peer_python=ENVIRONMENT/b
 import argparse
 import functools
 import shutil
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pydicom
@@ -15,8 +18,10 @@ from pydicom.dataelem import RawDataElement
 
 from benchmarks.dicom_inputs import SERIES_SLICES, real_slices, write_scans
 from benchmarks.measure import ROOT, Cost, in_turns, measure, microtome, print_table, run_parts, with_worker_peak
+from imaging_io import open_dataset
+from imaging_io.nifti.writing import write_nifti
 from tests.dicom_files import item
-from tests.scan_annotations import write_rtstruct
+from tests.scan_annotations import write_rtstruct, write_seg
 
 _STRUCTURES, _TINY, _GAP = 20, 10, 1.25
 _CONTOUR_DATA = pydicom.tag.Tag("ContourData")
@@ -120,6 +125,32 @@ def speed(options: argparse.Namespace, work: Path) -> None:
     print_table(["tool", "CPU s a series", "times the first row", "CPU s in all, with start-up", "peak MB"], rows)
 
 
+def formats(options: argparse.Namespace, work: Path) -> None:
+    """What the same masks add to a job of slices, by the files that they come in. The series' units alternate."""
+    cohort = _cohort(options, work, options.series, options.slices)
+    _ours(cohort, annotations=cohort / "drawn", unit="volume")
+    for record in open_dataset(cohort / "out"):
+        _write_as_others(cohort, record)
+    drawn = {"RTSTRUCT": "drawn", "SEG": "seg", "a label map": "map", "a label map for each structure": "each"}
+    runs = {name: functools.partial(_ours, cohort, annotations=cohort / folder) for name, folder in drawn.items()}
+    costs = in_turns({"none": functools.partial(_ours, cohort), **runs}, options.repeats)
+    rows = [[name, (costs[name].cpu - costs["none"].cpu) / options.series] for name in drawn]
+    print_table(["annotations", "CPU s that they add to a series"], rows)
+
+
+def _write_as_others(cohort: Path, record: Mapping[str, Any]) -> None:
+    mask, name = record["mask"][..., 0], record["series_uid"]
+    write_nifti(str(cohort / f"map/{name}.nii.gz"), mask, record["affine"])
+    for value in range(1, _STRUCTURES + 1):
+        write_nifti(str(cohort / f"each/{name}/structure_{value:02}.nii.gz"), mask == value, record["affine"])
+    with warnings.catch_warnings(action="ignore"):  # the sample files' UIDs were replaced by hashes
+        headers = {path: pydicom.dcmread(path, stop_before_pixels=True) for path in cohort.glob("scans/*/*/*")}
+    own = [path for path, header in headers.items() if header.SeriesInstanceUID == name]
+    own.sort(key=lambda path: float(headers[path].ImagePositionPatient[2]))
+    names = [f"structure_{number:02}" for number in range(_STRUCTURES)]
+    write_seg(cohort / f"seg/{name}.dcm", own, mask, names)
+
+
 def memory(options: argparse.Namespace, work: Path) -> None:
     """The worker that makes one volume, with all that it has imported."""
     cohort, record = _cohort(options, work, 1, options.slices), options.slices * 512 * 512 * 3 / 1e6
@@ -135,7 +166,7 @@ def main() -> None:
     parser.add_argument("--only_nifti", action="store_true", help="leave out the rows that show what masks add")
     parser.add_argument("--series", type=int, default=4)
     parser.add_argument("--slices", type=int, default=SERIES_SLICES, help="of each series")
-    run_parts(parser, (speed, memory), scratch_gb=2)
+    run_parts(parser, (speed, formats, memory), scratch_gb=2)
 
 
 if __name__ == "__main__":

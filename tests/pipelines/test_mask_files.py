@@ -63,7 +63,9 @@ def test_a_seg_is_not_parsed_for_each_unit_and_a_lone_frame_stays_on_its_slice(i
     drawn.save_as(path)
     monkeypatch.setattr(painting, "_opened", painting._opened.__wrapped__)  # as when units of many series alternate
     monkeypatch.setattr(seg.Segmentation, "__init__", logged(tmp_path / "log", seg.Segmentation.__init__, lambda *_: 1))
-    np.testing.assert_array_equal(masks(dicom_job(tmp_path)), slab(5, 6))
+    output = dicom_job(tmp_path)
+    np.testing.assert_array_equal(masks(output), slab(5, 6))
+    assert "The values of masks are: 1 for 'node'." in output.manifest["facts"]["notes"]
     assert len((tmp_path / "log").read_text().split()) == 3  # to survey it, to fit it, and to cut the units
 
 

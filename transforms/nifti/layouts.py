@@ -7,11 +7,11 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from imaging_io.annotations.label_files import LabelFile, LabelFiles, is_map_name, is_scan_word, without_map_word
+from imaging_io.annotations.tally import two_annotations
 from imaging_io.errors import SourceError
 from imaging_io.names import caseless
 from imaging_io.nifti.header import stem_of
 from imaging_io.storage import FileInfo
-from transforms.volumes.masks import two_annotations
 
 _LABEL_FOLDER = re.compile(r"labels(tr|ts|va|val|_.+)|instances", re.IGNORECASE)
 _TEST_FOLDER = "imagests"

@@ -94,11 +94,7 @@ def _classes(surveys: Sequence[Survey], settings: NiftiSettings, earlier: Earlie
     classes = choose_classes(settings, {name for _, name in named}, model)
     if not model and not settings.roi_classes:  # the maps' own order, so that a published cohort keeps its values
         classes = (classes[0], *dict.fromkeys(name for _, name in named if name in classes[1:]))
-    listed = ", ".join(f"{value} for {name!r}" for value, name in enumerate(classes[:21]) if value)
-    note = f"The values of masks are: {listed or 'none'}{', and more' * (len(classes) > 21)}."
-    if classes[1:] and all(name == str(value) for value, name in enumerate(classes) if value):
-        note = f"Masks keep their label maps' values, up to {classes[-1]}. To name them: --roi_classes=NAME=1,NAME=2."
-    return classes, [note, *describe_regions(settings, files)]
+    return classes, describe_regions(settings, files, classes)
 
 
 def _place(

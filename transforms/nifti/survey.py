@@ -8,6 +8,7 @@ from typing import NamedTuple
 from imaging_io import storage
 from imaging_io.annotations.label_maps import LabelMap, planes_of, read_label_map
 from imaging_io.annotations.sidecars import list_sidecars
+from imaging_io.annotations.tally import unannotated_error
 from imaging_io.content import Content
 from imaging_io.errors import SourceError, UsageError, blame_source
 from imaging_io.guard import working_on
@@ -24,7 +25,6 @@ from transforms.core.run import Run, digest
 from transforms.nifti.layouts import ScanFile, find_scans
 from transforms.nifti.settings import NiftiSettings
 from transforms.nifti.task_file import read_task_file
-from transforms.volumes.masks import unannotated_error
 from transforms.volumes.sizes import resized_shape
 
 _PROBES = 8  # the last one holds gzip's checksum of the whole file
@@ -73,8 +73,8 @@ def sort_listing(run: Run[NiftiSettings], files: Sequence[FileInfo | str]) -> It
                 "--exclude."
             )
         if is_annotated and not scan.maps and not scan.error:
-            cause = f"No label map is named after {scan.name}."
-            scan = scan._replace(error=_FOR_TESTING if scan.is_for_testing else unannotated_error(settings, cause))
+            error = unannotated_error(settings.unannotated, f"No label map is named after {scan.name}.")
+            scan = scan._replace(error=_FOR_TESTING if scan.is_for_testing else error)
         whole = [one.file.path for one in scan.maps if not one.structure]
         known = task_of(posixpath.dirname(whole[0])).value_names if whole else {}
         yield Survey(scan, known, task_of(posixpath.dirname(scan.file.path)).channel_names)

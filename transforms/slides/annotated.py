@@ -11,7 +11,7 @@ from imaging_io.annotations.classes import BACKGROUND
 from imaging_io.annotations.label_image import LABEL_EXTENSIONS, LabelImage
 from imaging_io.annotations.outlines import ANNOTATION_EXTENSIONS, Drawing
 from imaging_io.annotations.sidecars import find_sidecar
-from imaging_io.annotations.tally import LEFT_OUT
+from imaging_io.annotations.tally import LEFT_OUT, unannotated_error
 from imaging_io.dataset.manifest import BOX_CLASSES, BOXES
 from imaging_io.errors import SourceError
 from imaging_io.slides import Slide
@@ -134,14 +134,10 @@ def _find(plan: SlidePlan, settings: RegionSettings) -> FileInfo | None:
     assert settings.annotations
     kinds = [ANNOTATION_EXTENSIONS, *([LABEL_EXTENSIONS] if settings.roi == "mask" else [])]
     file = find_sidecar(settings.annotations, plan.key, *kinds, other_than=[file.path for file in plan.files])
-    if file is None and settings.unannotated != "keep":
-        other = f"{plan.key}_mask.tiff" if settings.roi == "mask" else f"{plan.key}.xml"
-        raise SourceError(
-            "no_annotations",
-            f"There is no {plan.key}.geojson or {other} in {settings.annotations}. Add it, or pass --unannotated=skip "
-            "to leave such slides out, or --unannotated=keep if nothing was drawn on them.",
-            "skipped" if settings.unannotated == "skip" else "failed",
-        )
+    other = f"{plan.key}_mask.tiff" if settings.roi == "mask" else f"{plan.key}.xml"
+    cause = f"There is no {plan.key}.geojson or {other} in {settings.annotations}."
+    if file is None and (error := unannotated_error(settings.unannotated, cause, "Add it", "slides")):
+        raise error
     return file
 
 

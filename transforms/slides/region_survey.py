@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from imaging_io.annotations.classes import RegionClasses
 from imaging_io.annotations.sidecars import list_sidecars
-from imaging_io.annotations.tally import found_note
+from imaging_io.annotations.tally import found_note, quoted_names
 from imaging_io.dataset.manifest import MASK, NO_REGION, REGION, REGION_OVERLAP, Feature
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.storage import FileInfo
@@ -73,7 +73,7 @@ def _drawn_classes(settings: SlideSettings, files: list[FileInfo], has_images: b
             counts.update(shape.name for shape in drawing.shapes if not shape.negative)
             drawn.update(drawing.objects[1] if settings.roi == "boxes" else drawing.area_classes())
     if missing := _absent(settings.roi_classes, drawn | values):
-        known = ", ".join(sorted(drawn)[:20]) or "none"
+        known = quoted_names(drawn) or "none"
         if has_images and not files:
             known = "the values 1 to 255, which are named as in tumour=2"
         raise UsageError(

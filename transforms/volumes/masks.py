@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from imaging_io.annotations.classes import MAX_MASK_CLASSES, Painted
-from imaging_io.annotations.tally import found_note
+from imaging_io.annotations.tally import NAMES_NOTED, found_note, quoted_names
 from imaging_io.dataset.manifest import NO_REGION, REGION, REGION_OVERLAP, Feature, Manifest
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.names import loose
@@ -19,7 +19,6 @@ from transforms.core.settings import suggestion
 from transforms.kernels.overlay import draw_mask, legend
 from transforms.volumes.region_settings import ScanRegionSettings
 
-_NAMES_NOTED = 20
 Classes = Sequence[str]  # of a mask's values, from 0
 
 
@@ -52,24 +51,30 @@ def choose_classes(settings: ScanRegionSettings, found: Collection[str], model: 
     return classes
 
 
-def quoted_names(names: Iterable[str]) -> str:
-    """The first few. They come from files, so they may hold commas, line breaks or a terminal's control codes."""
-    return ", ".join(map(repr, sorted(names)[:_NAMES_NOTED]))
-
-
 def _stored_classes(model: Manifest) -> list[str]:
     feature = model.features.get("mask") or model.features.get(REGION)
     return [str(name) for name in feature.classes[1:]] if feature and feature.classes else []
 
 
-def describe_regions(settings: ScanRegionSettings, found: Mapping[str, int]) -> list[str]:
+def describe_regions(settings: ScanRegionSettings, found: Mapping[str, int], classes: Classes) -> list[str]:
     """Notes for the summary, from the number of files that have each name. A plan lists them all."""
+    return [_values_note(classes)] * settings.has_masks() + _names_notes(settings, found)
+
+
+def _values_note(classes: Classes) -> str:
+    if classes[1:] and all(name == str(value) for value, name in enumerate(classes) if value):
+        return f"Masks keep their label maps' values, up to {classes[-1]}. To name them: --roi_classes=NAME=1,NAME=2."
+    listed = ", ".join(f"{value} for {name!r}" for value, name in enumerate(classes[1 : NAMES_NOTED + 1], 1))
+    return f"The values of masks are: {listed or 'none'}{', and more' * (len(classes) > NAMES_NOTED + 1)}."
+
+
+def _names_notes(settings: ScanRegionSettings, found: Mapping[str, int]) -> list[str]:
     rules, names = settings.region_classes(), sorted(found, key=lambda name: (-found[name], name))
     if getattr(settings, "plan_only", False):
         return [found_note(found, rules, "files")]
     if left_out := [f"{name!r} ({found[name]:,})" for name in names if rules.class_of(name) is None]:
-        more = [f"{len(left_out) - _NAMES_NOTED:,} more"] * (len(left_out) > _NAMES_NOTED)
-        return [f"--roi_classes left out these regions: {', '.join(left_out[:_NAMES_NOTED] + more)}."]
+        more = [f"{len(left_out) - NAMES_NOTED:,} more"] * (len(left_out) > NAMES_NOTED)
+        return [f"--roi_classes left out these regions: {', '.join(left_out[:NAMES_NOTED] + more)}."]
     return []
 
 
@@ -127,25 +132,6 @@ def left_out_by_roi(region: str, settings: ScanRegionSettings) -> SourceError | 
         return None
     holds = "no region" if region == NO_REGION else "a region"
     return SourceError("roi", f"It holds {holds}, so --roi={settings.roi} leaves it out.", "skipped")
-
-
-def unannotated_error(settings: ScanRegionSettings, cause: str, remedy: str = "Add one") -> SourceError | None:
-    """For a scan that has no annotation. `cause` is a sentence that says what was looked for."""
-    if settings.unannotated == "keep":
-        return None
-    return SourceError(
-        "no_annotations",
-        f"{cause} {remedy}, or pass --unannotated=skip to leave such scans out, or --unannotated=keep if nothing was "
-        "drawn on them.",
-        "skipped" if settings.unannotated == "skip" else "failed",
-    )
-
-
-def two_annotations(one: str, other: str, name: str) -> SourceError:
-    return SourceError(
-        "two_annotations",
-        f"Both {one} and {other} draw {name!r} on this scan. Choose one: leave the other out with --exclude.",
-    )
 
 
 def with_mask(

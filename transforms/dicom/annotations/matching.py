@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from imaging_io.annotations.scan_files import LABEL_MAP
+from imaging_io.annotations.tally import quoted_names, two_annotations, unannotated_error
 from imaging_io.errors import SourceError
 from imaging_io.names import caseless
 from transforms.core.batch import Outcome
@@ -17,14 +18,7 @@ from transforms.dicom.annotations.survey import Annotation, AnnotationIndex
 from transforms.dicom.content import is_annotation
 from transforms.dicom.settings import DicomSettings
 from transforms.output.append.earlier import Earlier
-from transforms.volumes.masks import (
-    choose_classes,
-    class_values,
-    describe_regions,
-    quoted_names,
-    two_annotations,
-    unannotated_error,
-)
+from transforms.volumes.masks import choose_classes, class_values, describe_regions
 
 _NO_SERIES = {
     False: "No series that was taken has the UIDs that it names, or its frame of reference and slices. Add its series.",
@@ -73,7 +67,7 @@ def match_annotations(
     classes = choose_classes(
         settings, found, earlier.manifest or (settings.like and model_manifest(settings.like)) or None
     )
-    run.note("regions", {"notes": describe_regions(settings, found)})
+    run.note("regions", {"notes": describe_regions(settings, found, classes)})
     by_stack = {stack: _marks(own, annotations, classes, settings, errors) for stack, own in sorted(of_stack.items())}
 
     used = {outcome.source for marks in by_stack.values() for outcome in marks.outcomes}
@@ -86,7 +80,7 @@ def match_annotations(
         if path not in used and path not in stored
     ]
     unmarked = StackMarks(
-        error=unannotated_error(settings, f"No annotation in {settings.annotations} is this series'.")
+        error=unannotated_error(settings.unannotated, f"No annotation in {settings.annotations} is this series'.")
     )
     yield CohortMarks(classes, by_stack, unmarked, frozenset(annotations), unused + moves)
 
@@ -147,7 +141,7 @@ def _marks(
     if not layers:  # far more often another spelling than a scan that has none of the classes
         names = quoted_names(claims[0].names.values())
         cause = f"--roi_classes takes none of the regions in {claims[0].annotation}: {names}."
-        return StackMarks(error=unannotated_error(settings, cause, "Add their spelling"))
+        return StackMarks(error=unannotated_error(settings.unannotated, cause, "Add their spelling"))
     outcomes = (_used(claim, annotations[claim.annotation]) for claim in used)
     return StackMarks(
         tuple(layers),
