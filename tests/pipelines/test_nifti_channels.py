@@ -7,7 +7,7 @@ import nibabel
 import numpy as np
 import pytest
 
-from pipelines import export, nifti
+from pipelines import export, nifti, repack
 from tests.jobs import run_job
 from tests.nifti_files import LPS, phantom, write_nifti
 
@@ -74,6 +74,12 @@ def test_slices_come_from_their_own_channel_and_an_unnamed_axis_is_refused(tmp_p
     for one in output.records:
         expected = channels(int(one["series_uid"][-1]))[:, :, one["slice_index"], one["stack"]]
         np.testing.assert_array_equal(one["image"][..., 0], expected.T)
+
+
+def test_repack_takes_patients_from_the_cases_names(tmp_path):
+    volumes = run_job(nifti, tmp_path / "volumes", input=write_task(tmp_path / "task", True), **MR)
+    again = run_job(repack, tmp_path / "out", input=volumes.folder, patient_regex="^(p)_")
+    assert [len({record["group"] for record in one.records}) for one in (volumes, again)] == [3, 1]
 
 
 def test_a_case_that_lacks_a_channel_is_not_exported(tmp_path, capsys):

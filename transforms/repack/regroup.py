@@ -146,7 +146,8 @@ class Regrouping:
             for identity in survey
         }
         regex = self._settings.patient_regex
-        slides = [SlideName(ids[identity].get("slide", ""), seen.source) for identity, seen in survey.items()]
+        named = "series" if self._settings.kind == "nifti" else "slide"  # a NIfTI case is called after its file
+        slides = [SlideName(ids[identity].get(named, ""), seen.source) for identity, seen in survey.items()]
         sharing, subjects = Counter(identity.group for identity in survey), {}
         for (identity, seen), patient in zip(survey.items(), patients_from_names(slides, regex), strict=True):
             is_unknown = sharing[identity.group] == 1 and _stands_for_itself(identity.group, ids[identity])
