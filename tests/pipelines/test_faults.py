@@ -12,7 +12,7 @@ import cv2
 import numpy as np
 import pytest
 
-from imaging_io import storage
+from imaging_io import guard, storage
 from imaging_io.storage import sending
 from pipelines.runners.worker_pool import WorkerPool
 from tests.cohorts import Series, Slides
@@ -41,6 +41,7 @@ def files_limited_to(size):
 def worker_dies_in(module, function):
     with pytest.MonkeyPatch.context() as patch:  # workers are forked, so they have the patch too
         patch.setattr(module, function, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+        patch.setattr(guard, "ORDINARY_BYTES", 2**20)  # each new worker fills that much, to see that it has room
         yield
 
 
