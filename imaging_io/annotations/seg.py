@@ -72,7 +72,7 @@ class Segmentation:
 
     def excerpt(self, whole: Planes, some: Planes) -> "Segmentation | None":
         """The frames near some slices of a stack: small enough to send, so that they need no header parsed again."""
-        if self._frames.is_in_memory or not self._is_parallel(whole):
+        if not self._is_parallel(whole):
             return None
         part, step, heights = copy.copy(self), self._step(whole), some.corners @ self._normal
         gaps = np.abs(self._heights - self._heights.clip(heights.min(), heights.max()))

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import zlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -51,14 +52,14 @@ class SegFrames:
                 starts = frame_starts(stream, start, self.count)
             spans = [(at, end - at) for at, end in itertools.pairwise([*starts, file.size])]
         self._spans = dict(enumerate(spans))
-
-    @property
-    def is_in_memory(self) -> bool:
-        return self._data is not None
+        self._packed: dict[tuple[int, int], bytes] = {}
 
     def only(self, numbers: np.ndarray) -> "SegFrames":
         part = copy.copy(self)
         part._spans = {number: self._spans[number] for number in numbers.tolist()}
+        if self._data is not None:  # a deflated file has no ranges to read, so the frames themselves travel
+            spans = list(part._spans.values())
+            part._data, part._packed = None, dict(zip(spans, map(zlib.compress, self._bytes(spans)), strict=True))
         return part
 
     def read(self, numbers: np.ndarray) -> Iterator[np.ndarray]:
@@ -73,6 +74,8 @@ class SegFrames:
                     yield decode_frame(data, self._format).astype(self.dtype, copy=False)
 
     def _bytes(self, spans: list[tuple[int, int]]) -> list[bytes]:
+        if self._packed:
+            return [zlib.decompress(self._packed[span]) for span in spans]
         if self._data is None:
             return storage.read_ranges(self._path, spans)
         return [self._data[at : at + length] for at, length in spans]

@@ -56,10 +56,12 @@ def test_a_class_joins_structures_files_and_a_unit_reads_only_its_planes(images,
     assert planes[-2:] == [12, 12] and planes[-3] <= 2 and len(planes) <= 2 + 10
 
 
-def test_a_seg_is_not_parsed_for_each_unit_and_a_lone_frame_stays_on_its_slice(images, tmp_path, monkeypatch):
+@pytest.mark.parametrize("syntax", [pydicom.uid.ExplicitVRLittleEndian, pydicom.uid.DeflatedExplicitVRLittleEndian])
+def test_a_seg_is_not_parsed_for_each_unit_and_a_lone_frame_stays_on_its_slice(images, tmp_path, monkeypatch, syntax):
     """The slices are thicker than their gap, so a unit that knew only its own would take the frame for a slab."""
     drawn = pydicom.dcmread(path := write_seg(tmp_path / "drawn/seg.dcm", images, slab(5, 6), ["node"]))
     drawn.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].pop("SpacingBetweenSlices", None)
+    drawn.file_meta.TransferSyntaxUID = syntax
     drawn.save_as(path)
     monkeypatch.setattr(painting, "_opened", painting._opened.__wrapped__)  # as when units of many series alternate
     monkeypatch.setattr(seg.Segmentation, "__init__", logged(tmp_path / "log", seg.Segmentation.__init__, lambda *_: 1))
