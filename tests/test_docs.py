@@ -39,7 +39,7 @@ def examples(page):
                 yield language, line
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def inputs(tmp_path_factory):
     """What the demo leaves, and the other files that the pages name."""
     folder = tmp_path_factory.mktemp("inputs")
@@ -59,7 +59,7 @@ def inputs(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def earlier():
     """The output folder and the summary of each job that has run, since several pages open with the same one."""
     return {}
