@@ -32,22 +32,28 @@ peer = $(if $(wildcard $(PEERS)/$(2)/.installed),--$(1)=$(PEERS)/$(2)/bin/python
 # Whole commands are timed in a default install: the extras triple the time that Beam takes to import.
 bench: $(VENV)/.installed-dev $(PEERS)/microtome/.installed
 	$(BIN)/python -m benchmarks.slides $(SECTIONS) --data=$(BENCH_DATA) --python=$(PEERS)/microtome/bin/python \
-		$(call peer,lazyslide,lazyslide) $(call peer,tiatoolbox,tiatoolbox) $(call peer,slideflow,slideflow)
+		$(call peer,lazyslide,lazyslide) $(call peer,tiatoolbox,tiatoolbox) $(call peer,slideflow,slideflow) \
+		$(call peer,cucim,cucim)
 	$(BIN)/python -m benchmarks.launch --python=$(PEERS)/microtome/bin/python
 	$(BIN)/python -m benchmarks.kernels --data=$(BENCH_DATA)
 	$(BIN)/python -m benchmarks.limits
 
 bench-dicom: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.dicom --data=$(MICROTOME_SAMPLE_DATA) $(call peer,peer_python,monai)
+	$(BIN)/python -m benchmarks.nifti --data=$(MICROTOME_SAMPLE_DATA) $(call peer,peer_python,monai)
+	$(BIN)/python -m benchmarks.segmentation --data=$(MICROTOME_SAMPLE_DATA) $(call peer,peer_python,med-imagetools)
+	$(BIN)/python -m benchmarks.export --data=$(MICROTOME_SAMPLE_DATA)
 
 bench-data: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.loaders
 	$(BIN)/python -m benchmarks.repack
 	$(BIN)/python -m benchmarks.bags
+	$(BIN)/python -m benchmarks.tables
+	$(BIN)/python -m benchmarks.splits
 	$(BIN)/python -m benchmarks.pca $(call peer,peer_python,pyspark)
 	$(BIN)/python -m benchmarks.pca --format=csv --rows=300000 --columns=64 $(call peer,peer_python,pyspark)
 
-peers: $(foreach name,lazyslide tiatoolbox slideflow monai pyspark,$(PEERS)/$(name)/.installed)
+peers: $(foreach name,lazyslide tiatoolbox slideflow cucim monai med-imagetools pyspark,$(PEERS)/$(name)/.installed)
 
 $(PEERS)/microtome/.installed: requirements.txt
 	$(MAKE) install VENV=$(@D)
@@ -56,6 +62,7 @@ $(PEERS)/%/.installed: benchmarks/peers/%.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --requirement $<
 	$(if $(filter slideflow,$*),$(@D)/bin/python -m pip install --quiet --no-deps slideflow==3.0.2)
+	$(if $(filter cucim,$*),$(@D)/bin/python -m pip install --quiet --no-deps cucim-cu12==26.10.0)
 	touch $@
 
 $(BIN)/python:

@@ -24,7 +24,7 @@ Open the report.html of any of the first three in a browser, or load the records
 
     dataset = open_dataset({slides!r})
     record = dataset[0]  # record["image"] is a NumPy array, record["diagnosis"] its label
-    dataset.to_tensorflow("train")  # or .to_torch("train")
+    # With PyTorch or TensorFlow installed: dataset.to_torch("train") or dataset.to_tensorflow("train")
 """
 
 

@@ -10,7 +10,7 @@ from imaging_io import open_dataset
 from pipelines import demo
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def ran(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
     with contextlib.redirect_stdout(io.StringIO()) as printed:
@@ -18,7 +18,6 @@ def ran(tmp_path_factory):
     return folder, printed.getvalue()
 
 
-@pytest.mark.frameworks
 def test_it_writes_tiles_and_slices_and_its_advice_runs(ran):
     folder, printed = ran
     names = {}
