@@ -2,6 +2,8 @@ import gc
 import importlib.util
 import os
 import sys
+import threading
+import time
 from pathlib import Path
 
 import hypothesis
@@ -50,6 +52,34 @@ def warm_workers():
 
     threadpoolctl.threadpool_info()  # it remembers where each library lies
     page_template()
+
+
+earlier_threads = set()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    earlier_threads.clear()
+    earlier_threads.update(threading.enumerate())
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forking_despite_earlier_threads():
+    """Only forked workers have a test's patches, so a thread that an earlier test left must not decide against it."""
+    from pipelines.runners import processes
+
+    is_quiet = processes.can_fork
+
+    def can_fork():
+        for _ in range(20):  # most are at work only for a moment
+            if is_quiet():
+                return True
+            time.sleep(0.005)
+        return sys.platform == "linux" and earlier_threads.issuperset(threading.enumerate())
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(processes, "can_fork", can_fork)
+        yield
 
 
 @pytest.fixture(scope="session")
