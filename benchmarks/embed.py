@@ -64,7 +64,7 @@ def time_feed(slide: str, output: Path) -> None:
     rows = [
         ["reading a sample, CPU ms", "", read],
         ["reading, feeding and storing it, times that", "1.15", feed / read],
-        ["the model's process, CPU ms a sample", "0.1", float(1000 * np.ptp(seconds) / len(sizes))],
+        ["the model's process, CPU ms a sample", "0.1", f"{1000 * np.ptp(seconds) / len(sizes):.3f}"],
         ["batches' fill", "97%", f"{len(sizes) / (1 / sizes).sum() / BATCH:.0%}"],
     ]
     print_table(["with an encoder that does nothing", "target", "measured"], rows)
@@ -103,7 +103,7 @@ def weigh_model(slide: str, output: Path) -> None:
     for workers in (1, 4):
         flags = {"encoder": LARGE_MODEL, "device": "cpu", "max_samples_per_slide": 64, "mode": "overwrite"}
         command = microtome("wsi", input=slide, output=output, workers=workers, **flags)
-        job, peaks = psutil.Popen(command, stdout=subprocess.DEVNULL), {}
+        job, peaks = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL), {}
         while job.poll() is None:
             with contextlib.suppress(psutil.Error):
                 for one in job.children(recursive=True):
