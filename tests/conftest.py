@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import hypothesis
 import pytest
@@ -54,18 +55,17 @@ def warm_workers():
     page_template()
 
 
-earlier_threads = set()
+current_test = SimpleNamespace(patches=False, earlier_threads=set())
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup():
-    earlier_threads.clear()
-    earlier_threads.update(threading.enumerate())
+def pytest_runtest_setup(item):
+    current_test.patches, current_test.earlier_threads = "monkeypatch" in item.fixturenames, set(threading.enumerate())
 
 
 @pytest.fixture(scope="session", autouse=True)
-def forking_despite_earlier_threads():
-    """Only forked workers have a test's patches, so a thread that an earlier test left must not decide against it."""
+def forking_for_patches():
+    """Only forked workers have a test's patches. Neither its servers' threads nor earlier tests' may prevent that."""
     from pipelines.runners import processes
 
     is_quiet = processes.can_fork
@@ -75,7 +75,8 @@ def forking_despite_earlier_threads():
             if is_quiet():
                 return True
             time.sleep(0.005)
-        return sys.platform == "linux" and earlier_threads.issuperset(threading.enumerate())
+        has_no_new_thread = current_test.earlier_threads.issuperset(threading.enumerate())
+        return sys.platform == "linux" and (current_test.patches or has_no_new_thread)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(processes, "can_fork", can_fork)

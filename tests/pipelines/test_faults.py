@@ -174,8 +174,6 @@ def stored(request, tmp_path, monkeypatch):
     cohort = kind(tmp_path).add(1)
     expected = cohort.undisturbed()
     monkeypatch.setattr(sending, "RETRY_SECONDS", (0,) * 5)
-    # Beside the proxy's threads a worker may be a new interpreter, which would wait the real seconds.
-    monkeypatch.setattr("pipelines.runners.processes.can_fork", lambda: True)
     with object_store(scheme) as store:
         upload(cohort.scans, f"{store.root}/scans")
         cohort.scans, cohort.output = f"{store.root}/scans", f"{store.root}/out"

@@ -38,7 +38,6 @@ def write_with_shard(run, batch, write_unit=write.write_unit):
 
 @pytest.mark.parametrize("failing", [0, 2])
 def test_a_failed_upload_fails_the_job_and_leaves_no_receipt(monkeypatch, failing):
-    monkeypatch.setattr("pipelines.runners.processes.can_fork", lambda: True)  # so that workers have the patch
     monkeypatch.setattr(write, "write_unit", write_with_shard)
     with object_store("s3") as server:
         server.proxy.next_fault = lambda _, path: 400 if path.endswith(f"/train/{failing}") else None

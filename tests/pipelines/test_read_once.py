@@ -32,7 +32,6 @@ def small_caches(monkeypatch, tmp_path):
     monkeypatch.setenv("MICROTOME_CACHE_GB", "0")
     monkeypatch.setattr(opening, "_read_header", functools.lru_cache(1)(opening._read_header.__wrapped__))
     monkeypatch.setattr(plan, "BATCH_BYTES", 2**20)  # several units a slide
-    monkeypatch.setattr("pipelines.runners.processes.can_fork", lambda: True)  # so that workers have these patches
 
 
 def tissue(seed):
