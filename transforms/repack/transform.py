@@ -19,7 +19,8 @@ from transforms.cohort.labels import ReadLabels
 from transforms.core.batch import BATCH_BYTES, Batch, Outcome, Unit
 from transforms.core.dispatch import DecodeUnits, DispatchUnits
 from transforms.core.run import Run
-from transforms.embed.transform import CheckedModel, Embedder
+from transforms.embed.feed import Embedder
+from transforms.embed.transform import CheckedModel
 from transforms.output.commit import FinishDataset
 from transforms.output.contents import as_indexed
 from transforms.output.provenance import Provenance
