@@ -1,6 +1,7 @@
 """Matches the names of columns, classes and files, however they are spelled."""
 
 import difflib
+import functools
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
@@ -13,6 +14,7 @@ def caseless(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
+@functools.lru_cache(maxsize=1024)  # the same few names are compared for each source
 def loose(name: str) -> str:
     """A column's name without the letter case, spaces and punctuation in which its spellings differ."""
     return re.sub(r"[\s_.\-]+", "", caseless(name))
@@ -20,7 +22,8 @@ def loose(name: str) -> str:
 
 def find_column(name: str, columns: Iterable[str]) -> str | None:
     """The column of this very name, else the only one that is spelled loosely alike."""
-    alike = [column for column in columns if loose(column) == loose(name)]
+    wanted = loose(name)
+    alike = [column for column in columns if loose(column) == wanted]
     return name if name in alike else alike[0] if len(alike) == 1 else None
 
 

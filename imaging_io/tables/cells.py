@@ -22,6 +22,8 @@ _NUMBER_PATTERN = re.compile(_NUMBER.replace(r"\x{2212}", "\N{MINUS SIGN}"), re.
 _FILE_NAME = (
     r"^(?:.*[/\\])?(.+?)\.(?:(?:ome\.)?(?:tiff?|btf|tf[28])|svs|ndpi|mrxs|scn|bif|vms|vmu|svslide|czi|qptiff|dcm)$"
 )
+_FILE_NAME_PATTERN = re.compile(_FILE_NAME)
+_FEW_IDS = 32
 
 
 def is_missing(cell: str) -> bool:
@@ -67,7 +69,7 @@ def doubtful_comma(numbers: pa.Array, delimiter: str) -> int | None:
 
 
 def without_extension(identifier: str) -> str:
-    return re.sub(_FILE_NAME, r"\1", identifier)
+    return found[1] if (found := _FILE_NAME_PATTERN.match(identifier)) else identifier
 
 
 def combined_hashes(parts: Sequence[np.ndarray]) -> np.ndarray:
@@ -83,12 +85,16 @@ def id_hashes(ids: pa.Array | Sequence[str | None]) -> np.ndarray:
 
     Two million UIDs take 16 MB this way, and the odds that any two collide are one in ten million.
     """
+    # Each series asks about a few ids, for which Arrow's calls would cost ten times as much as the hashes.
+    if not isinstance(ids, pa.Array) and len(ids) <= _FEW_IDS and "".join(filter(None, ids)).isascii():
+        return _hashed([without_extension(one.strip().lower()).encode() if one else b"" for one in ids])
     distinct = (ids if isinstance(ids, pa.Array) else pa.array(ids, pa.string())).dictionary_encode()
     text = pc.utf8_lower(pc.utf8_trim_whitespace(pc.utf8_normalize(distinct.dictionary, "NFKC")))
     if matches(text, r"\.[a-z]").any():
         text = pc.replace_substring_regex(text, _FILE_NAME, r"\1")
-    none = bytes(8)
-    digests = [
-        hashlib.blake2b(one, digest_size=8).digest() if one else none for one in text.cast(pa.binary()).to_pylist()
-    ]
-    return np.frombuffer(b"".join([*digests, none]), "<u8")[distinct.indices.fill_null(-1).to_numpy()]
+    return _hashed([*text.cast(pa.binary()).to_pylist(), b""])[distinct.indices.fill_null(-1).to_numpy()]
+
+
+def _hashed(ids: Sequence[bytes]) -> np.ndarray:
+    digests = [hashlib.blake2b(one, digest_size=8).digest() if one else bytes(8) for one in ids]
+    return np.frombuffer(b"".join(digests), "<u8")

@@ -15,6 +15,7 @@ from imaging_io.tables import cells
 from imaging_io.tables.layout import TableLayout
 
 MAX_CLASSES = 100
+_FEW_ROWS = 16  # up to so many are quicker to read one by one than with a call of Arrow
 
 _ID = "(id|ids|no|nr|num|number|code|key|barcode|identifier|uid|uuid|#)"
 _PATIENT = re.compile(
@@ -101,6 +102,8 @@ class Column:
 
     def at(self, rows: np.ndarray) -> list[Any]:
         """Python values; None for a missing cell, and for row -1."""
+        if len(rows) <= _FEW_ROWS:
+            return [None if row < 0 else self.values[int(self.codes[row])].as_py() for row in rows.tolist()]
         return self.values.take(pa.array(self.codes[rows], mask=rows < 0)).to_pylist()
 
     def first_row(self, value: int) -> int:

@@ -1,5 +1,6 @@
 """Which of a label table's columns holds the ids of the sources, and which kind of id that is."""
 
+import functools
 import itertools
 import posixpath
 from collections import Counter
@@ -53,17 +54,17 @@ def find_rows(table: LabelTable, key: Key, ids: IdsByKind) -> np.ndarray:
 
 def count_matches(table: LabelTable, ids: IdsByKind) -> Matches:
     """Tries each possible key on these sources. Workers can count apart, and `choose_key` adds up."""
-    hashes = {kind: cells.id_hashes(values) for kind, values in ids.items()}
-    named = table.spec.key_columns
+    named, every_id = table.spec.key_columns, [one for values in ids.values() for one in values]
+    hashes = cells.id_hashes(every_id)
     found: dict[Key, np.ndarray] = {}
     spellings = set[tuple[Key, int, str]]()
-    for column in named or [name for name in table.columns if _may_be_key(table, name)]:
-        for kind in ids:
+    for column in named or _possible_keys(table):
+        by_kind = table.find(column, every_id, hashes).reshape(len(ids), -1)
+        for kind, rows in itertools.compress(zip(ids, by_kind, strict=True), (by_kind >= 0).any(axis=1)):
             if kind == FOLDER and not (named or names_an_id(column) or FOLDER in loose(column)):
                 continue  # folders are often named after classes
-            if (rows := table.find(column, ids[kind], hashes[kind])).max(initial=-1) >= 0:
-                found[key := Key(column, kind)] = rows
-                spellings.update((key, *pair) for pair in number_spellings(table, column, ids[kind], rows))
+            found[key := Key(column, kind)] = rows
+            spellings.update((key, *pair) for pair in number_spellings(table, column, ids[kind], rows))
     if len(named) > 1:
         choices = itertools.product(*([key for key in found if key.column == column] for column in named))
         found = {
@@ -147,6 +148,11 @@ def _plausible(table: LabelTable, keys: Sequence[Key], kinds: Sequence[str]) -> 
     kept = [key for key in keys if all(part in promised or part.column not in settled for part in _parts(table, key))]
     # A folder may hold the scans of others too, so it names a scan only where nothing else does.
     return [key for key in kept if key.kind != FOLDER] or kept
+
+
+@functools.lru_cache(maxsize=1)  # each series asks, and the answer takes a look at every cell
+def _possible_keys(table: LabelTable) -> list[str]:
+    return [name for name in table.columns if _may_be_key(table, name)]
 
 
 def _may_be_key(table: LabelTable, column: str) -> bool:

@@ -37,7 +37,7 @@ class IdIndex(NamedTuple):
     def find(self, hashes: np.ndarray) -> np.ndarray:
         if not len(self.hashes):
             return np.full(len(hashes), -1, np.int32)
-        at = np.searchsorted(self.hashes, hashes).clip(max=len(self.hashes) - 1)
+        at = self.hashes[:-1].searchsorted(hashes)
         return np.where(self.hashes[at] == hashes, self.rows[at], np.int32(-1))
 
 

@@ -1,10 +1,12 @@
 import pickle
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from imaging_io.dataset.manifest import Feature
 from imaging_io.errors import UsageError
+from imaging_io.tables import cells
 from imaging_io.tables.join import Join
 from imaging_io.tables.keys import Key, choose_key, count_matches
 from imaging_io.tables.merge import read_table
@@ -150,3 +152,30 @@ def test_a_coarser_key_serves_only_for_labels_that_are_constant_within_it(rsna):
     join = Join(read_table(LabelSpec(rsna, columns=(("negative", "negative_exam_for_pe"),))), key)
     rows = join.rows(files([13]))
     assert (join.labels(rows), join.unmatched(rows).sum()) == ([{"negative": 1}], 30)
+
+
+def test_an_id_has_the_same_hash_alone_as_in_a_column():
+    edges = [f"{chr(code)}Ab{chr(code)}" for code in range(128)]
+    names = [
+        "a/B.OME.tif",
+        r"c:\b.svs ",
+        "b.svs.dcm",
+        ".svs",
+        "b\n.svs",
+        "a\nb/c.svs",
+        "b.png",
+        " ",
+        "",
+        None,
+        "\u0130",
+    ]
+    ids = [*edges, *names]
+    assert [cells.id_hashes([one])[0] for one in ids] == cells.id_hashes(pa.array(ids)).tolist()
+
+
+def test_the_cells_are_not_looked_through_again_for_each_source(tmp_path, monkeypatch):
+    (path := tmp_path / "t.csv").write_text("PatientID,age\na,61\nb,47\n")
+    table = read_table(LabelSpec((str(path),)))
+    assert count_matches(table, {"series": ["x"], "PatientID": ["a"]}).counts == {Key("PatientID", "PatientID"): 1}
+    monkeypatch.delattr(cells, "to_numbers")
+    assert count_matches(table, {"series": ["b"], "PatientID": ["x"]}).counts == {Key("PatientID", "series"): 1}
