@@ -54,6 +54,7 @@ class SlideSource(PicklesPacked):
     table_mpp: float | None = None
     classes: tuple[str, ...] | None = None  # of the job's masks or boxes
     cache_holds_cohort: bool = True  # one machine could keep a download of every slide
+    parked_shapes: str = ""  # the folder in which the survey of annotations left what it parsed
 
 
 class ReadSlide(beam.PTransform):
