@@ -42,6 +42,7 @@ class SlidePlan:
     marks: "Marks | None" = None  # gives each sample its mask or boxes
     is_scattered: bool = False  # the samples are centred on objects
     excerpt: Excerpt | None = None  # of a remote slide's header
+    parked_shapes: str = ""  # as its source has it
 
     @property
     def key(self) -> str:

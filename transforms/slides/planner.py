@@ -33,7 +33,9 @@ _NO_TISSUE = SourceError(
 
 
 def plan_slide(run: Run[SlideSettings], source: SlideSource) -> Iterator[SlidePlan]:
-    plan = SlidePlan(source.batch, source.files, features=source.features, classes=source.classes)
+    plan = SlidePlan(
+        source.batch, source.files, features=source.features, classes=source.classes, parked_shapes=source.parked_shapes
+    )
     if source.files:
         try:
             with working_on(source.files[0].path), open_slide(source.files, run.settings.icc) as slide:
