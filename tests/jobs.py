@@ -15,6 +15,17 @@ def run_job(job, output, expect=0, **flags):
     return Output(Path(output))
 
 
+def logged(log, function, line):
+    """The function, which also writes `line(*arguments)` to a file, where a test sees what the workers did."""
+
+    def logging(*arguments):
+        with log.open("a") as stream:
+            stream.write(f"{line(*arguments)}\n")
+        return function(*arguments)
+
+    return logging
+
+
 class Output:
     def __init__(self, folder):
         self.folder = folder

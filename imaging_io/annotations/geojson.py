@@ -1,26 +1,32 @@
 """GeoJSON, as QuPath writes it."""
 
+import codecs
+import functools
+import itertools
 import json
 import math
+import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import shapely
 
+from imaging_io.annotations.json_stream import load_blocks
 from imaging_io.annotations.shape import NOT_PIXELS, TMA_CORE, UNCLASSIFIED, Kind, Shape
 from imaging_io.errors import SourceError
 
 MAX_SHAPES = 2_000_000
 MAX_VERTICES = 10_000_000  # of outlines; a detection's are not kept
 MAX_FEATURE_BYTES = 64 * 2**20
+_BLOCK_BYTES = 2**20
 
 _DETECTIONS = ("detection", "cell", "PathDetectionObject", "PathCellObject")
 _TILES = ("tile", "PathTileObject")
 _CORES = ("tmaCore", "tma_core", "TMACoreObject")
 
 
-def geojson_shapes(data: bytes, path: str) -> list[Shape]:
+def geojson_shapes(stream: BinaryIO, path: str) -> list[Shape]:
     """Each feature becomes shapes as soon as it is parsed. Parsed whole, a file takes ten times its size in memory."""
     shapes = vertices = 0
 
@@ -50,10 +56,18 @@ def geojson_shapes(data: bytes, path: str) -> list[Shape]:
         else:
             yield from gathered(item["features"]) if item["type"] == "FeatureCollection" else counted(item)
 
-    for end in range(MAX_FEATURE_BYTES, len(data), MAX_FEATURE_BYTES):
-        if data.find(b'"Feature"', end - MAX_FEATURE_BYTES, end) < 0:
-            raise too_much(f"{MAX_FEATURE_BYTES >> 20} MB for one feature")
-    return list(gathered(json.loads(data, object_hook=lambda it: counted(it) if it.get("type") == "Feature" else it)))
+    def blocks() -> Iterator[str]:
+        pieces, since_feature = iter(functools.partial(stream.read, _BLOCK_BYTES), b""), 0
+        first = next(pieces, b"")
+        for text in codecs.iterdecode(itertools.chain([first], pieces), json.detect_encoding(first), "surrogatepass"):
+            if (since_feature := 0 if '"Feature"' in text else since_feature + len(text)) > MAX_FEATURE_BYTES:
+                raise too_much(f"{MAX_FEATURE_BYTES >> 20} MB for one feature")
+            yield text
+
+    def shrunk(item: Any) -> Any:
+        return counted(item) if isinstance(item, dict) and item.get("type") == "Feature" else item
+
+    return list(gathered(load_blocks(blocks(), _BLOCK_BYTES, shrunk)))
 
 
 def _own_shapes(item: dict[str, Any]) -> Iterator[Shape]:
@@ -97,8 +111,8 @@ def _drawn(name: str, kind: str, coordinates: Any) -> Shape:
 def _detection(name: str, parts: list[tuple[str, Any]]) -> Iterator[Shape]:
     """One box around all of its polygons."""
     if corners := [corner for kind, rings in parts if kind == "Polygon" and rings for corner in rings[0]]:
-        xs, ys, *_ = map(_numbers, zip(*corners, strict=False))
-        yield Shape(name, "detections", box=(min(xs), min(ys), max(xs), max(ys)))
+        xs, ys, *_ = map(sorted, map(_numbers, zip(*corners, strict=False)))  # quicker than min and max
+        yield Shape(name, "detections", box=(xs[0], ys[0], xs[-1], ys[-1]))
     yield from (_drawn(name, *part) for part in parts if part[0] != "Polygon" or not corners)
 
 
@@ -122,4 +136,4 @@ def _class(properties: dict[str, Any]) -> str:
     stated = properties.get("classification") or properties.get("class") or properties.get("label")
     if isinstance(stated, dict):
         stated = stated.get("name") or ": ".join(stated.get("names", ()))
-    return str(stated or "").strip() or UNCLASSIFIED
+    return sys.intern(str(stated or "").strip() or UNCLASSIFIED)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Literal
 
@@ -13,7 +13,7 @@ import shapely
 
 from imaging_io import storage
 from imaging_io.annotations.geojson import geojson_shapes
-from imaging_io.annotations.shape import NOT_PIXELS, TMA_CORE
+from imaging_io.annotations.shape import NOT_PIXELS, TMA_CORE, Shape
 from imaging_io.annotations.slide_xml import xml_shapes
 from imaging_io.errors import SourceError, blame_source
 from imaging_io.names import caseless
@@ -30,16 +30,23 @@ class Drawing:
 
     `origin` is the corner of the slide's bounds, from which QuPath counts. ASAP and Aperio count from (0, 0).
     A class of holes (Ignore*) or of frames (TMA cores) marks something only if it is among `named`.
+    `shapes` are those of an earlier Drawing of the file, which is then not read.
     """
 
-    def __init__(self, file: FileInfo, origin: tuple[float, float] = (0, 0), named: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        file: FileInfo,
+        origin: tuple[float, float] = (0, 0),
+        named: Collection[str] = (),
+        shapes: Sequence[Shape] | None = None,
+    ) -> None:
         is_xml = file.path.lower().endswith(".xml")
         self._path, self._shift, self._named = file.path, (0, 0) if is_xml else origin, set(map(caseless, named))
         if file.size > (limit := MAX_XML_BYTES if is_xml else MAX_GEOJSON_BYTES):
             raise self._refusal(f"is past the limit of {limit >> 20:,} MB. Export it as GeoJSON without measurements.")
-        with self._blame():
-            data = storage.read_bytes(file.path)
-            shapes = xml_shapes(data) if is_xml else geojson_shapes(data, file.path)
+        if shapes is None:
+            with self._blame(), storage.open_through(file.path) as stream:
+                shapes = xml_shapes(stream.read()) if is_xml else geojson_shapes(stream, file.path)
         names = {name: unicodedata.normalize("NFC", name) for name in {shape.name for shape in shapes}}
         self.shapes = [one if names[one.name] == one.name else one._replace(name=names[one.name]) for one in shapes]
         self._outlines = [shape for shape in self.shapes if shape.kind == "outlines"]

@@ -6,7 +6,7 @@ import pytest
 
 from imaging_io.annotations import label_maps, seg
 from pipelines import dicom, nifti
-from tests.jobs import run_job
+from tests.jobs import logged, run_job
 from tests.nifti_files import LPS, phantom, ras, write_nifti
 from tests.scan_annotations import placed_series, square, write_rtstruct, write_seg
 from transforms.dicom import units
@@ -34,15 +34,6 @@ def images(tmp_path, monkeypatch):
 
 def dicom_job(tmp_path, expect=0, **flags):
     return run_job(dicom, tmp_path / "out", expect, input=tmp_path / "ct", annotations=tmp_path / "drawn", **flags)
-
-
-def logged(log, function, line):
-    def logging(*arguments):
-        with log.open("a") as stream:
-            stream.write(f"{line(*arguments)}\n")
-        return function(*arguments)
-
-    return logging
 
 
 def test_a_class_joins_structures_files_and_a_unit_reads_only_its_planes(images, tmp_path, monkeypatch):

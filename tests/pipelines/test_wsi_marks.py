@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import shapely
 
-from imaging_io import open_dataset
+from imaging_io import open_dataset, storage
+from imaging_io.annotations import outlines
 from pipelines import repack, wsi
-from tests.annotation_files import feature, points, square, write_geojson, write_label_tiff
-from tests.jobs import run_job
+from tests.annotation_files import feature, points, square, write_aperio, write_geojson, write_label_tiff
+from tests.jobs import logged, run_job
 from tests.slide_files import picture, write_scn, write_svs
-from transforms.slides import parked, regions
+from transforms.slides import parked, parked_shapes, regions
 from transforms.slides.settings import SlideSettings
 
 RING, HOLE = [[30.317, 20.1], [400.2, 60.731], [350.913, 330.4], [60.6, 280.279]], square(150.2, 120.3, 90)
@@ -33,6 +34,7 @@ PIXELS = np.dstack([LABELS > 0, LABELS == 2, 0 * LABELS]).astype(np.uint8) * 200
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.setattr(parked, "_CARRIED_BYTES", 100)
+    monkeypatch.setattr(parked_shapes, "_PARSED_AGAIN_BYTES", 0)
     (tmp_path / "in").mkdir()
     write_svs(tmp_path / "in/a.svs", PIXELS)
     write_geojson(tmp_path / "drawn/a.geojson", *OUTLINES, *OBJECTS)
@@ -163,3 +165,24 @@ def test_a_plan_lists_the_names_and_patterns_merge_regions(run, capsys):
     assert "'mitosis' 3 -> left out, 'Fat' 1 -> left out, 'Necrosis' 1 -> lesion" in capsys.readouterr().out
     output = run(roi="label", roi_classes="lesion=tum*|necrosis,fat")
     assert output.manifest["features"]["region"]["classes"] == ["Fat", "lesion", "none"]
+
+
+def test_a_file_is_parsed_once_for_the_classes_and_the_plan(run, tmp_path, monkeypatch):
+    reading = logged(tmp_path / "log", outlines.geojson_shapes, lambda stream, path: "parsed")
+    monkeypatch.setattr(outlines, "geojson_shapes", reading)
+    assert {name for record in run(roi="boxes").records for name in record["box_classes"]} >= {"mitosis", "cell"}
+    assert (tmp_path / "log").read_text().split() == ["parsed"]
+
+
+def test_parked_shapes_come_back_as_they_were_unless_the_file_has_changed(tmp_path, monkeypatch):
+    monkeypatch.setattr(parked_shapes, "_PARSED_AGAIN_BYTES", 0)
+    regions = ('Type="0"', RING), ('Type="5"', DOTS), ('Type="4"', SPOT), ('Type="0" NegativeROA="1"', HOLE)
+    for path in (
+        write_geojson(tmp_path / "a.json", *OBJECTS, *OUTLINES),
+        write_geojson(tmp_path / "b.json"),
+        write_aperio(tmp_path / "c.xml", ("\xe9", *regions)),
+    ):
+        shapes = outlines.Drawing(file := storage.stat(str(path))).shapes
+        parked_shapes.park_shapes(shapes, file, str(tmp_path))
+        assert parked_shapes.parked_shapes(file, str(tmp_path)) == shapes
+        assert parked_shapes.parked_shapes(file._replace(modified=0), str(tmp_path)) is None

@@ -19,6 +19,7 @@ from imaging_io.storage import FileInfo
 from transforms.cohort.boxes import corners_of, declared_box_classes
 from transforms.kernels.raster import Rings
 from transforms.slides.marks import AreaMarks, BoxMarks, ImageMarks
+from transforms.slides.parked_shapes import parked_shapes
 from transforms.slides.plan import SlidePlan
 from transforms.slides.region_settings import RegionSettings
 
@@ -36,7 +37,7 @@ def with_areas(
     file = _find(plan, settings)
     if file is None:
         return plan, {}
-    drawing = _drawing(file, slide, settings)
+    drawing = _drawing(file, plan, slide, settings)
     drawn, parts = drawing.areas(), defaultdict(list)
     _check_on_slide(list(drawn.values()), file, slide)
     regions = {name: settings.region_of(name) for name in drawn}
@@ -74,7 +75,7 @@ def _hidden_parts(areas: Mapping[int, shapely.Geometry], value: int) -> int:
 
 
 def _with_boxes(plan: SlidePlan, slide: Slide, settings: RegionSettings, file: FileInfo | None) -> SlidePlan:
-    boxes, names, unused = _drawing(file, slide, settings).objects if file else (np.empty((0, 4)), [], Counter())
+    boxes, names, unused = _drawing(file, plan, slide, settings).objects if file else (np.empty((0, 4)), [], Counter())
     if file:
         _check_on_slide(_some_centres(boxes), file, slide)
     value_of = {name: _value(plan, found) if (found := settings.region_of(name)) else 0 for name in set(names)}
@@ -141,10 +142,9 @@ def _find(plan: SlidePlan, settings: RegionSettings) -> FileInfo | None:
     return file
 
 
-def _drawing(file: FileInfo, slide: Slide, settings: RegionSettings) -> Drawing:
-    return Drawing(
-        file, slide.bounds[:2] if settings.annotation_origin == "bounds" else (0, 0), settings.named_classes()
-    )
+def _drawing(file: FileInfo, plan: SlidePlan, slide: Slide, settings: RegionSettings) -> Drawing:
+    origin = slide.bounds[:2] if settings.annotation_origin == "bounds" else (0, 0)
+    return Drawing(file, origin, settings.named_classes(), parked_shapes(file, plan.parked_shapes))
 
 
 def _lies_off(drawn: list[shapely.Geometry], slide: Slide) -> bool:

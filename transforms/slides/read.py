@@ -23,7 +23,7 @@ from transforms.core.run import Run, digest
 from transforms.output.append.earlier import Earlier
 from transforms.output.records import COMMON_FEATURES
 from transforms.slides.content import StoredSlides
-from transforms.slides.region_survey import survey_regions
+from transforms.slides.region_survey import FileNames, read_every_file, shapes_folder, survey_regions
 from transforms.slides.settings import SlideSettings
 from transforms.slides.settle import settle_slides
 
@@ -67,16 +67,19 @@ class ReadSlide(beam.PTransform):
     def expand(self, files: beam.PCollection) -> beam.PCollection[SlideSource]:
         run = Run.of(files.pipeline, self._settings)
         labels = self._labels or files.pipeline | ReadLabels(self._settings)
-        return files | "Settle" >> run.gather(_settle, beam.pvalue.AsSingleton(labels)) | beam.Reshuffle()
+        names = read_every_file(files.pipeline, run)
+        return files | "Settle" >> run.gather(_settle, beam.pvalue.AsSingleton(labels), *names) | beam.Reshuffle()
 
 
-def _settle(run: Run[SlideSettings], files: Sequence[FileInfo | str], labels: Labels) -> Iterator[SlideSource]:
+def _settle(
+    run: Run[SlideSettings], files: Sequence[FileInfo | str], labels: Labels, read: Sequence[FileNames] = ()
+) -> Iterator[SlideSource]:
     settings, earlier = run.settings, Earlier(run)
     listed = sorted(set(map(as_file, files)))
     slides, others = find_slides([file for file in listed if not file.obstacle])
     others += [(file, obstacle_error(file)) for file in listed if file.obstacle]
     _check_listing(slides, others)
-    regions = survey_regions(settings, earlier.manifest.features if earlier.manifest else {})
+    regions = survey_regions(run, earlier.manifest.features if earlier.manifest else {}, read)
     own_features = {**_SLIDE_FEATURES, **(_PRESET_FEATURES if settings.preset else {}), **regions.features}
     names = [SlideName(slide.slide_id, slide.files[0].path, slide.patient) for slide in slides]
     reserved = [*COMMON_FEATURES, *own_features, *settings.box_features(), *([MASK] if settings.roi == "mask" else [])]
@@ -104,9 +107,10 @@ def _settle(run: Run[SlideSettings], files: Sequence[FileInfo | str], labels: La
     run.note_link(link)
     companions = [file for file, error in others if error.reason == "companion"]
     is_held = cache_can_hold([*(file for source in taken for file in source.files), *companions])
+    parked = shapes_folder(run)
     for number, source in enumerate(taken):
         batch = replace(source.batch, part=number // SLIDES_PER_PART, order=(number,))
-        yield replace(source, batch=batch, classes=regions.classes, cache_holds_cohort=is_held)
+        yield replace(source, batch=batch, classes=regions.classes, cache_holds_cohort=is_held, parked_shapes=parked)
     news += [Outcome(file.path).stopped(error) for file, error in others]
     first_part = -(-len(taken) // SLIDES_PER_PART)
     for part, start in enumerate(range(0, len(news), _OTHER_FILES_PER_PART), first_part):

@@ -1,9 +1,11 @@
 """Looks through the folder of annotations before any slide is planned: for its classes, and for mistakes."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
+
+import apache_beam as beam
 
 from imaging_io.annotations.classes import RegionClasses
 from imaging_io.annotations.sidecars import list_sidecars
@@ -13,6 +15,7 @@ from imaging_io.errors import SourceError, UsageError
 from imaging_io.storage import FileInfo
 from transforms.cohort.boxes import declare_marks
 from transforms.core.like import model_manifest
+from transforms.core.run import Run
 from transforms.core.settings import suggestion
 from transforms.slides.region_settings import MARKING
 from transforms.slides.settings import SlideSettings
@@ -27,22 +30,50 @@ class RegionSurvey(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def survey_regions(settings: SlideSettings, stored: Mapping[str, Feature]) -> RegionSurvey:
-    """Raises UsageError for an empty folder, or a class that no file has. `stored` is of a dataset to append to."""
+class FileNames(NamedTuple):
+    """What one annotation file has."""
+
+    path: str
+    usable: frozenset[str] = frozenset()  # the names that the job can use
+    shapes: Mapping[str, int] = {}  # of every name
+
+
+def read_every_file(pipeline: beam.Pipeline, run: Run[SlideSettings]) -> list[beam.pvalue.AsList]:
+    """A side input of each file's names, found by all workers; or none, where a few files will do."""
+    if not _needs_every_file(run.settings):
+        return []
+    return [
+        beam.pvalue.AsList(
+            pipeline
+            | "Annotations" >> beam.Impulse()
+            | "ListAnnotations" >> run.step(lambda run, _: _listed(run.settings)[0])
+            | "SpreadAnnotations" >> beam.Reshuffle()
+            | "ReadNames" >> run.step(_names_in)
+        )
+    ]
+
+
+def shapes_folder(run: Run[SlideSettings]) -> str:
+    """Where large files' shapes wait for their slides' plans. None do in a job that may plan only a few slides."""
+    settings = run.settings
+    is_whole = not (settings.limit or settings.plan_only or run.appending)
+    return run.launch_path("shapes") if settings.annotations and is_whole else ""
+
+
+def survey_regions(run: Run[SlideSettings], stored: Mapping[str, Feature], read: Sequence[FileNames]) -> RegionSurvey:
+    """Raises UsageError for an empty folder, or a class that no file has.
+
+    `stored` is of a dataset to append to, and `read` comes from `read_every_file`.
+    """
+    settings = run.settings
     if settings.masks:
         from imaging_io.annotations.masks import MASK_EXTENSIONS
 
         list_sidecars(settings.masks, MASK_EXTENSIONS)
     if not settings.annotations:
         return RegionSurvey()
-    from imaging_io.annotations.label_image import LABEL_EXTENSIONS
-    from imaging_io.annotations.outlines import ANNOTATION_EXTENSIONS
-
-    extensions = ANNOTATION_EXTENSIONS + (LABEL_EXTENSIONS if settings.roi == "mask" else ())
-    listed = list_sidecars(settings.annotations, extensions)
-    files = [file for file in listed if file.path.lower().endswith(ANNOTATION_EXTENSIONS)]
-    has_images = len(files) < len(listed)
-    drawn, counts = _drawn_classes(settings, files, has_images)
+    files, has_images = _listed(settings)
+    drawn, counts = _drawn_classes(run, files, has_images, {one.path: one for one in read})
     notes = (found_note(counts, settings.region_classes(), "shapes"),) if settings.plan_only and files else ()
     if settings.roi in ("inside", "outside"):
         return RegionSurvey(notes=notes)
@@ -58,20 +89,49 @@ def survey_regions(settings: SlideSettings, stored: Mapping[str, Feature]) -> Re
     return RegionSurvey(declare_marks(regions, box_classes, settings.keep_rules()), classes, notes)
 
 
-def _drawn_classes(settings: SlideSettings, files: list[FileInfo], has_images: bool) -> tuple[set[str], Counter[str]]:
-    """The names that the job can use, and the shapes of every name. Reads no more files than it must."""
-    from imaging_io.annotations.outlines import Drawing
+def _needs_every_file(settings: SlideSettings) -> bool:
+    stores_all = settings.roi == "label" or (settings.roi in MARKING and not settings.roi_classes)
+    return bool(settings.annotations) and (settings.plan_only or stores_all)
 
-    needs_all = settings.plan_only or settings.roi == "label" or (settings.roi in MARKING and not settings.roi_classes)
-    drawn, counts = set[str](), Counter[str]()
+
+def _listed(settings: SlideSettings) -> tuple[list[FileInfo], bool]:
+    """The files of shapes, and whether there are label images."""
+    from imaging_io.annotations.label_image import LABEL_EXTENSIONS
+    from imaging_io.annotations.outlines import ANNOTATION_EXTENSIONS
+
+    extensions = ANNOTATION_EXTENSIONS + (LABEL_EXTENSIONS if settings.roi == "mask" else ())
+    listed = list_sidecars(settings.annotations or "", extensions)
+    files = [file for file in listed if file.path.lower().endswith(ANNOTATION_EXTENSIONS)]
+    return files, len(files) < len(listed)
+
+
+def _names_in(run: Run[SlideSettings], file: FileInfo) -> Iterator[FileNames]:
+    from imaging_io.annotations.outlines import Drawing
+    from transforms.slides.parked_shapes import park_shapes
+
+    found = FileNames(file.path)
+    with suppress(SourceError):  # its slide will fail, and say why
+        drawing = Drawing(file, named=run.settings.named_classes())
+        park_shapes(drawing.shapes, file, shapes_folder(run))
+        found = found._replace(shapes=Counter(shape.name for shape in drawing.shapes if not shape.negative))
+        usable = drawing.objects[1] if run.settings.roi == "boxes" else drawing.area_classes()
+        found = found._replace(usable=frozenset(usable))
+    yield found
+
+
+def _drawn_classes(
+    run: Run[SlideSettings], files: list[FileInfo], has_images: bool, read: Mapping[str, FileNames]
+) -> tuple[set[str], Counter[str]]:
+    """The names that the job can use, and the shapes of every name. Reads no more files than it must."""
+    settings, drawn, counts = run.settings, set[str](), Counter[str]()
+    needs_all = _needs_every_file(settings)
     values = {str(value) for value in range(1, 256)} if has_images else set()  # the names in a label image
     for number, file in enumerate(files):
         if not needs_all and (number == _FILES_SEARCHED or not _absent(settings.roi_classes, drawn | values)):
             return drawn, counts
-        with suppress(SourceError):  # its slide will fail, and say why
-            drawing = Drawing(file, named=settings.named_classes())
-            counts.update(shape.name for shape in drawing.shapes if not shape.negative)
-            drawn.update(drawing.objects[1] if settings.roi == "boxes" else drawing.area_classes())
+        found = read.get(file.path) or next(_names_in(run, file))
+        drawn.update(found.usable)
+        counts.update(found.shapes)
     if missing := _absent(settings.roi_classes, drawn | values):
         known = quoted_names(drawn) or "none"
         if has_images and not files:

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import tifffile
@@ -66,8 +68,31 @@ def test_an_outline_around_cells_is_no_object_unless_it_is_named(tmp_path):
 def test_too_much_is_refused(tmp_path, monkeypatch, module, limit, value):
     path = write_geojson(tmp_path / "a.json", *[feature("T", square(0, 0, 5))] * 3)
     monkeypatch.setattr(module, limit, value)
+    monkeypatch.setattr(geojson, "_BLOCK_BYTES", 40)
     with pytest.raises(SourceError, match=r"a\.json is past the limit"):
         Drawing(storage.stat(str(path))).areas()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("block", [32, 333, 2**20])
+def test_a_file_gives_the_same_in_blocks_of_any_size(tmp_path, monkeypatch, block, encoding):
+    cells = [feature("\xe9]", square(at, 2 * at, 4), kind="cell") | {"area": np.nan} for at in range(20)]
+    around = feature("Gland", square(100, 0, 50))
+    around["properties"] |= {"childObjects": cells[:10], "note": '"}\xe9' * 99, "empty": [{}, []]}
+    whole = {"features": [around, *cells[10:]], "type": "FeatureCollection"}
+    (path := tmp_path / "a.json").write_text(text := json.dumps(whole, indent=9, ensure_ascii=False), encoding)
+    monkeypatch.setattr(geojson, "_BLOCK_BYTES", block)
+    expected = [("\xe9]", [at, 2 * at, at + 4, 2 * at + 4]) for at in range(20)]
+    assert objects(path) == ([*expected, ("Gland", [100, 0, 150, 50])], {})
+    comma = text.rindex(",")
+    for broken, cause in [
+        (text[:comma], "cut short"),
+        (text + "]", f"damaged at character {len(text) + 1:,}"),
+        (text[:comma] + ";" + text[comma + 1 :], f"damaged at character {comma + 1:,}"),
+    ]:
+        path.write_text(broken, encoding)
+        with pytest.raises(SourceError, match=cause):
+            objects(path)
 
 
 def test_a_scribble_is_refused_and_a_long_freehand_loop_is_not(tmp_path):
