@@ -98,10 +98,10 @@ def cross_validate(arguments: argparse.Namespace) -> dict[str, Any]:
     if "level0_size" not in dataset.features:
         raise UsageError(f"{dataset.folder} has no level0_size to draw by. Make it with pipelines.wsi.")
     dataset = dataset.split(arguments.split).filter(pc.field(label).is_valid())
-    folds = sorted(dataset.index["fold"].drop_null().unique().to_pylist()) if "fold" in dataset.features else []
+    slides = dataset.bags(labels=[label]).index.to_pylist()
+    folds = sorted({slide.get("fold") for slide in slides} - {None})
     if len(folds) < 2:
         raise UsageError(f"{dataset.folder} has no two folds with a {label}. Make it with --folds=5.")
-    slides = dataset.bags(labels=[label]).index.to_pylist()
     name = arguments.slide or max(slides, key=lambda slide: classes.index(slide[label]))["slide_id"]
     shown = dataset.slide(name).bags(labels=[label])[0]
 

@@ -85,14 +85,17 @@ def _exact_features(rows: pa.Table, name: str, feature: Feature) -> list[Feature
     """The feature with the shape that it has in each row."""
     if None not in feature.shape:
         return [feature] * len(rows)
-    grid = [rows[axis].to_numpy() for axis in AXES[-len(feature.shape) : -1]]  # a vector has none
+    # A vector has no grid. The index may hold sides in integers too narrow for their product.
+    grid = [rows[axis].to_numpy().astype(np.int64) for axis in AXES[-len(feature.shape) : -1]]
     if name == IMAGE:
         last = rows["channels"].to_numpy()
     elif feature.shape[-1]:
         last = np.full(len(rows), feature.shape[-1])
     else:  # the index has no column for it, but such an array is not compressed, so its size tells
         _, length, _ = location_columns(name)
-        last = rows[length].to_numpy() // (stored_dtype(feature.type, feature.encoding).itemsize * math.prod(grid))
+        last = rows[length].to_numpy().astype(np.int64) // (
+            stored_dtype(feature.type, feature.encoding).itemsize * math.prod(grid)
+        )
     with_shape = functools.cache(lambda shape: replace(feature, shape=shape))
     return list(map(with_shape, zip(*(sides.tolist() for sides in (*grid, last)), strict=True)))
 

@@ -1,13 +1,14 @@
 """A dataset's vectors, a slide, series or patient at a time, as multiple-instance learning takes them."""
 
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from imaging_io.dataset.loaders.bag_feed import BagFeed, Columns, tensor_columns
+from imaging_io.dataset.loaders.bag_feed import BagFeed, Columns, bag_columns
 from imaging_io.dataset.manifest import (
     EMBEDDING,
     REGION,
@@ -17,7 +18,9 @@ from imaging_io.dataset.manifest import (
     array_features,
     index_columns,
     indexed_features,
+    location_columns,
 )
+from imaging_io.dataset.rows import IndexRows, by_distinct, changes
 from imaging_io.dataset.vectors import VectorReader
 from imaging_io.errors import UsageError
 from imaging_io.storage.probes import crc32c
@@ -51,7 +54,7 @@ class Bags:
         self,
         folder: str,
         features: Features,
-        rows: pa.Table,
+        rows: IndexRows,
         *,
         by: str | None = None,
         array: str = EMBEDDING,
@@ -68,22 +71,21 @@ class Bags:
         vectors = _vector_feature(folder, features, array)
         self._width, self._key = vectors.shape[0], _key(folder, features, by)
         self._shared, self._per_record = _chosen(folder, features, self._key, labels, per_record)
-        order = dict.fromkeys((self._key, *(name for name in SLICE_ORDER if name in features)))
-        rows = rows.sort_by([(name, "ascending") for name in order]).combine_chunks()
-        self._bounds = np.append(np.flatnonzero(_changes(rows[self._key])), len(rows))
-        if differing := find_disagreement(rows, self._key, self._shared):
+        rows = rows.sort_by([*dict.fromkeys((self._key, *(name for name in SLICE_ORDER if name in features)))])
+        self._bounds = rows.bounds(self._key)
+        if differing := find_disagreement(rows.column, self._key, self._shared):
             bag, name, (one, other) = differing
             raise UsageError(
                 f"In {folder}, {name!r} is both {one!r} and {other!r} in the bag of {self._key} {bag!r}. Pass "
                 f"per_record=[{name!r}] for each vector's own value, name only the labels that you need in "
                 "labels=[...], or filter the dataset first."
             )
-        self.index = rows.select(list(self._shared)).take(self._bounds[:-1])  # row n describes bags[n]
+        self.index = rows.select(self._shared).take(self._bounds[:-1]).table()  # row n describes bags[n]
         self._rows = rows
         self._coordinates = {} if (found := _coordinates(rows)) is None else {COORDINATES: found}
         self._values = self.index.to_pylist()
-        self._columns = self._coordinates | {name: rows[name].to_numpy() for name in self._per_record}
-        self._vectors = VectorReader(folder, rows, array, vectors)
+        located = ("shard", *location_columns(array))
+        self._vectors = VectorReader(folder, pa.table({one: rows.column(one) for one in located}), array, vectors)
 
     def __len__(self) -> int:
         return len(self._values)
@@ -98,6 +100,10 @@ class Bags:
         if isinstance(position, slice):
             raise TypeError("Bags are indexed by one position. To choose some, call dataset.filter(...).bags().")
         return self._read(position, self._columns, 0) | self._values[position]
+
+    @cached_property
+    def _columns(self) -> Columns:
+        return self._coordinates | {name: _to_numpy(self._rows.column(name)) for name in self._per_record}
 
     def _read(self, position: int, columns: Columns, epoch: int) -> Columns:
         """A bag's vectors, and its part of `columns`, which have an item for each record."""
@@ -124,9 +130,8 @@ class Bags:
         return tensorflow_bags(self._feed(), self._array, self._width, shuffle, self._seed)
 
     def _feed(self) -> BagFeed:
-        shared = tensor_columns(self.folder, self._shared, self._rows.take(self._bounds[:-1]))
-        per_record = tensor_columns(self.folder, self._per_record, self._rows)
-        return BagFeed(shared, self._coordinates | per_record, self._read)
+        shared = bag_columns(self._rows.take(self._bounds[:-1]), self._shared)
+        return BagFeed(shared, self._coordinates | bag_columns(self._rows, self._per_record), self._read)
 
 
 def bag_labels(features: Features) -> list[str]:
@@ -141,13 +146,13 @@ class Disagreement(NamedTuple):
     values: list[Any]  # two of them
 
 
-def find_disagreement(rows: pa.Table, key: str, features: Iterable[str]) -> Disagreement | None:
+def find_disagreement(column: Callable[[str], pa.Array], key: str, features: Iterable[str]) -> Disagreement | None:
     """The first of these features that differs within a bag. The rows are sorted by `key`, which names their bags."""
-    continues_bag = ~_changes(rows[key])
+    continues_bag = ~changes(bags := column(key))
     for name in features:
-        if (differs := _changes(rows[name]) & continues_bag).any():
+        if (differs := changes(values := column(name)) & continues_bag).any():
             at = int(differs.argmax())
-            return Disagreement(rows[key][at].as_py(), name, rows[name][at - 1 : at + 1].to_pylist())
+            return Disagreement(bags[at].as_py(), name, values[at - 1 : at + 1].to_pylist())
     return None
 
 
@@ -192,18 +197,16 @@ def _chosen(
     )
 
 
-def _changes(column: pa.ChunkedArray) -> np.ndarray:
-    """Where a value is not the one before it. Being absent counts as a value."""
-    return (
-        np.diff(column.combine_chunks().dictionary_encode(null_encoding="encode").indices.to_numpy(), prepend=-1) != 0
-    )
+def _to_numpy(column: pa.Array) -> np.ndarray:
+    is_text = pa.types.is_dictionary(column.type)
+    return by_distinct(column, _to_numpy) if is_text else column.to_numpy(zero_copy_only=False)
 
 
-def _coordinates(rows: pa.Table) -> np.ndarray | None:
-    if "slide_id" in rows.column_names and {"x", "y"} <= set(rows.column_names):
-        return np.column_stack([rows["x"].to_numpy(), rows["y"].to_numpy()])
-    if "image_position" in rows.column_names:
-        positions = rows["image_position"].combine_chunks()
+def _coordinates(rows: IndexRows) -> np.ndarray | None:
+    if {"slide_id", "x", "y"} <= set(rows.names):
+        return np.column_stack([_to_numpy(rows.column(axis)) for axis in "xy"])
+    if "image_position" in rows.names:
+        positions = rows.column("image_position")
         found = np.full((len(rows), 3), np.nan, np.float32)
         found[positions.is_valid().to_numpy(zero_copy_only=False)] = positions.flatten().to_numpy().reshape(-1, 3)
         return found

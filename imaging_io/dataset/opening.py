@@ -3,8 +3,7 @@
 import itertools
 import operator
 import os
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +15,6 @@ from imaging_io import storage
 from imaging_io.dataset.arrays import decoded_arrays
 from imaging_io.dataset.bags import SLICE_ORDER, Bags
 from imaging_io.dataset.encodings import PICTURE_ENCODINGS, planar
-from imaging_io.dataset.index import read_index, take_blocks
 from imaging_io.dataset.loaders.feed import Feed
 from imaging_io.dataset.manifest import (
     BOX_CLASSES,
@@ -29,6 +27,7 @@ from imaging_io.dataset.manifest import (
     has_boxes,
     indexed_features,
 )
+from imaging_io.dataset.rows import IndexRows
 from imaging_io.dataset.shards import measure_shard
 from imaging_io.errors import UsageError
 
@@ -61,8 +60,9 @@ class Dataset:
     and None for an absent feature.
     """
 
-    def __init__(self, folder: str, manifest: Manifest, selection: pa.Table | None = None) -> None:
+    def __init__(self, folder: str, manifest: Manifest, selection: IndexRows | None = None) -> None:
         self.folder, self.manifest, self._selection = folder, manifest, selection
+        self._length = manifest.records() if selection is None else len(selection)
 
     @property
     def features(self) -> Features:
@@ -73,40 +73,43 @@ class Dataset:
         """Records by split."""
         if self._selection is None:
             return {name: self.manifest.records(name) for name in self.manifest.splits}
-        return {row["values"]: row["counts"] for row in pc.value_counts(self.index["split"]).to_pylist()}
+        return self._rows.counts("split")
 
     @cached_property
     def index(self) -> pa.Table:
         """A row per record, with all but its arrays. Row n describes `dataset[n]`."""
-        return read_index(self.folder, self.manifest) if self._selection is None else self._selection
+        return self._rows.table()
+
+    @cached_property
+    def _rows(self) -> IndexRows:
+        return IndexRows.read(self.folder, self.manifest) if self._selection is None else self._selection
 
     def __len__(self) -> int:
-        return self.manifest.records() if self._selection is None else len(self._selection)
+        return self._length
 
     def __repr__(self) -> str:
         return f"Dataset({self.folder!r}, counts={self.counts}, features={list(self.features)})"
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return self._records(np.arange(len(self)))
+        return self._records(self._rows.blocks())
 
     def __getitem__(self, position: int | slice) -> Any:
         """The record at a position, or the selection that a slice names."""
         if isinstance(position, slice):
-            return Dataset(self.folder, self.manifest, self.index.take(np.arange(*position.indices(len(self)))))
+            return self._of(self._rows.take(position))
         if isinstance(position, str):
             raise TypeError(f"A dataset is indexed by position. For a split, call .split({position!r}).")
         if not -len(self) <= operator.index(position) < len(self):
             raise IndexError(f"There is no record {position} among {len(self)}.")
-        return next(self._records(np.array([position % len(self)])))
+        return next(self._records([self._rows.packed_row(operator.index(position))]))
 
     def shuffled(self, seed: int = 0) -> "Dataset":
         """The same records in a random order."""
-        order = np.random.default_rng(seed).permutation(len(self))
-        return Dataset(self.folder, self.manifest, self.index.take(order))
+        return self._of(self._rows.take(np.random.default_rng(seed).permutation(len(self))))
 
     def filter(self, condition: pc.Expression) -> "Dataset":
         """The records that meet a condition on the index, such as `pyarrow.compute.field("fold") != 0`."""
-        return Dataset(self.folder, self.manifest, self.index.filter(condition).combine_chunks())
+        return self._of(self._rows.filter(condition))
 
     def split(self, name: str | None) -> "Dataset":
         """The records of one split, or of all for None."""
@@ -117,17 +120,16 @@ class Dataset:
         return self.filter(pc.field("split") == name)
 
     def slide(self, slide_id: str) -> "Dataset":
-        return self._having("slide_id", slide_id)
+        return self._of(self._having("slide_id", slide_id))
 
     def series(self, series_uid: str) -> "Dataset":
         """The records of one DICOM series, stack by stack, with slices in order."""
-        rows = self._having("series_uid", series_uid).index
-        order = [(name, "ascending") for name in SLICE_ORDER if name in self.features]
-        return Dataset(self.folder, self.manifest, rows.sort_by(order))
+        order = [name for name in SLICE_ORDER if name in self.features]
+        return self._of(self._having("series_uid", series_uid).sort_by(order))
 
     def bags(self, split: str | None = None, **options: Any) -> Bags:
         """Each slide's or patient's vectors together. `bags.Bags` lists the options."""
-        return Bags(self.folder, self.features, self.split(split).index, **options)
+        return Bags(self.folder, self.features, self.split(split)._rows, **options)
 
     def to_tensorflow(self, split: str | None = None, **options: Any) -> "tf.data.Dataset":
         """Decoded records with channels last, not yet batched. `loaders.feed.Feed` lists the options."""
@@ -143,7 +145,7 @@ class Dataset:
 
     def verify(self) -> None:
         """Reads every shard of the dataset. Raises UsageError, naming them, where counts or checksums are wrong."""
-        indexed = Counter(read_index(self.folder, self.manifest)["shard"].to_pylist())
+        indexed = IndexRows.read(self.folder, self.manifest).counts("shard")
         problems = []
         for shard in itertools.chain(*self.manifest.splits.values()):
             path = storage.join(self.folder, shard.path)
@@ -151,8 +153,8 @@ class Dataset:
                 problems.append(f"{shard.path} is missing")
             elif measure_shard(path) != (shard.bytes, shard.checksum):
                 problems.append(f"{shard.path} has the wrong size or checksum")
-            elif indexed[shard.path] != shard.records:
-                problems.append(f"{shard.path} has {shard.records} records, but {indexed[shard.path]} in the index")
+            elif (count := indexed.get(shard.path, 0)) != shard.records:
+                problems.append(f"{shard.path} has {shard.records} records, but {count} in the index")
         if problems:
             raise UsageError(
                 f"{self.folder} has {len(problems)} damaged shard(s): {'; '.join(problems[:_PROBLEMS_SHOWN])}. "
@@ -161,14 +163,14 @@ class Dataset:
 
     def _feed(self, split: str | None, options: dict[str, Any]) -> Feed:
         # Judged before the split is taken, so that every split's records have the same keys.
-        sometimes_absent = [name for name in indexed_features(self.features) if self.index[name].null_count]
-        return Feed(self.folder, self.features, self.split(split).index, sometimes_absent, **options)
+        sometimes_absent = [name for name in indexed_features(self.features) if self._rows.has_nulls(name)]
+        return Feed(self.folder, self.features, self.split(split)._rows, sometimes_absent, **options)
 
-    def _records(self, positions: np.ndarray) -> Iterator[dict[str, Any]]:
+    def _records(self, blocks: Iterable[pa.Table]) -> Iterator[dict[str, Any]]:
         arrays, indexed = array_features(self.features), indexed_features(self.features)
         lists = [name for name, feature in indexed.items() if feature.shape]
         with_boxes = has_boxes(indexed)
-        for rows in take_blocks(self.index, positions):
+        for rows in blocks:
             decoded = decoded_arrays(self.folder, rows, arrays)
             for values, row in zip(decoded, rows.select(list(indexed)).to_pylist(), strict=True):
                 record: dict[str, Any] = dict(zip(arrays, map(_for_keeping, values, arrays.values()), strict=True))
@@ -179,8 +181,11 @@ class Dataset:
                     record[BOXES], record[BOX_CLASSES] = record[BOXES].reshape(-1, 4), np.array(row[BOX_CLASSES], str)
                 yield record
 
-    def _having(self, name: str, value: str) -> "Dataset":
-        if name in self.features and len(found := self.filter(pc.field(name) == value)):
+    def _of(self, selection: IndexRows) -> "Dataset":
+        return Dataset(self.folder, self.manifest, selection)
+
+    def _having(self, name: str, value: str) -> IndexRows:
+        if name in self.features and len(found := self._rows.having(name, value)):
             return found
         raise UsageError(f"No record of {self.folder} has the {name} {value!r}. sources.csv lists what went into it.")
 

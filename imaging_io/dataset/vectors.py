@@ -23,8 +23,7 @@ class VectorReader:
         self._folder, self._arrays = folder, {name: feature}
         self._rows = rows.select(["shard", *location_columns(name)]).combine_chunks()
         shards = self._rows["shard"].combine_chunks().dictionary_encode()
-        self._paths = [storage.join(folder, shard) for shard in shards.dictionary.to_pylist()]
-        self._shards = shards.indices.to_numpy()
+        self._shard_names, self._shards = shards.dictionary, shards.indices.to_numpy()
         self._offsets, _, self._checksums = (self._rows[column].to_numpy() for column in location_columns(name))
         self._length = 4 * int(feature.shape[0] or 0)
 
@@ -34,7 +33,9 @@ class VectorReader:
         found = np.frombuffer(pa.allocate_buffer(len(positions) * self._length), np.uint8).reshape(-1, self._length)
         if storage.is_remote(self._folder) or not self._read_blocks(positions, found):
             # One by one. This also names the shard that is missing or damaged.
-            for some, fetched in fetch_arrays(self._folder, self._rows.take(positions), self._arrays):
+            rows = self._rows.take(positions)
+            rows = rows.set_column(0, "shard", rows["shard"].cast(pa.large_string()))  # quicker to list than if encoded
+            for some, fetched in fetch_arrays(self._folder, rows, self._arrays):
                 (vectors,) = fetched.values()
                 found[some] = np.frombuffer(vectors.buffer, np.uint8).reshape(-1, self._length)
         return found.view("<f4")
@@ -53,8 +54,9 @@ class VectorReader:
             block, first = found[start:end], int(offsets[start])
             size, flat = int(offsets[end - 1]) + length - first, block.ravel().data
             target = flat if size == len(flat) else scratch.data[:size]
+            path = storage.join(self._folder, self._shard_names[shards[start]].as_py())
             try:
-                (filled,) = storage.read_into(self._paths[shards[start]], [(first, target)])
+                (filled,) = storage.read_into(path, [(first, target)])
             except OSError:
                 return False
             if len(filled) < size:

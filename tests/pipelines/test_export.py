@@ -9,6 +9,7 @@ import sys
 
 import h5py
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import pipelines
@@ -21,7 +22,7 @@ from tests.jobs import run_job
 from tests.object_stores import object_store, upload
 from tests.slide_files import picture, write_svs
 from transforms import ListInputs, MapSamples, ReadSlide, SlideSettings, TileAndFilter, WriteDataset
-from transforms.export.bag_source import ExportedSlide
+from transforms.export.bag_source import BagSource, ExportedSlide
 from transforms.export.tables import csv_file, rounds
 
 TABLE = """slide,patient,split,grade,note
@@ -151,6 +152,21 @@ def test_a_repacked_dataset_keeps_its_grid_and_its_recipe(bags, tmp_path):
         np.testing.assert_array_equal(file["features"][:], expected(bags, "a")[0])
 
 
+def test_a_slide_that_lies_all_over_the_index_takes_no_pass_over_it(bags, tmp_path):
+    def scatter(manifest):
+        index, manifest["index"] = pq.read_table(bags / manifest["index"][0]), [f"index/{n}" for n in range(6)]
+        for number, name in enumerate(manifest["index"]):
+            pq.write_table(index.take(np.arange(number, len(index), 6)), tmp_path / "in" / name)
+
+    source = BagSource(str(edited(bags, tmp_path / "in", scatter)))
+    slides = source.slides()
+    assert [slide.id for slide in slides] == list("abcdef")
+    source.bag(slides[0])
+    shutil.rmtree(tmp_path / "in/index")
+    for slide in slides:
+        np.testing.assert_equal(source.bag(slide), expected(bags, slide.id))
+
+
 def test_needs_neither_the_image_nor_torch(bags, tmp_path):
     vectors_only = edited(bags, tmp_path / "in", lambda manifest: manifest["features"].pop("image"))
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
@@ -238,7 +254,7 @@ def test_float16_never_overflows_silently_and_the_folder_can_be_used_again(tmp_p
 
 def test_without_a_test_split_each_fold_is_tested_once():
     places = [("train", 0), ("train", 1), ("train", 2), ("unlabelled", 0)]
-    slides = [ExportedSlide("s", "p", split, fold, {}, 0.5, 0.5, 1, 1, 1) for split, fold in places]
+    slides = [ExportedSlide("s", "p", split, fold, {}, 0.5, 0.5, 1, 1, 1, []) for split, fold in places]
     assert rounds(slides)[1] == ["train", "test", "train", None]
     assert rounds(slides, needs_val=True)[2] == ["val", "train", "test", None]
 

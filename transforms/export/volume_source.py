@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from imaging_io.dataset.arrays import decoded_arrays
-from imaging_io.dataset.index import read_index
 from imaging_io.dataset.manifest import IMAGE, Feature, array_features
+from imaging_io.dataset.rows import IndexRows
 from imaging_io.errors import UsageError
 from imaging_io.nifti.writing import MAX_SIDE
 from transforms.core.split_names import FOLD
@@ -62,7 +62,7 @@ class VolumeSource(ExportSource):
 
     def volumes(self) -> list[ExportedVolume]:
         """In the order of their ids."""
-        rows = read_index(self.folder, self.manifest).sort_by("id").to_pylist()
+        rows = IndexRows.read(self.folder, self.manifest).sort_by(["id"]).table().to_pylist()
         for row in rows:
             self._check(row)
         return list(map(ExportedVolume, case_names([row["id"] for row in rows], self.folder), rows))

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from imaging_io.dataset.loaders.feed import Feed
+from imaging_io.dataset.loaders.feed import tensor_columns
 from imaging_io.dataset.manifest import Features
+from imaging_io.dataset.rows import IndexRows
 
 Columns = dict[str, np.ndarray]
 
@@ -27,9 +28,7 @@ class BagFeed:
         return bag | {name: column[position] for name, column in self.shared.items()}
 
 
-def tensor_columns(folder: str, features: Features, rows: pa.Table) -> Columns:
-    if not features:
-        return {}
+def bag_columns(rows: IndexRows, features: Features) -> Columns:
     # Every label gets a has_NAME, so that the bags of every split and fold have the same keys.
     labels = [name for name, feature in features.items() if feature.label]
-    return Feed(folder, features, rows, labels, even=False).columns(rows)
+    return tensor_columns(pa.table({name: rows.column(name) for name in features}), features, labels)

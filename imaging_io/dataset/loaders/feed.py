@@ -1,7 +1,7 @@
 """What the framework loaders share: which records a process takes, in what order, and features as plain arrays."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from imaging_io.dataset.encodings import AXES
 from imaging_io.dataset.manifest import (
     BOX_CLASSES,
     BOXES,
@@ -18,8 +19,10 @@ from imaging_io.dataset.manifest import (
     Features,
     array_features,
     has_boxes,
+    index_columns,
     indexed_features,
 )
+from imaging_io.dataset.rows import IndexRows, by_distinct
 from imaging_io.errors import UsageError
 
 _ABSENT = {"int64": -1, "float": np.nan, "bytes": ""}
@@ -43,7 +46,7 @@ class Feed:
         self,
         folder: str,
         features: Features,
-        rows: pa.Table,
+        rows: IndexRows,
         sometimes_absent: Sequence[str],
         *,
         label: str | None = None,
@@ -78,11 +81,12 @@ class Feed:
             wanted = (self._input, BOXES, BOX_CLASSES) if self.has_boxes else (self._input, label)
             features, sometimes_absent = {name: features[name] for name in wanted}, ()
             if not features[label].role:  # every record has every array
-                rows = rows.filter(pc.field(label).is_valid()).combine_chunks()
-        self.folder, self.rows = folder, rows
-        self.arrays, self.features = array_features(features), indexed_features(features)
-        self._label, self._sometimes_absent = label, sometimes_absent
-        for_training = [name.startswith("train") for name in rows["split"].unique().to_pylist()]
+                rows = rows.filter(pc.field(label).is_valid())
+        self.folder, self.arrays, self.features = folder, array_features(features), indexed_features(features)
+        needed = {*self.features, *AXES, *index_columns(self.arrays)}
+        self._rows = rows.select(name for name in rows.names if name in needed)
+        self._label, self._flagged = label, [name for name in sometimes_absent if f"has_{name}" not in self.arrays]
+        for_training = [name.startswith("train") for name in rows.column("split").unique().to_pylist()]
         self._shuffle = any(for_training) if shuffle is None else shuffle
         if even is None:
             even = all(for_training)  # a rank with a step more than the others waits for their gradients for ever
@@ -97,25 +101,23 @@ class Feed:
     def __len__(self) -> int:
         return len(range(self._rank, self._total, self._world_size))
 
-    def positions(self, epoch: int, worker: int = 0, workers: int = 1, repeat: int = 0) -> np.ndarray:
-        """The positions in `rows` of one worker's records.
+    def blocks(self, epoch: int, worker: int = 0, workers: int = 1, repeat: int = 0) -> Iterator[pa.Table]:
+        """The index rows of one worker's records, a block at a time.
 
         `epoch` decides which records each rank and worker gets, so all of them must be given the same.
         `repeat` only reorders a worker's own.
         """
+        share = slice(self._rank + worker * self._world_size, self._total, workers * self._world_size)
         if not self._shuffle:
-            return np.arange(self._rank, self._total, self._world_size)[worker::workers]
-        order = np.random.default_rng([self._seed, epoch]).permutation(len(self.rows))
-        share = order[self._rank : self._total : self._world_size][worker::workers]
-        return np.random.default_rng([self._seed, epoch, repeat + 1]).permutation(share)
+            return self._rows.take(share).blocks()
+        order = np.random.default_rng([self._seed, epoch]).permutation(len(self._rows))
+        return self._rows.take(
+            np.random.default_rng([self._seed, epoch, repeat + 1]).permutation(order[share])
+        ).blocks()
 
-    def columns(self, rows: pa.Table) -> dict[str, Any]:
-        """For each of `features`, an array with an item for each row; a list of arrays where their lengths vary."""
-        columns = {name: _column(rows[name].combine_chunks(), feature) for name, feature in self.features.items()}
-        for name in self._sometimes_absent:
-            if f"has_{name}" not in self.arrays:
-                columns.setdefault(f"has_{name}", rows[name].is_valid().to_numpy())
-        return columns
+    def columns(self, rows: pa.Table | None = None) -> dict[str, Any]:
+        """The `tensor_columns` of a block, or of no rows."""
+        return tensor_columns(self._rows.take(slice(0)).table() if rows is None else rows, self.features, self._flagged)
 
     def example(self, record: Mapping[str, Any]) -> Any:
         """What the loader yields for a record, or for a batch of them."""
@@ -124,6 +126,17 @@ class Feed:
         if self.has_boxes:
             return record[self._input], {BOXES: record[BOXES], "labels": record[BOX_CLASSES] + 1}
         return record[self._input], record[self._label]
+
+
+def tensor_columns(rows: pa.Table, features: Features, flagged: Sequence[str]) -> dict[str, Any]:
+    """For each feature, an array with an item for each row; a list of arrays where their lengths vary.
+
+    Those that are `flagged` get a has_NAME.
+    """
+    columns = {name: _column(rows[name].combine_chunks(), feature) for name, feature in features.items()}
+    for name in flagged:
+        columns.setdefault(f"has_{name}", rows[name].is_valid().to_numpy())
+    return columns
 
 
 def tensor_type(feature: Feature) -> str:
@@ -145,6 +158,8 @@ def _column(values: pa.Array, feature: Feature) -> Any:
 
 
 def _filled(values: pa.Array, feature: Feature) -> np.ndarray:
+    if pa.types.is_dictionary(values.type):
+        return by_distinct(values, lambda distinct: _filled(distinct, feature))
     kind = tensor_type(feature)
     if kind != feature.type:
         values = pc.index_in(values, pa.array(feature.classes, values.type))

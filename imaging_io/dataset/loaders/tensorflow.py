@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from imaging_io.dataset.arrays import FetchedArrays, fetch_arrays
 from imaging_io.dataset.encodings import PICTURE_ENCODINGS
-from imaging_io.dataset.index import take_blocks
 from imaging_io.dataset.loaders.feed import Feed, tensor_type
 from imaging_io.dataset.manifest import Feature
 
@@ -19,7 +18,7 @@ _PICTURE_FETCH_BYTES, _RAW_FETCH_BYTES = 2**20, 16 * 2**20  # enough to hide the
 
 def tensorflow_dataset(feed: Feed) -> tf.data.Dataset:
     features, epochs = feed.arrays | feed.features, itertools.count()
-    signature = {name: _spec(features.get(name)) for name in (*feed.arrays, *feed.columns(feed.rows.slice(0, 0)))}
+    signature = {name: _spec(features.get(name)) for name in (*feed.arrays, *feed.columns())}
     pictures = {name: feature for name, feature in feed.arrays.items() if feature.encoding in PICTURE_ENCODINGS}
     fetch_bytes = _PICTURE_FETCH_BYTES if pictures == feed.arrays else _RAW_FETCH_BYTES
     shapes_vary = any(None in feature.shape for name, feature in features.items() if name not in pictures)
@@ -52,7 +51,7 @@ def _spec(feature: Feature | None) -> tf.TensorSpec:
 
 def _batches(feed: Feed, epoch: int, fetch_bytes: int) -> Iterator[dict[str, Any]]:
     """By name, an array with an item for each record of one fetch; a list of arrays where their shapes vary."""
-    for rows in take_blocks(feed.rows, feed.positions(epoch)):
+    for rows in feed.blocks(epoch):
         columns = feed.columns(rows)
         for some, fetched in fetch_arrays(feed.folder, rows, feed.arrays, fetch_bytes):
             arrays = {name: _array_column(one) for name, one in fetched.items()}

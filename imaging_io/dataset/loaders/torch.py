@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from imaging_io.dataset.arrays import decoded_arrays
 from imaging_io.dataset.encodings import planar
-from imaging_io.dataset.index import take_blocks
 from imaging_io.dataset.loaders.feed import Feed
 from imaging_io.dataset.manifest import BOX_CLASSES, BOXES
 
@@ -47,11 +47,11 @@ class TorchDataset(IterableDataset):
         worker, workers = (info.id, info.num_workers) if (info := get_worker_info()) else (0, 1)
         repeat = int(self._passes[worker % _WORKER_SLOTS])
         self._passes[worker % _WORKER_SLOTS] += 1
-        return self._records(self._feed.positions(int(self._epoch), worker, workers, repeat))
+        return self._records(self._feed.blocks(int(self._epoch), worker, workers, repeat))
 
-    def _records(self, positions: np.ndarray) -> Iterator[Any]:
+    def _records(self, blocks: Iterator[pa.Table]) -> Iterator[Any]:
         feed = self._feed
-        for rows in take_blocks(feed.rows, positions):
+        for rows in blocks:
             columns = {name: _items(column) for name, column in feed.columns(rows).items()}
             for name in (BOXES, BOX_CLASSES) if feed.has_boxes else ():  # ragged, so no collate makes tensors of them
                 columns[name] = list(map(torch.from_numpy, columns[name]))

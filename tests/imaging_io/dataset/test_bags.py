@@ -2,6 +2,7 @@ import shutil
 
 import numpy as np
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 
 import pipelines
@@ -9,6 +10,8 @@ from imaging_io import open_dataset
 from imaging_io.dataset import vectors
 from imaging_io.dataset.bags import Bags
 from imaging_io.dataset.checksums import joined_crc32c
+from imaging_io.dataset.manifest import location_columns
+from imaging_io.dataset.rows import IndexRows
 from imaging_io.errors import UsageError
 from imaging_io.storage.probes import crc32c
 from pipelines.demo_ct import write_ct_study
@@ -100,11 +103,13 @@ def test_a_label_that_differs_within_a_bag_is_refused(dataset):
     assert "block" not in dataset.bags(by="patient", labels=["diagnosis"])[0]
 
 
-def test_a_label_that_part_of_a_bag_lacks_is_refused(dataset):
-    rows = dataset.index
+def test_a_label_that_part_of_a_bag_lacks_is_refused(folders, tmp_path):
+    dataset = open_dataset(shutil.copytree(folders["tfrecord"], tmp_path / "copy"))
+    rows = pq.read_table(path := tmp_path / "copy" / dataset.manifest.index[0])
     partly = pc.if_else(pc.less(rows["x"], 500), rows["diagnosis"], None)
+    pq.write_table(rows.drop_columns("diagnosis").append_column("diagnosis", partly), path)
     with pytest.raises(UsageError, match=r"'diagnosis' is both.*None"):
-        Bags(dataset.folder, dataset.features, rows.drop_columns("diagnosis").append_column("diagnosis", partly))
+        dataset.bags()
 
 
 def test_folds_share_out_the_bags(dataset):
@@ -156,7 +161,10 @@ def test_a_wrong_option_is_explained(dataset, options, message):
 
 def test_bags_need_no_image(dataset):
     features = {name: feature for name, feature in dataset.features.items() if name != "image"}
-    bags = Bags(dataset.folder, features, dataset.index.drop_columns(["offset", "length", "crc32c"]), max_size=3)
+    rows = IndexRows.read(dataset.folder, dataset.manifest)
+    bags = Bags(
+        dataset.folder, features, rows.select(n for n in rows.names if n not in location_columns("image")), max_size=3
+    )
     np.testing.assert_equal(bags[0], dataset.bags(max_size=3)[0])
 
 

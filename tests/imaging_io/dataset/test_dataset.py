@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
@@ -53,6 +54,39 @@ def test_access_by_position_slide_split_and_condition(folder):
         dataset.split("val")
     with pytest.raises(UsageError, match="slide_id 'nope'"):
         dataset.slide("nope")
+
+
+def test_integers_of_every_width_keep_their_values_and_type(tmp_path):
+    counts = [-128, None, 2**15, 2**32 - 1, -(2**31), 2**63 - 1]  # an index file for each
+    for slides in (2, 4, 6):
+        records = [record | {"count": count} for record, count in zip(slide_records(slides, 1), counts, strict=False)]
+        dataset = open_dataset(write_dataset(tmp_path / str(slides), records))
+        assert [dataset[at]["count"] for at in range(slides)] == counts[:slides]
+        assert dataset.index["count"].equals(pa.chunked_array([counts[:slides]], pa.int64()))
+    assert len(dataset.filter(pc.field("height") * pc.field("width") * pc.field("channels") == 144)) == 6
+
+
+def test_a_condition_sees_plain_columns_however_it_names_them(folder):
+    dataset = open_dataset(folder).shuffled()
+    index = dataset.index
+    assert index.schema.field("slide_id").type == pa.large_string()
+    for condition in (
+        pc.match_substring(pc.field("source"), "s.2") | pc.field("grade").is_null(),
+        pc.field(index.column_names.index("x")) == 3,
+        pc.scalar(True),
+        pc.greater(index["x"], 2),
+    ):
+        assert dataset.filter(condition).index.equals(index.filter(condition))
+    with pytest.raises(pa.ArrowInvalid, match="grade"):
+        dataset.filter(pc.field("stage") == 1)
+
+
+def test_selections_copy_no_rows_and_the_index_holds_each_text_once(tmp_path):
+    records = [record | {"source": "/" + "x" * 1000} for record in slide_records(2, 500, (1, 1, 1))]
+    dataset, before = open_dataset(write_dataset(tmp_path, records)), pa.total_allocated_bytes()
+    kept = [dataset.split("train"), dataset.shuffled(), dataset.slide("s.1"), dataset[::2]]
+    assert list(map(len, kept)) == [500, 1000, 500, 500]
+    assert pa.total_allocated_bytes() - before < 200 * len(records)
 
 
 def test_shuffling_is_seeded_and_keeps_images_with_their_features(folder):
