@@ -27,7 +27,7 @@ from benchmarks.measure import ROOT, measure, microtome, print_table
 from imaging_io import open_dataset
 from imaging_io.slides import open_slide
 from tests.cluster.spark_cluster import MASTER, MASTER_URL, secret_flag, spark_cluster
-from tests.object_stores import serving, without_cloud
+from tests.object_stores import without_cloud
 from tests.slide_files import dicom_level, picture
 
 MOST_BYTES, MOST_TIME = {"dicom": 2.2, "openslide": 1.2}, 1.5
@@ -133,7 +133,7 @@ def main() -> int:
             stack.enter_context(spark_cluster(work))
             address, flags, os.environ["SPARK_LOCAL_IP"] = MASTER, [*spark_flags(work), *flags], MASTER
         (work / "bucket").mkdir()
-        bucket = stack.enter_context(serving(Bucket(work / "bucket", address, arguments.delay_ms / 1000)))
+        bucket = stack.enter_context(Bucket(work / "bucket", address, arguments.delay_ms / 1000).serving())
         for kind in arguments.only:
             write_cohort(kind, bucket.folder / kind, arguments)
             results.append(compare(kind, bucket, flags, arguments.repeats))
