@@ -46,6 +46,11 @@ def is_seeking_culprit() -> bool:
     return bool(_watch and _watch.report)
 
 
+def is_first_attempt() -> bool:
+    """Whether this bundle is known not to have run before. Other runners than ours do not tell."""
+    return bool(_watch and not _watch.report)
+
+
 @contextmanager
 def working_on(name: str) -> Iterator[None]:
     """Wraps all parsing and decoding of one file or unit. Raises SourceError if it cannot be done in safety."""

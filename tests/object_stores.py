@@ -50,7 +50,7 @@ class Proxy(ThreadingHTTPServer):
         self.upstream_port, self.url = upstream_port, f"http://127.0.0.1:{self.server_port}"
         self.faults = deque()
         self.log = []  # method, path, bytes sent back
-        self.sent_headers = deque(maxlen=8)  # of the last requests
+        self.sent_headers = deque(maxlen=8)  # of the last requests, each with its ":path"
         # "open" to all; "public" to read; "public, keys refused", as for keys that a policy confines to other buckets;
         # "private"; "hidden, keys refused", which tells strangers of no such bucket; "requester pays"; or "no listing".
         self.access = "open"
@@ -77,7 +77,7 @@ class _Forward(BaseHTTPRequestHandler):
             return
         if fault == "no range":
             del self.headers["Range"]
-        self.server.sent_headers.append(dict(self.headers))
+        self.server.sent_headers.append(dict(self.headers) | {":path": self.path})
         status, headers, reply = (fault, [], b"") if isinstance(fault, int) else self.ask_upstream(body)
         self.server.log.append((self.command, self.path, len(reply)))
         self.send_response(status)

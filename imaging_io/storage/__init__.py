@@ -10,13 +10,14 @@ from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any, BinaryIO, TypeVar
 
-from imaging_io.storage import cache, local, probes, remote, remote_listing, sending
+from imaging_io.storage import cache, fetching, local, probes, remote, remote_listing, sending
 from imaging_io.storage.behind import finish_writes, writing_behind
 from imaging_io.storage.local import FileInfo
 from imaging_io.storage.parallel import in_parallel
-from imaging_io.storage.ranges import LONGEST_READ_AHEAD
+from imaging_io.storage.ranges import BLOCK, LONGEST_READ_AHEAD
 
 __all__ = [
+    "BLOCK",
     "FileInfo",
     "absolute",
     "cache_can_hold",
@@ -29,6 +30,7 @@ __all__ = [
     "join",
     "listed_files",
     "local_copy",
+    "map_files",
     "map_requests",
     "open_read",
     "open_through",
@@ -84,6 +86,16 @@ def listed_files(paths: Collection[str]) -> dict[str, FileInfo]:
 def map_requests(function: Callable[[T], R], items: Iterable[T], path: str) -> Iterator[R]:
     """`map`, for a function that waits on the filesystem of `path`. An object store gets many requests at once."""
     return in_parallel(function, items) if is_remote(path) else map(function, items)
+
+
+def map_files(function: Callable[[str], R], lengths: Mapping[str, int]) -> Iterator[R]:
+    """`map_requests` over paths, at less cost, for a function that as a rule reads only a file's first `length` bytes.
+
+    Those are fetched ahead of it. A length of 0 says that they are not known. `open_read` begins with `BLOCK` bytes.
+    """
+    if all(map(is_remote, lengths)) and all(lengths.values()):
+        return fetching.map_files(function, lengths)
+    return map_requests(function, lengths, next(filter(is_remote, lengths), ""))
 
 
 def walk(folder: str, enters: Callable[[str], bool] = lambda _: True, name_start: str = "") -> Iterator[FileInfo]:

@@ -4,6 +4,7 @@ import glob
 import io
 import shutil
 import uuid
+from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 from apache_beam.io.filesystem import CompressionTypes, FileSystem
@@ -53,6 +54,9 @@ class BeamStore:
             stream.seek(start)
             return stream.read(min(stop or size, size) - start)
 
+    def direct_read(self, path: str, headers: Mapping[str, str]) -> None:
+        return None
+
     def upload(self, path: str, stream: BinaryIO, size: int) -> None:
         # Beam's streams publish what they have when an error closes them, hence the temporary name.
         temporary = f"{path}.{uuid.uuid4().hex[:8]}{TEMPORARY_SUFFIX}"
@@ -61,6 +65,9 @@ class BeamStore:
         if self._system.scheme() == "hdfs" and self._system.exists(path):  # its rename does not replace
             self._system.delete([path])
         self._system.rename([temporary], [path])
+
+    def direct_write(self, path: str, data: bytes) -> None:
+        return None
 
     def revision(self, path: str) -> None:
         """Beam's filesystems have no conditional write."""

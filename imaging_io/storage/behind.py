@@ -1,5 +1,7 @@
 """Uploads that go on while their thread starts its next piece of work."""
 
+import io
+import os
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -22,6 +24,10 @@ class HeldFile(tempfile.SpooledTemporaryFile[bytes]):
     def __exit__(self, *_: object) -> None:
         """As `close`."""
 
+    def in_memory(self) -> bytes | None:
+        """All of it, with no copy made."""
+        return self._file.getvalue() if isinstance(self._file, io.BytesIO) else None
+
     def discard(self) -> None:
         super().close()
 
@@ -29,9 +35,11 @@ class HeldFile(tempfile.SpooledTemporaryFile[bytes]):
 class _Uploads(threading.local):
     waiting: list[tuple[Callable[[], None], HeldFile]] | None = None  # None outside `writing_behind`
     running: Future[None] | None = None
+    sender: ThreadPoolExecutor | None = None  # always the same thread, so that its connection stays open
 
 
 _uploads = _Uploads()
+os.register_at_fork(after_in_child=lambda: vars(_uploads).clear())
 
 
 def upload(send: Callable[[], None], held: HeldFile) -> None:
@@ -70,9 +78,8 @@ def finish_writes() -> None:
 def _start_waiting() -> None:
     if _uploads.waiting:
         finish_writes()
-        thread = ThreadPoolExecutor(1)
-        _uploads.running, _uploads.waiting = thread.submit(_send_in_order, _uploads.waiting), []
-        thread.shutdown(wait=False)
+        _uploads.sender = _uploads.sender or ThreadPoolExecutor(1, "upload")
+        _uploads.running, _uploads.waiting = _uploads.sender.submit(_send_in_order, _uploads.waiting), []
 
 
 def _send_in_order(uploads: list[tuple[Callable[[], None], HeldFile]]) -> None:

@@ -3,9 +3,12 @@
 import functools
 import gzip
 import os
+from collections.abc import Mapping
 from typing import Any, BinaryIO
+from urllib.parse import quote, urlencode
 
 import google.auth
+import google.auth.transport.requests
 import google.cloud.storage  # Beam hides its absence until much later
 import requests
 import urllib3
@@ -25,6 +28,7 @@ from imaging_io.storage.stores import (
     UNAUTHORIZED,
     UNAVAILABLE,
     Page,
+    Request,
     bucket_and_key,
 )
 
@@ -42,10 +46,14 @@ class GcsStore:
         self._payer = cloud.project if pays else None
         self.is_anonymous = anonymous or cloud.no_auth or not _has_credentials()
         self._client = create_storage_client(options, use_credentials=not self.is_anonymous)
+        self._session, self._refreshing = self._client._http, google.auth.transport.requests.Request()
         if self.is_anonymous:  # or a refusal is reported as a failure to refresh the credentials
-            self._client._http._refresh_status_codes = ()
+            self._session._refresh_status_codes = ()
         for scheme in ("http://", "https://"):
-            self._client._http.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=CONNECTIONS))
+            self._session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=CONNECTIONS))
+        found = self._session.merge_environment_settings(endpoint := self._client.api_endpoint, {}, None, None, None)
+        self._certificates = requests.certs.where() if found["verify"] is True else found["verify"]
+        self._is_direct = not (self._session.is_mtls or requests.utils.select_proxy(endpoint, found["proxies"]))
         self._unzipped = functools.lru_cache(maxsize=2)(self._unzip)
 
     def _blob(self, path: str) -> Any:
@@ -91,6 +99,17 @@ class GcsStore:
         blob = self._loaded(path)
         return self._unzipped(path, blob.generation, blob.size)[start:stop]
 
+    def direct_read(self, path: str, headers: Mapping[str, str]) -> Request | None:
+        if not self._is_direct:
+            return None
+        bucket, key = bucket_and_key(path)
+        query = urlencode({"alt": "media"} | ({"userProject": self._payer} if self._payer else {}))
+        url = f"{self._client.api_endpoint}/download/storage/v1/b/{bucket}/o/{quote(key, safe='~')}?{query}"
+        # As in `_as_stored`, an object must not be decompressed on the way.
+        headers = {**headers, **self._client._extra_headers, "Accept-Encoding": "gzip"}
+        self._session.credentials.before_request(self._refreshing, "GET", url, headers)
+        return Request(url, headers, self._certificates)
+
     def _unzip(self, path: str, _generation: int, size: int) -> bytes:
         if size > _LARGEST_GZIPPED:
             raise UsageError(
@@ -101,6 +120,9 @@ class GcsStore:
 
     def upload(self, path: str, stream: BinaryIO, size: int) -> None:
         self._blob(path).upload_from_file(stream, size=size, **_ONCE)
+
+    def direct_write(self, path: str, data: bytes) -> None:
+        return None
 
     def revision(self, path: str) -> int:
         return self._loaded(path).generation

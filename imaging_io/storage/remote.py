@@ -7,47 +7,36 @@ import os
 import posixpath
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from imaging_io.errors import StorageError
-from imaging_io.storage import behind, cache, stores
+from imaging_io.storage import behind, cache, direct, stores
+from imaging_io.storage.direct import Piece
+from imaging_io.storage.fetching import fetch, fetch_each
 from imaging_io.storage.local import FileInfo
 from imaging_io.storage.parallel import in_parallel
 from imaging_io.storage.ranges import OnwardReader, RangeReader, coalesce
 from imaging_io.storage.remote_listing import existing, needing_bucket, stat, walk
 from imaging_io.storage.sending import request
 
-LARGEST_OFFSET = 2**63 - 1  # S3 ignores a range that it cannot parse, and sends the whole object
 _PIECE_BYTES, _PIECES_AT_ONCE = 4 << 20, 8  # of a file that is read through
 
 _copies = threading.local()  # `held`: the local copies that this thread is within, by path
 
 
-def _fetch(path: str, start: int, stop: int | None) -> bytes:
-    if start >= LARGEST_OFFSET:
-        return b""
-    try:
-        return request("read", path, lambda store: store.read(path, start, stop and min(stop, LARGEST_OFFSET)))
-    except EOFError:
-        return b""
-
-
 def open_read(path: str, read_ahead: int = 0) -> BinaryIO:
-    fetch = functools.partial(_fetch, path)
-    return io.BufferedReader(RangeReader(path, fetch, lambda: existing(path).size, read_ahead))
+    return io.BufferedReader(RangeReader(path, functools.partial(fetch, path), lambda: existing(path).size, read_ahead))
 
 
 def open_onward(file: FileInfo, start: int) -> Any:
-    starts = range(start, file.size, _PIECE_BYTES)
-    return OnwardReader(
-        in_parallel(lambda at: _fetch(file.path, at, at + _PIECE_BYTES), starts, _PIECES_AT_ONCE), start
-    )
+    pieces = [Piece(file.path, at, at + _PIECE_BYTES) for at in range(start, file.size, _PIECE_BYTES)]
+    return OnwardReader(fetch_each(pieces, _PIECES_AT_ONCE), start)
 
 
 def read_bytes(path: str) -> bytes:
-    return _fetch(path, 0, None)
+    return fetch(path, 0, None)
 
 
 def read_if_present(path: str) -> bytes | None:
@@ -59,7 +48,7 @@ def read_if_present(path: str) -> bytes | None:
 
 def read_ranges(path: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
     requests = coalesce((at, at + length) for at, length in ranges if length > 0)
-    replies = list(in_parallel(lambda span: _fetch(path, *span), requests))
+    replies = list(fetch_each([Piece(path, *span) for span in requests]))
     starts = [start for start, _ in requests]
 
     def cut(at: int, length: int) -> bytes:
@@ -92,8 +81,9 @@ def create(path: str) -> Iterator[BinaryIO]:
         store.upload(path, held, size)
 
     def send() -> None:
-        with needing_bucket(path):
-            request("write", path, upload)
+        if (data := held.in_memory()) is None or not direct.write(path, data):
+            with needing_bucket(path):
+                request("write", path, upload)
 
     behind.upload(send, held)
 
@@ -151,11 +141,12 @@ def local_copy(path: str, companions: Sequence[str] = ()) -> Iterator[str]:
 def _download(files: Mapping[Path, FileInfo]) -> None:
     """Each copy grows from its start, so that one which has its full size is whole."""
     pieces = [(target, file, at) for target, file in files.items() for at in range(0, file.size, _PIECE_BYTES)]
-    found = in_parallel(lambda piece: _fetch(piece[1].path, piece[2], piece[2] + _PIECE_BYTES), pieces, _PIECES_AT_ONCE)
-    for (target, file, at), data in zip(pieces, found, strict=True):
-        is_last = at + _PIECE_BYTES >= file.size
-        # Another version of the same size shows only in the object's description.
-        if len(data) != min(_PIECE_BYTES, file.size - at) or (at and is_last and existing(file.path) != file):
-            raise StorageError(f"{file.path} changed while it was being downloaded. Run again once it is in place.")
-        with open(target, "ab") as stream:
-            stream.write(data)
+    found = fetch_each([Piece(file.path, at, at + _PIECE_BYTES) for _, file, at in pieces], _PIECES_AT_ONCE)
+    with closing(found):
+        for (target, file, at), data in zip(pieces, found, strict=True):
+            is_last = at + _PIECE_BYTES >= file.size
+            # Another version of the same size shows only in the object's description.
+            if len(data) != min(_PIECE_BYTES, file.size - at) or (at and is_last and existing(file.path) != file):
+                raise StorageError(f"{file.path} changed while it was being downloaded. Run again once it is in place.")
+            with open(target, "ab") as stream:
+                stream.write(data)

@@ -1,6 +1,7 @@
 """Amazon S3, and the stores that speak its protocol."""
 
 import os
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, BinaryIO
 
@@ -17,7 +18,7 @@ from botocore.loaders import create_loader
 from botocore.utils import determine_content_length, parse_timestamp
 
 from imaging_io.storage.local import FileInfo
-from imaging_io.storage.s3_ranges import RangeReads
+from imaging_io.storage.s3_routes import Routes
 from imaging_io.storage.stores import (
     CONNECT_SECONDS,
     CONNECTIONS,
@@ -27,6 +28,7 @@ from imaging_io.storage.stores import (
     UNAUTHORIZED,
     UNAVAILABLE,
     Page,
+    Request,
     bucket_and_key,
 )
 
@@ -56,10 +58,11 @@ class S3Store:
         version = options.view_as(S3Options).s3_api_version
         self._client = session.client("s3", api_version=version, config=config, **given)
         self._payer = {"RequestPayer": "requester"} if pays else {}
+        self._paying = {"x-amz-request-payer": "requester"} if pays else {}  # the same, as a header
         self._client.meta.events.register("before-sign.s3.PutObject", _send_small_body_at_once)
         certificates = core.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE", True)
         verify = certificates if given["verify"] is None else given["verify"]
-        self._ranges = RangeReads(self._client, credentials, verify)
+        self._routes = Routes(self._client, credentials, verify)
 
     def _object(self, path: str) -> dict[str, str]:
         return dict(zip(("Bucket", "Key"), bucket_and_key(path), strict=True)) | self._payer
@@ -85,13 +88,13 @@ class S3Store:
 
     def read(self, path: str, start: int, stop: int | None) -> bytes:
         span = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"} if start or stop else {}
-        paying = {"x-amz-request-payer": "requester"} if self._payer else {}
-        if span and (data := self._ranges.read(*bucket_and_key(path), span | paying)) is not None:
-            return data
         reply = self._client.get_object(**self._object(path), **span)
         data = reply["Body"].read()
         # HTTP lets a server, or a proxy before it, ignore the range and send the whole object.
         return data if reply["ResponseMetadata"]["HTTPStatusCode"] == PARTIAL_CONTENT else data[start:stop]
+
+    def direct_read(self, path: str, headers: Mapping[str, str]) -> Request | None:
+        return self._routes.request(*bucket_and_key(path), {**headers, **self._paying})
 
     def upload(self, path: str, stream: BinaryIO, size: int) -> None:
         if size < _LONGEST_UPLOAD:
@@ -99,6 +102,9 @@ class S3Store:
             return
         config = TransferConfig(multipart_chunksize=64 << 20, use_threads=False)
         self._client.upload_fileobj(stream, *bucket_and_key(path), ExtraArgs=self._payer, Config=config)
+
+    def direct_write(self, path: str, data: bytes) -> Request | None:
+        return self._routes.request(*bucket_and_key(path), self._paying, data)
 
     def revision(self, path: str) -> str:
         return self._client.head_object(**self._object(path))["ETag"]

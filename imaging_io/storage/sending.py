@@ -18,6 +18,7 @@ from imaging_io.errors import StorageError, UsageError
 from imaging_io.storage import stores
 
 RETRY_SECONDS = (0.2, 0.5, 1, 2, 4, 8, 15, 30)
+_READS = ("read", "list")
 
 T = TypeVar("T")
 _options: dict[str, Any] = {}
@@ -52,25 +53,31 @@ os.register_at_fork(after_in_child=_forget_connections)
 
 def request(verb: str, path: str, send: Callable[[stores.Store], T]) -> T:
     """What `send(store)` gives. `verb` is read, list, write or delete."""
-    scheme = path.partition("://")[0]
-    bucket, is_read = (scheme, stores.bucket_and_key(path)[0]), verb in ("read", "list")
-    if is_read and bucket in _read_anonymously:
+    if (first := first_store(verb, path)) is not (store := _store(path)):
         with suppress(RefusedError):
-            return _retried(verb, path, _store(path, anonymous=True), send)
-    store = _store(path)
+            return _retried(verb, path, first, send)
     try:
         return _retried(verb, path, store, send)
     except RefusedError:
         if store.is_anonymous and not (again := _with_second_search(path)).is_anonymous:
             return _retried(verb, path, again, send)
-        if not is_read or store.is_anonymous:
+        if verb not in _READS or store.is_anonymous:
             raise
         # Credentials that have expired, or are confined to their own buckets, are refused even by a public one.
         with suppress(StorageError):  # the refusal of the credentials says more
             found = _as_the_public(verb, path, send)
-            _read_anonymously.add(bucket)
+            _read_anonymously.add(_bucket(path))
             return found
         raise
+
+
+def first_store(verb: str, path: str) -> stores.Store:
+    """The one that `request` tries first."""
+    return _store(path, anonymous=verb in _READS and _bucket(path) in _read_anonymously)
+
+
+def _bucket(path: str) -> tuple[str, str]:
+    return path.partition("://")[0], stores.bucket_and_key(path)[0]
 
 
 def _as_the_public(verb: str, path: str, send: Callable[[stores.Store], T]) -> T:

@@ -4,18 +4,28 @@ Beam's own streams fetch 16 MiB for each small read and build a client for each 
 directly, through clients set up from the same pipeline options. Every other scheme goes through Beam's FileSystem.
 """
 
-from collections.abc import Sequence
-from typing import Any, BinaryIO, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from imaging_io.storage.local import FileInfo
 
 CONNECT_SECONDS, READ_SECONDS = 10, 60
 CONNECTIONS = 64  # that a process keeps open to one host
 UNAUTHORIZED, FORBIDDEN, NOT_FOUND, PRECONDITION_FAILED, PAST_THE_END = 401, 403, 404, 412, 416
-PARTIAL_CONTENT, NOT_IMPLEMENTED, UNAVAILABLE = 206, 501, 503
+OK, PARTIAL_CONTENT, NOT_IMPLEMENTED, UNAVAILABLE = 200, 206, 501, 503
 EXTRAS = {"s3": "aws", "gs": "gcp"}  # of the schemes that are asked directly
 
 Page = tuple[Sequence[FileInfo], str | None]  # with the token of the next
+
+
+class Request(NamedTuple):
+    """One that any HTTP client can send: a GET, or with a body a PUT."""
+
+    url: str
+    headers: Mapping[str, str]
+    certificates: str  # the file of those to trust
+    body: bytes | None = None
+    longest_reply: int = 0  # in bytes; 0 for any
 
 
 class Store(Protocol):
@@ -28,8 +38,14 @@ class Store(Protocol):
 
     def read(self, path: str, start: int, stop: int | None) -> bytes: ...
 
+    def direct_read(self, path: str, headers: Mapping[str, str]) -> Request | None:
+        """What `read` would send, with these headers. None where only the store's client can send it."""
+
     def upload(self, path: str, stream: BinaryIO, size: int) -> None:
         """Publishes the whole object or nothing."""
+
+    def direct_write(self, path: str, data: bytes) -> Request | None:
+        """What `upload` would send, or None as for `direct_read`."""
 
     def revision(self, path: str) -> Any:
         """The object's present version, such as its ETag, to pass to `upload_if`."""

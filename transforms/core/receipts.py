@@ -1,5 +1,6 @@
 """A unit's receipt: written after its shards, so that it proves them whole, and read to resume and to finish."""
 
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from imaging_io import storage
+from imaging_io import guard, storage
 from imaging_io.dataset.manifest import Feature, Shard
 from imaging_io.dataset.shards import SHARD_FORMATS
 from transforms.core.batch import Outcome, Stamp
@@ -39,7 +40,11 @@ class Receipt:
 
     @classmethod
     def read(cls, run: Run, unit: str) -> "Receipt":
-        table = pa.ipc.open_stream(storage.read_bytes(_path(run, unit))).read_all()
+        return cls.parse(storage.read_bytes(_path(run, unit)))
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Receipt":
+        table = pa.ipc.open_stream(data).read_all()
         header: dict[str, Any] = json.loads(table.schema.metadata[b"receipt"])
         return cls(
             [Outcome(**outcome | {"stamp": Stamp.from_json(outcome["stamp"])}) for outcome in header["outcomes"]],
@@ -65,11 +70,18 @@ def is_written(reader: Run, unit: str) -> bool:
     return all(_has_receipt(branch.run, branch.unit_name(unit)) for branch in reader.branches())
 
 
+@functools.lru_cache(maxsize=8)
+def _began_without_receipts(folder: str, _launch: str) -> bool:
+    return not any(storage.walk(folder))
+
+
 def _has_receipt(run: Run, unit: str) -> bool:
-    if storage.stat(_path(run, unit)) is None:
+    if guard.is_first_attempt() and _began_without_receipts(receipt_folder(run), run.launch):
+        return False  # without asking, which a bucket would make each unit wait for
+    if (data := storage.read_if_present(_path(run, unit))) is None:
         return False
     try:
-        receipt = Receipt.read(run, unit)
+        receipt = Receipt.parse(data)
     except pa.ArrowInvalid:  # cut by a power failure
         return False
     # A failure may have had a cause outside the file, such as its permissions, so it is tried again.

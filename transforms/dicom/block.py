@@ -42,7 +42,8 @@ def read_block(
                 mended[row] = values
         return [probe for probe in probes[path] if probe.offset >= own[0].offset][:_PIXEL_PROBES]
 
-    found = try_each(read, rows_of)
+    # A file of one frame is read whole. Asking for one byte more shows that its end has come.
+    found = try_each(read, {f.path: f.instance.file.size + 1 if f.instance.frames == 1 else 0 for f in frames})
     if mended:
         block = block.astype(np.promote_types(dtype, np.int32))
         block[list(mended)] = list(mended.values())

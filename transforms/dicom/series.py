@@ -3,7 +3,7 @@
 import functools
 import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
@@ -131,8 +131,8 @@ class ChunkFiles(beam.DoFn):
         del self._unlisted
 
 
-def try_each(read: Callable[[str], T], paths: Collection[str]) -> dict[str, T | SourceError]:
-    """What each file gives, or why it cannot. Remote files are read several at a time, since each means a wait."""
+def try_each(read: Callable[[str], T], lengths: Mapping[str, int]) -> dict[str, T | SourceError]:
+    """What each file gives, or why it cannot. `lengths` are as for `storage.map_files`."""
 
     def attempt(path: str) -> T | SourceError:
         try:
@@ -141,8 +141,7 @@ def try_each(read: Callable[[str], T], paths: Collection[str]) -> dict[str, T | 
         except SourceError as error:
             return error
 
-    remote = next(filter(storage.is_remote, paths), "")
-    return dict(zip(paths, storage.map_requests(attempt, paths, remote), strict=True))
+    return dict(zip(lengths, storage.map_files(attempt, lengths), strict=True))
 
 
 def read_headers(run: Run[DicomSettings], chunk: Chunk, labels: Labels) -> Iterator[tuple[str, Packed[_Found]]]:
@@ -156,7 +155,7 @@ def read_headers(run: Run[DicomSettings], chunk: Chunk, labels: Labels) -> Itera
             raise obstacle_error(files[path])
         return read_header(files[path], selection)
 
-    headers = try_each(header, files)
+    headers = try_each(header, dict.fromkeys(files, storage.BLOCK))
     for file, settled in chunk:
         is_untouched = file and settled and settled.stamp.files[0].is_untouched(file)
         if settled and not is_untouched:
@@ -200,7 +199,7 @@ def _find_settled(files: Mapping[str, list[Frame]], parts: Sequence[_Found]) -> 
     if not at_path and not elsewhere:
         return {}
     found = match_stored({path: frames[0].instance for path, frames in files.items()}, at_path, elsewhere)
-    differences = try_each(lambda path: pixel_difference(files[path][0].instance, found[path]), found)
+    differences = try_each(lambda path: pixel_difference(files[path][0].instance, found[path]), dict.fromkeys(found, 0))
     return {path: old for path, old in found.items() if old.allows(path, str(differences[path] or ""))}
 
 

@@ -13,7 +13,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 
 from imaging_io import storage
 from imaging_io.errors import SourceError, StorageError, UsageError, blame_source
-from imaging_io.storage import behind, remote, sending
+from imaging_io.storage import behind, direct, remote, sending
 from tests.object_stores import object_store
 
 DATA = os.urandom(1 << 20)
@@ -137,7 +137,7 @@ def test_a_passing_fault_is_retried(path, folder, proxy, fault):
 
 @pytest.mark.parametrize("fault", [503, 403, "drop", "cut"])
 def test_a_lasting_fault_is_never_blamed_on_the_file(path, proxy, fault, monkeypatch):
-    sending._stores.clear()  # a new client, which has no short cut to try first
+    monkeypatch.setattr(direct, "_request", lambda *_: None)  # so that only the client's tries are counted
     proxy.faults.extend([fault] * 100)
     # Google's client also asks about the bucket, in the background.
     monkeypatch.setattr(proxy, "next_fault", lambda _, asked: proxy.faults.popleft() if "a.svs" in asked else None)
@@ -213,23 +213,22 @@ def test_a_download_brings_its_companions_and_happens_once(path, folder, proxy):
 
 
 def test_a_cut_download_is_never_served(path, proxy):
-    proxy.faults.extend([None, *["cut"] * 5])
+    proxy.faults.extend([None, *["cut"] * 20])
     with pytest.raises(StorageError), storage.local_copy(path):
         pass
+    proxy.faults.clear()
     with storage.local_copy(path) as copy:
         assert Path(copy).read_bytes() == DATA
 
 
 def test_a_download_never_mixes_two_versions(path, monkeypatch):
-    def replaced_meanwhile(path, start, stop, fetch=remote._fetch):
-        data = fetch(path, start, stop)
-        if not start:
-            storage.write_bytes(path, DATA[::-1])
-        return data
+    def replaced_meanwhile(pieces, _):
+        yield remote.fetch(*pieces[0])
+        storage.write_bytes(path, DATA[::-1])
+        yield remote.fetch(*pieces[1])
 
     monkeypatch.setattr(remote, "_PIECE_BYTES", len(DATA) // 2)
-    monkeypatch.setattr(remote, "_PIECES_AT_ONCE", 1)
-    monkeypatch.setattr(remote, "_fetch", replaced_meanwhile)
+    monkeypatch.setattr(remote, "fetch_each", replaced_meanwhile)
     with pytest.raises(StorageError, match="changed while"), storage.local_copy(path):
         pass
 

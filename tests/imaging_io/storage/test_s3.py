@@ -5,12 +5,13 @@ import ssl
 from datetime import datetime
 
 import pytest
+from botocore.httpchecksum import apply_request_checksum
 from werkzeug.serving import make_ssl_devcert
 
 from imaging_io import storage
-from imaging_io.errors import StorageError
-from imaging_io.storage import s3, s3_ranges, sending
-from tests.object_stores import Proxy, object_store, serving
+from imaging_io.storage import s3, s3_routes, sending
+from imaging_io.storage.transfers import send_each
+from tests.object_stores import BUCKET, Proxy, object_store, serving
 
 DATA = os.urandom(1000)
 
@@ -34,8 +35,25 @@ def went_by_boto3(proxy, path):
     return "amz-sdk-request" in proxy.sent_headers[-1]
 
 
-def test_the_short_cut_sends_what_boto3_does(server, path, monkeypatch):
+@pytest.fixture
+def secure(server, path, tmp_path, monkeypatch):
+    """The proxy behind TLS, with a certificate that the client trusts."""
+    trusted, key = make_ssl_devcert(str(tmp_path / "trusted"), "localhost")
+    context, proxy = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), Proxy(server.proxy.upstream_port)
+    context.load_cert_chain(trusted, key)
+    proxy.socket = context.wrap_socket(proxy.socket, server_side=True)
+    monkeypatch.setenv("AWS_CA_BUNDLE", trusted)
+    storage.configure(server.options | {"s3_endpoint_url": f"https://localhost:{proxy.server_port}"})
+    with serving(proxy):
+        yield proxy
+
+
+@pytest.fixture
+def one_moment(monkeypatch):
     monkeypatch.setattr("botocore.auth.get_current_datetime", lambda: datetime(2030, 1, 1))
+
+
+def test_a_direct_read_is_signed_as_by_boto3(server, path, one_moment):
     # boto3 would sign one more header, which has no effect on a range.
     sending._store(path)._client.meta.events.register(
         "before-sign.s3", lambda request, **_: request.headers.__delitem__("x-amz-checksum-mode")
@@ -44,44 +62,47 @@ def test_the_short_cut_sends_what_boto3_does(server, path, monkeypatch):
     *_, boto, ours = server.proxy.sent_headers
     assert (ours["Host"], ours["Authorization"]) == (boto["Host"], boto["Authorization"])
     assert server.proxy.log[-1] == server.proxy.log[-2]
-    server.proxy.faults.append(301)
-    assert went_by_boto3(server.proxy, path)
 
 
-@pytest.mark.parametrize("fault", ["cut", "drop", 503])
-def test_the_short_cut_is_retried(server, path, fault, monkeypatch):
-    monkeypatch.setattr(sending, "RETRY_SECONDS", (0,))
-    assert went_by_boto3(server.proxy, path)
-    server.proxy.faults.append(fault)
-    assert not went_by_boto3(server.proxy, path)
+@pytest.mark.parametrize("has_tls", [False, True])
+@pytest.mark.parametrize("checksums", ["when_supported", "when_required"])
+def test_a_direct_write_is_signed_as_by_boto3(server, path, one_moment, request, has_tls, checksums, monkeypatch):
+    monkeypatch.setenv("AWS_REQUEST_CHECKSUM_CALCULATION", checksums)
+    proxy = request.getfixturevalue("secure") if has_tls else server.proxy
+    sending._stores.clear()
+    client = sending._store(path)._client
+
+    def with_checksum_first(sent):  # under TLS, boto3 would send it after the body
+        checksum = sent["context"].get("checksum", {})
+        checksum.get("request_algorithm", {})["in"] = "header"
+        checksum.pop("request_algorithm_header", None)
+        apply_request_checksum(sent)
+
+    monkeypatch.setattr("botocore.client.apply_request_checksum", with_checksum_first)
+    client.put_object(Bucket=BUCKET, Key=path.split("/", 3)[3], Body=DATA[::-1])
+    boto = {name.lower(): value for name, value in proxy.sent_headers[-1].items()}
+    assert storage.stat(path)
+    storage.write_bytes(path, DATA[::-1])
+    ours = {name.lower(): value for name, value in proxy.sent_headers[-1].items()}
+    assert "amz-sdk-request" not in ours
+    for name in ("authorization", "x-amz-content-sha256", "x-amz-checksum-crc32", "content-type"):
+        assert ours.get(name) == boto.get(name)
+    assert ("x-amz-checksum-crc32" in ours) == (checksums == "when_supported")
+    assert storage.read_bytes(path) == DATA[::-1]
 
 
-def test_a_connection_that_the_server_closed_costs_no_wait(server, path, monkeypatch):
-    monkeypatch.setattr(sending, "RETRY_SECONDS", ())
-    assert [went_by_boto3(server.proxy, path) for _ in range(2)] == [True, False]
-    server.proxy.faults.append("drop")
-    assert not went_by_boto3(server.proxy, path)
-
-
-def test_the_short_cut_never_goes_round_a_proxy(server, path, monkeypatch):
-    monkeypatch.setattr(s3_ranges, "get_environ_proxies", lambda _: {"http": server.proxy.url})
+def test_a_direct_request_never_goes_round_a_proxy(server, path, monkeypatch):
+    monkeypatch.setattr(s3_routes, "get_environ_proxies", lambda _: {"http": server.proxy.url})
     assert [went_by_boto3(server.proxy, path) for _ in range(2)] == [True, True]
 
 
-def test_the_short_cut_checks_the_certificate(server, path, tmp_path, monkeypatch):
-    monkeypatch.setattr(sending, "RETRY_SECONDS", ())
-    (trusted, key), stranger = (make_ssl_devcert(str(tmp_path / name), "localhost") for name in "ab")
-    context, secure = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), Proxy(server.proxy.upstream_port)
-    context.load_cert_chain(trusted, key)
-    secure.socket = context.wrap_socket(secure.socket, server_side=True)
-    monkeypatch.setenv("AWS_CA_BUNDLE", trusted)
-    storage.configure(server.options | {"s3_endpoint_url": f"https://localhost:{secure.server_port}"})
-    with serving(secure):
-        assert [went_by_boto3(secure, path) for _ in range(2)] == [True, False]
-        context.load_cert_chain(*stranger)
-        secure.faults.append("drop")  # so that the next request connects anew
-        with pytest.raises(StorageError, match="CERTIFICATE_VERIFY_FAILED"):
-            storage.read_ranges(path, [(5, 9)])
+def test_a_direct_request_checks_the_certificate(secure, path, tmp_path):
+    assert [went_by_boto3(secure, path) for _ in range(2)] == [True, False]
+    request = sending._store(path).direct_read(path, {})
+    stranger, _ = make_ssl_devcert(str(tmp_path / "stranger"), "localhost")
+    secure.log.clear()
+    assert [reply.status for reply in send_each([request._replace(certificates=stranger), request], 1)] == [0, 200]
+    assert len(secure.log) == 1
 
 
 def test_a_server_that_ignores_the_range_gives_the_same_bytes(server, path):

@@ -70,7 +70,7 @@ def list_annotations(run: Run[DicomSettings], _: bytes) -> Iterator[list[FileInf
 
 def survey(_: Run[DicomSettings], chunk: Sequence[FileInfo]) -> Iterator[Annotation]:
     files = {file.path: file for file in chunk}
-    for path, kind in try_each(lambda path: kind_of(files[path]), files).items():
+    for path, kind in try_each(lambda path: kind_of(files[path]), dict.fromkeys(files, 0)).items():
         if isinstance(kind, str):
             yield _surveyed(files[path], kind)
 

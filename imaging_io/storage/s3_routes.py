@@ -1,0 +1,78 @@
+"""Where a bucket's requests go, and how they are signed.
+
+boto3 works that out anew for each request. Here it is copied from one that the bucket answered, for botocore's signer
+to use. A bucket behind a proxy, or with another kind of signature, gets no route.
+"""
+
+import base64
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+from urllib.parse import quote, urlsplit
+
+import fastcrc
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.httpsession import get_cert_path
+from botocore.utils import get_environ_proxies
+
+from imaging_io.storage.stores import NOT_FOUND, OK, PARTIAL_CONTENT, Request
+
+_PLAIN_SIGNATURE = re.compile(r"AWS4-HMAC-SHA256 Credential=[^/]+/\d+/([^/]+)/s3/aws4_request")
+_CHECKSUM = "x-amz-checksum-crc32"
+# By this the signer knows that a body with that header need not be hashed too, where TLS protects it.
+_UPLOAD_CONTEXT = {"has_streaming_input": True, "checksum": {"request_algorithm": {"in": "header", "name": _CHECKSUM}}}
+
+
+class _Route(NamedTuple):
+    url: str  # of the bucket
+    region: str | None  # to sign for; None for unsigned requests
+
+
+class Routes:
+    """`verify` is as in boto3: True, False or a file of certificates."""
+
+    def __init__(self, client: Any, credentials: Any, verify: bool | str) -> None:
+        self._credentials, self._verify, self._certificates = credentials, verify, get_cert_path(verify or True)
+        self._config = client.meta.config
+        self._routes: dict[str, _Route] = {}  # by bucket
+        for operation in ("GetObject", "HeadObject"):
+            client.meta.events.register(f"request-created.s3.{operation}", self._note_request)
+            client.meta.events.register(f"after-call.s3.{operation}", self._learn_route)
+
+    def request(self, bucket: str, key: str, headers: Mapping[str, str], body: bytes | None = None) -> Request | None:
+        if not (route := self._routes.get(bucket)):
+            return None
+        url = route.url + _quoted(key)
+        # As in boto3, whose setting turns it off for the stores that lack it.
+        if body is not None and self._config.request_checksum_calculation == "when_supported":
+            headers = {**headers, _CHECKSUM: base64.b64encode(fastcrc.crc32.iso_hdlc(body).to_bytes(4)).decode()}
+        if route.region:
+            request = AWSRequest("GET" if body is None else "PUT", url, headers, body)
+            request.context.update(_UPLOAD_CONTEXT, client_config=self._config)
+            S3SigV4Auth(self._credentials.get_frozen_credentials(), "s3", route.region).add_auth(request)
+            headers = dict(request.headers.items())
+        return Request(url, headers, self._certificates, body)
+
+    @staticmethod
+    def _note_request(request: Any, **_: Any) -> None:
+        request.context["last_request"] = request
+
+    def _learn_route(self, http_response: Any, context: dict[str, Any], **_: Any) -> None:
+        request, named = context.pop("last_request", None), context.get("input_params", {})
+        if http_response.status_code not in (OK, PARTIAL_CONTENT, NOT_FOUND) or not request or "Key" not in named:
+            return
+        url, signature = request.url.removesuffix(_quoted(named["Key"])), request.headers.get("Authorization", "")
+        plain = _PLAIN_SIGNATURE.match(signature)
+        route = _Route(url, plain and plain[1])
+        is_new = url != request.url and route != self._routes.get(named["Bucket"])
+        if is_new and (plain or not signature) and self._is_direct(url):
+            self._routes[named["Bucket"]] = route
+
+    def _is_direct(self, url: str) -> bool:
+        scheme = urlsplit(url).scheme
+        return scheme not in get_environ_proxies(url) and (scheme == "http" or bool(self._verify))
+
+
+def _quoted(key: str) -> str:
+    return quote(key, safe="/~")

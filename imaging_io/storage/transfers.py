@@ -1,0 +1,120 @@
+"""Many HTTP requests at once from one thread, by libcurl. A thread for each would cost four times the CPU."""
+
+import itertools
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Collection, Generator, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from imaging_io.storage.stores import CONNECT_SECONDS, CONNECTIONS, READ_SECONDS, Request
+
+_BUFFER_BYTES = 256 << 10
+
+
+@dataclass(eq=False)
+class Reply:
+    status: int | None = None  # None while it is awaited, and 0 where it did not arrive whole
+    headers: list[bytes] = field(default_factory=list)  # lines
+    pieces: list[bytes] = field(default_factory=list)  # of the body
+
+
+class _Session:
+    """One thread's open connections."""
+
+    def __init__(self) -> None:
+        import pycurl  # not for jobs on a disk
+
+        self._curl, self._multi, self._awaited = pycurl, pycurl.CurlMulti(), dict[Any, Reply]()
+        self._multi.setopt(pycurl.M_MAXCONNECTS, CONNECTIONS)
+
+    def start(self, request: Request) -> Reply:
+        curl, reply = self._curl, Reply()
+        headers = [f"{name}: {value}" for name, value in request.headers.items()]
+        settings = {
+            curl.URL: request.url,
+            curl.PATH_AS_IS: True,  # an object's name may hold /../
+            curl.HTTPHEADER: [*headers, "Expect:", "Content-Type:"],  # without a value, libcurl's own is left out
+            curl.HTTP_VERSION: curl.CURL_HTTP_VERSION_1_1,  # version 2 would put all requests on one connection
+            curl.PROXY: "",
+            curl.CAINFO: request.certificates,
+            curl.NOSIGNAL: True,
+            curl.CONNECTTIMEOUT: CONNECT_SECONDS,
+            curl.LOW_SPEED_LIMIT: 1,
+            curl.LOW_SPEED_TIME: READ_SECONDS,
+            curl.BUFFERSIZE: _BUFFER_BYTES,
+            curl.UPLOAD_BUFFERSIZE: _BUFFER_BYTES,
+            curl.MAXFILESIZE_LARGE: request.longest_reply,
+            curl.HEADERFUNCTION: reply.headers.append,
+            curl.WRITEFUNCTION: reply.pieces.append,
+        }
+        if request.body is not None:
+            settings |= {curl.POSTFIELDS: request.body, curl.CUSTOMREQUEST: "PUT"}
+        handle = curl.Curl()
+        for setting in settings.items():
+            handle.setopt(*setting)
+        self._multi.add_handle(handle)
+        self._awaited[handle] = reply
+        return reply
+
+    def wait_for(self, reply: Reply) -> None:
+        """Moves all transfers on, even if this one is complete."""
+        while True:
+            self._multi.perform()
+            _, whole, broken = self._multi.info_read()
+            for handle in whole:
+                self._end(handle, handle.getinfo(self._curl.RESPONSE_CODE))
+            for handle, *_ in broken:
+                self._end(handle, 0)
+            if reply.status is not None:
+                return
+            # This does not see libcurl's timers, nor sockets numbered past 1,023, and then may not wait at all.
+            if not self._multi.select(0.01):
+                time.sleep(0.001)
+
+    def give_up(self, replies: Collection[Reply]) -> None:
+        for handle in [handle for handle, reply in self._awaited.items() if reply in replies]:
+            self._end(handle, 0)
+
+    def _end(self, handle: Any, status: int) -> None:
+        self._multi.remove_handle(handle)
+        self._awaited.pop(handle).status = status
+        handle.close()
+
+
+_own = threading.local()  # `session`
+_sessions = weakref.WeakSet[_Session]()
+_of_parent: list[_Session] = []  # a forked child must neither use nor close these, as it shares their sockets
+os.register_at_fork(
+    before=lambda: _of_parent.extend(_sessions),
+    after_in_parent=_of_parent.clear,
+    after_in_child=lambda: vars(_own).clear(),
+)
+
+
+def send_each(requests: Iterable[Request], at_once: int) -> Generator[Reply, None, None]:
+    """The replies in order, with `at_once` requests under way meanwhile. For one thread, which must close it."""
+    requests, started = iter(requests), deque[Reply]()
+
+    def start(count: int) -> None:
+        started.extend(_own_session().start(request) for request in itertools.islice(requests, count))
+
+    try:
+        start(at_once)
+        while started:
+            _own_session().wait_for(started[0])
+            start(1)
+            yield started.popleft()
+    finally:
+        if started:
+            _own_session().give_up(started)
+
+
+def _own_session() -> _Session:
+    if not hasattr(_own, "session"):
+        _own.session = _Session()
+        _sessions.add(_own.session)
+    return _own.session

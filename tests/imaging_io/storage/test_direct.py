@@ -1,0 +1,137 @@
+"""Requests that go past the stores' own clients, and files that are fetched ahead of their reader."""
+
+import os
+import resource
+import threading
+import uuid
+from contextlib import ExitStack
+
+import pytest
+from google.oauth2.credentials import Credentials
+
+from imaging_io import storage
+from imaging_io.storage import direct, sending
+from tests.object_stores import object_store
+
+DATA = os.urandom(100_000)
+
+
+@pytest.fixture(scope="module", params=["s3", "gs"])
+def server(request):
+    with object_store(request.param) as running:
+        yield running
+
+
+@pytest.fixture
+def proxy(server, monkeypatch):
+    """Google's client also asks about the bucket, in the background. Faults are kept for the objects."""
+    faults = server.proxy.faults
+    monkeypatch.setattr(server.proxy, "next_fault", lambda _, p: faults.popleft() if faults and ".dcm" in p else None)
+    yield server.proxy
+    faults.clear()
+
+
+@pytest.fixture
+def paths(server, proxy):
+    paths = [f"{server.root}/{uuid.uuid4().hex}/[1] é+%20#?~{number}.dcm" for number in range(4)]
+    for number, path in enumerate(paths):
+        storage.write_bytes(path, DATA[number:])
+    assert storage.stat(paths[0])  # which shows where the bucket is
+    direct._paused_until.clear()
+    proxy.log.clear()
+    return paths
+
+
+def last_sent(proxy):
+    last = [headers for headers in list(proxy.sent_headers) if ".dcm" in headers[":path"]][-1]
+    return {name.lower(): value for name, value in last.items()}
+
+
+def went_directly(proxy):
+    return last_sent(proxy)["user-agent"].startswith("PycURL")
+
+
+def test_ranges_whole_objects_and_absence_take_one_direct_request_each(paths, proxy):
+    assert storage.read_ranges(paths[0], [(5, 9)]) == [DATA[5:14]] and went_directly(proxy)
+    assert storage.read_bytes(paths[1]) == DATA[1:] and went_directly(proxy)
+    assert storage.read_if_present(f"{paths[0]}.absent") is None and went_directly(proxy)
+    assert proxy.traffic(".dcm")[0] == 3
+
+
+@pytest.mark.parametrize("fault", ["cut", 301, 403, 503, "no range"])
+def test_anything_unusual_is_left_to_the_client_for_a_while(paths, proxy, fault, monkeypatch):
+    monkeypatch.setattr(direct, "PAUSE_SECONDS", 1000)
+    proxy.faults.append(fault)
+    for _ in range(2):
+        assert storage.read_ranges(paths[0], [(5, 9)]) == [DATA[5:14]] and not went_directly(proxy)
+
+
+def test_a_failed_direct_write_is_repeated_by_the_client(paths, proxy):
+    proxy.faults.append(503)
+    storage.write_bytes(paths[0], b"new")
+    assert storage.read_bytes(paths[0]) == b"new"
+
+
+@pytest.mark.parametrize("server", ["gs"], indirect=True)
+def test_google_gets_the_request_that_its_client_would_send(server, paths, proxy):
+    store = sending.connect("gs", server.options | {"requester_pays": True})
+    store._session.credentials = Credentials("a-token")
+    store.read(paths[0], 5, 14)
+    request = store.direct_read(paths[0], {"Range": "bytes=5-13"})
+    theirs, ours = last_sent(proxy), {name.lower(): value for name, value in request.headers.items()}
+    assert request.url == proxy.url + theirs[":path"] and "userProject" in request.url
+    for name, value in {"authorization": "Bearer a-token", "range": "bytes=5-13", "accept-encoding": "gzip"}.items():
+        assert ours[name] == theirs[name] == value
+
+
+def read_with_thread(size):
+    def read(path):
+        try:
+            return storage.read_ranges(path, [(0, 10), (20, size - 20)])[1], threading.current_thread()
+        except FileNotFoundError:
+            return None, None
+
+    return read
+
+
+@pytest.mark.parametrize(("ahead", "size"), [(50_000, 50_000), (len(DATA) + 1, 2 * len(DATA))])
+def test_files_that_are_fetched_ahead_are_read_on_the_callers_thread(paths, proxy, ahead, size):
+    found = list(storage.map_files(read_with_thread(size), dict.fromkeys(paths, ahead)))
+    assert found == [(DATA[number:][20:size], threading.current_thread()) for number in range(4)]
+    assert proxy.traffic(".dcm")[0] == 4
+
+
+def test_once_a_reader_needs_more_the_other_files_get_threads(paths):
+    data, threads = zip(*storage.map_files(read_with_thread(50_001), dict.fromkeys(paths, 50_000)), strict=True)
+    assert list(data) == [DATA[number:][20:50_001] for number in range(4)]
+    assert [thread is threading.current_thread() for thread in threads] == [True, False, False, False]
+
+
+@pytest.mark.parametrize("fault", [None, "cut", 503])
+def test_a_missing_file_or_a_fault_spoils_no_other_file(paths, proxy, fault):
+    storage.delete([paths[1]])
+    proxy.faults.extend([None, None, fault])
+    found = [data for data, _ in storage.map_files(read_with_thread(50_000), dict.fromkeys(paths, 50_000))]
+    assert found == [None if number == 1 else DATA[number:][20:50_000] for number in range(4)]
+
+
+def test_a_forked_child_leaves_the_parents_requests_alone(paths, proxy):
+    found = direct.read_each([direct.Piece(path, 0, None) for path in paths], 4)
+    first = next(found)
+    if not (child := os.fork()):
+        os._exit(int(any(storage.read_bytes(path) != DATA[number:] for number, path in enumerate(paths))))
+    assert os.waitpid(child, 0)[1] == 0
+    assert [first, *found] == [DATA[number:] for number in range(4)]
+
+
+def test_a_process_with_many_open_files_still_reads(paths, proxy):
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 2048:
+        pytest.skip("a socket cannot get a number past select()'s limit")
+    with ExitStack() as stack:
+        for _ in range(1024):
+            stack.enter_context(open(os.devnull))
+        thread = threading.Thread(target=lambda: found.append(storage.read_bytes(paths[0])))  # with new connections
+        found = []
+        thread.start()
+        thread.join()
+    assert found == [DATA] and went_directly(proxy)
