@@ -34,8 +34,8 @@ def read_each(pieces: Sequence[Piece], at_once: int) -> Generator[bytes | None, 
     requests = filter(None, itertools.takewhile(bool, map(_read_request, pieces)))
     with closing(send_each(requests, at_once)) as replies:
         for piece, reply in zip(pieces, replies, strict=False):
-            is_encoded = b"\ncontent-encoding:" in b"".join(reply.headers).lower()
-            if reply.status == (OK if piece.is_whole else PARTIAL_CONTENT) and not is_encoded:
+            is_zipped = b"\ncontent-encoding: gzip" in b"".join(reply.headers).lower()  # which GcsStore undoes
+            if reply.status == (OK if piece.is_whole else PARTIAL_CONTENT) and not is_zipped:
                 yield b"".join(reply.pieces)
             elif reply.status == NOT_FOUND:
                 yield None

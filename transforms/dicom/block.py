@@ -42,8 +42,7 @@ def read_block(
                 mended[row] = values
         return [probe for probe in probes[path] if probe.offset >= own[0].offset][:_PIXEL_PROBES]
 
-    # A file of one frame is read whole. Asking for one byte more shows that its end has come.
-    found = try_each(read, {f.path: f.instance.file.size + 1 if f.instance.frames == 1 else 0 for f in frames})
+    found = try_each(read, {frame.path: _bytes_read(frame) for frame in frames})
     if mended:
         block = block.astype(np.promote_types(dtype, np.int32))
         block[list(mended)] = list(mended.values())
@@ -59,3 +58,8 @@ def read_block(
 
     failed = {path for path, result in found.items() if isinstance(result, SourceError)}
     return replace(batch, outcomes=tuple(map(updated, batch.outcomes))), block, failed
+
+
+def _bytes_read(frame: Frame) -> int:
+    """From the start of a file with one frame. One more is asked for, to show where a deflated file ends."""
+    return frame.offset + frame.length + 1 if frame.instance.frames == 1 else 0
