@@ -10,6 +10,7 @@ import numpy as np
 
 from imaging_io.annotations.classes import Painted
 from imaging_io.dicom.items import Item
+from imaging_io.volumes.geometry import plane_corners
 
 MAX_REGIONS = 1000  # of one file, and frames of one plane: each may take a whole slice's memory
 Regions = list[tuple[int, Painted]]  # of one plane, each with the file's number for it
@@ -30,9 +31,7 @@ class Planes:
 
     @property
     def corners(self) -> np.ndarray:
-        """The centres of each slice's four outermost pixels."""
-        pixels = [(1, row, column) for row in (0, self.shape[0] - 1) for column in (0, self.shape[1] - 1)]
-        return (np.array(pixels) @ self.vectors).reshape(-1, 3)
+        return plane_corners(self.vectors, self.shape)
 
     def between(self, points: np.ndarray) -> range:
         """The slices from the lowest of these points to the highest, and one more at each end."""

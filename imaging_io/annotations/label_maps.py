@@ -1,5 +1,6 @@
 """Label maps in NIfTI or NRRD: a class for each voxel, on a grid of their own, placed on a scan by their affine."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -26,6 +27,7 @@ class LabelMap(NamedTuple):
     header: VolumeHeader
     values: np.ndarray  # uint8 or uint16, in the file's order
     counts: dict[int, int]  # of the voxels of each value that occurs, but for 0
+    labelled: Sequence[int] = ()  # the planes of `values` that have any
 
     def names(self, known: Mapping[int, str] | None = None, structure: str = "") -> dict[int, str]:
         """Each value's name: the file's own, else the `structure` that the file is named for, else its number.
@@ -35,6 +37,13 @@ class LabelMap(NamedTuple):
         named = dict(self.header.names) or known or {}
         plain = {255 if self.counts.keys() == {255} else 1: structure}
         return {value: named.get(value) or plain.get(value) or f"{structure} {value}".strip() for value in self.counts}
+
+    def outline(self) -> np.ndarray:
+        """The corners of a box that holds all labelled voxels, with one to spare on each side. There must be some."""
+        seen = self.values[self.labelled[0] : self.labelled[-1] + 1].max(axis=0)
+        drawn = self.labelled, np.flatnonzero(seen.any(axis=1)), np.flatnonzero(seen.any(axis=0))
+        box = itertools.product(*((along[0] - 1, along[-1] + 1) for along in drawn), [1])
+        return np.array([*box]) @ self.header.matrix[:3].T
 
     def on_planes(self, planes: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
         """The value of the voxel in which each pixel's centre lies, and 0 beyond the map."""
@@ -91,33 +100,40 @@ class LabelMap(NamedTuple):
             yield np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, 3)
             return
         step = sum(self.counts.values()) // _FIT_POINTS + 1
-        for depth, plane in enumerate(self.values):
-            rows, columns = np.divmod(np.flatnonzero(plane != 0)[::step], plane.shape[1])
+        for depth in self.labelled:
+            rows, columns = np.divmod(np.flatnonzero(self.values[depth] != 0)[::step], self.values.shape[2])
             yield np.column_stack([np.full(len(rows), depth), rows, columns])
 
 
 def read_label_map(path: str, around: np.ndarray | None = None) -> LabelMap:
     """Raises SourceError, with the map's path, for a file that is unreadable or holds no classes.
 
-    With points `around`, only the file's planes that they span are read, and the others stay 0.
+    With points `around`, it is just the file's planes that they span, and its values are not counted.
     """
     try:
         header = read_header(path)
-        values, counts = np.zeros(header.shape, np.uint8), np.zeros(_MAX_VALUE + 1, np.int64)
-        span = range(header.shape[0]) if around is None else _spanned(header, around)
+        span = range(header.shape[0]) if around is None else spanned(header.matrix, header.shape[0], around)
+        values, counts = np.zeros((len(span), *header.shape[1:]), np.uint8), np.zeros(_MAX_VALUE + 1, np.int64)
+        labelled = []
         for planes, stored in read_blocks(path, header, span) if span else ():
             if (block := _whole_numbers(scaled(stored, header))) is None:
                 continue  # the zeros are not even touched, so they take no memory
             values = values.astype(np.promote_types(values.dtype, block.dtype), copy=False)
-            values[planes] = block
-            own = np.bincount(block[block != 0]) if block.itemsize > 1 else _histogram(block)
-            counts[: len(own)] += own
+            first = planes.start - span.start
+            values[first : first + len(block)] = block
+            labelled += (first + np.flatnonzero(block.max(axis=(1, 2)))).tolist()
+            if around is None:
+                own = np.bincount(block[block != 0]) if block.itemsize > 1 else _histogram(block)
+                counts[: len(own)] += own
         found = {int(value): int(counts[value]) for value in np.flatnonzero(counts) if value}
         if len(found) > MAX_MASK_CLASSES:
             raise _no_classes(f"It has {len(found):,} values, and the limit is {MAX_MASK_CLASSES}")
     except SourceError as error:
         raise SourceError("bad_annotations", f"The label map {path} cannot be used. {error.detail}") from error
-    return LabelMap(path, header, values, found)
+    affine = header.matrix
+    affine[:, 3] += span.start * affine[:, 0]
+    header = header._replace(shape=(len(span), *header.shape[1:]), affine=tuple(affine.ravel().tolist()))
+    return LabelMap(path, header, values, found, labelled)
 
 
 def planes_of(affine: Sequence[float] | np.ndarray, count: int) -> np.ndarray:
@@ -126,10 +142,11 @@ def planes_of(affine: Sequence[float] | np.ndarray, count: int) -> np.ndarray:
     return np.array([(origin + at * step, down, across) for at in range(count)])
 
 
-def _spanned(header: VolumeHeader, points: np.ndarray) -> range:
-    inverse = np.linalg.inv(header.matrix)
+def spanned(affine: np.ndarray, count: int, points: np.ndarray) -> range:
+    """Of a volume's planes, those from the lowest of these points to the highest."""
+    inverse = np.linalg.inv(affine)
     depths = points @ inverse[0, :3] + inverse[0, 3]
-    return range(max(math.floor(depths.min()), 0), min(math.ceil(depths.max()) + 1, header.shape[0]))
+    return range(max(math.floor(depths.min()), 0), min(math.ceil(depths.max()) + 1, count))
 
 
 def _whole_numbers(block: np.ndarray) -> np.ndarray | None:

@@ -1,6 +1,5 @@
 """A NIfTI or NRRD label map as the annotation of a DICOM series."""
 
-import itertools
 from collections.abc import Collection
 from functools import cached_property
 
@@ -30,14 +29,11 @@ class PlacedMap:
     def fit(self, planes: Planes, numbers: Collection[int]) -> Fit:
         self._map.check_fit(planes.vectors, planes.shape)
         values, to_patient, middle, span = self._map.values, self._map.header.matrix[:3], None, range(0)
-        if len(labelled := np.flatnonzero(values.max(axis=(1, 2)))):
+        if labelled := self._map.labelled:
             depth = labelled[len(labelled) // 2]
             voxels = np.argwhere(values[depth])
             middle = planes.middle_of((to_patient @ (depth, *voxels[len(voxels) // 2], 1))[None])
-            seen = values[labelled[0] : labelled[-1] + 1].max(axis=0)
-            drawn = labelled, np.flatnonzero(seen.any(axis=1)), np.flatnonzero(seen.any(axis=0))
-            box = itertools.product(*((along[0] - 1, along[-1] + 1) for along in drawn), [1])
-            span = planes.between(np.array([*box]) @ to_patient.T)
+            span = planes.between(self._map.outline())
         return Fit(1, sorted(values.shape) == sorted((len(planes.vectors), *planes.shape)), middle=middle, span=span)
 
     def regions(self, planes: Planes, numbers: Collection[int]) -> list[Regions]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from imaging_io.nifti.header import VolumeHeader
+from imaging_io.nifti.onward import Onward
 from imaging_io.nifti.reading import read_blocks, scaled
 from imaging_io.volumes.geometry import Geometry
 from imaging_io.volumes.orientation import nearest_axes
@@ -40,6 +41,11 @@ class Slices(NamedTuple):
         return affine + 0.0  # turns -0.0 into 0.0
 
     @property
+    def is_streamed(self) -> bool:
+        """Whether the slices follow one another in a stream that can only be read from its start."""
+        return bool(self.header.compression) and self.order[0] == 0
+
+    @property
     def spacing(self) -> tuple[float, float]:
         down, across = np.linalg.norm(self.affine[:3, 1:3], axis=0).tolist()
         return down, across
@@ -53,7 +59,9 @@ class Slices(NamedTuple):
         axes /= np.linalg.norm(axes, axis=0)
         return Geometry(axes, origin, np.outer(np.arange(self.shape[0]), np.linalg.solve(axes, step)))
 
-    def read(self, path: str, levels: Sequence[int], to_end: bool, fill: float) -> tuple[np.ndarray, int]:
+    def read(
+        self, path: str, levels: Sequence[int], to_end: bool, fill: float, onward: Onward | None = None
+    ) -> tuple[np.ndarray, int]:
         """Those slices, scaled, and the number of voxels that were no number and became `fill`.
 
         They are int16 where that holds them exactly, else float32. `to_end` reads a compressed file up to its checksum.
@@ -63,7 +71,11 @@ class Slices(NamedTuple):
         is_whole = not is_stacked or (to_end and self.header.compression)
         span = range(stored[0] if is_stacked else 0, depth if is_whole else stored[-1] + 1)
         out, filled = np.zeros((len(stored), *self.shape[1:]), np.int16), 0
-        for planes, block in read_blocks(path, self.header, span, 1 if is_stacked else _PLANES_TO_TURN):
+        if onward and self.is_streamed:
+            blocks = onward.read_blocks(path, self.header, span)
+        else:
+            blocks = read_blocks(path, self.header, span, 1 if is_stacked else _PLANES_TO_TURN)
+        for planes, block in blocks:
             wanted = stored
             if is_stacked:
                 start, planes = planes.start, slice(*np.searchsorted(stored, (planes.start, planes.stop)))

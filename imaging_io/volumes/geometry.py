@@ -63,3 +63,9 @@ class Geometry(NamedTuple):
         """Degrees between the slices' normal and the line that they follow."""
         along, down, across = self.offsets[-1]
         return math.degrees(math.atan2(math.hypot(down, across), along))
+
+
+def plane_corners(planes: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    """The centres of the four outermost pixels of planes that each have a first pixel and two steps: down, across."""
+    pixels = [(1, row, column) for row in (0, shape[0] - 1) for column in (0, shape[1] - 1)]
+    return (np.array(pixels) @ planes).reshape(-1, 3)

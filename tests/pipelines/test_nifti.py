@@ -1,6 +1,7 @@
 """The NIfTI job, beside nibabel."""
 
 import csv
+import os
 import shutil
 from collections import Counter
 
@@ -10,9 +11,10 @@ import pytest
 from nibabel.processing import resample_from_to
 
 from imaging_io.errors import StorageError
+from imaging_io.nifti import onward, reading
 from imaging_io.nifti.slices import Slices
 from pipelines import export, nifti, preprocess, repack
-from tests.jobs import run_job
+from tests.jobs import logged, run_job
 from tests.nifti_files import LPS, phantom, ras, write_decathlon, write_nifti
 from tests.object_stores import object_store, upload
 from transforms.nifti import plan
@@ -141,6 +143,39 @@ def test_slices_of_a_file_stored_as_kits_are_axial_and_balanced(tmp_path, monkey
         level = 11 - record["slice_index"]
         shown = np.clip([level + 1, level, level - 1], 0, 11)
         np.testing.assert_array_equal(record["image"], nibabel.load(scan).get_fdata()[shown].transpose(1, 2, 0))
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_long_scan_is_inflated_once_a_pass_however_many_units_it_has(tmp_path, monkeypatch, step):
+    monkeypatch.setattr(plan, "_LARGE_UNIT_BYTES", 4 * 5 * 6 * 7 * 3)  # three slices with their neighbours
+    monkeypatch.setattr(reading, "_BLOCK_BYTES", 2 * 6 * 7 * (2 + step))
+    monkeypatch.setattr(onward, "read_blocks", logged(tmp_path / "log", reading.read_blocks, lambda *call: call[2]))
+    image, labels = np.random.default_rng(0).integers(-999, 999, (21, 6, 7), np.int16), np.zeros((21, 6, 7), np.uint16)
+    labels[4:7, 1:3], labels[15, 4, 5] = 7, 300
+    affine = LPS @ ras((1, 1, step))
+    write_nifti(tmp_path / "in/a.nii.gz", image[::step].T, affine)
+    write_nifti(tmp_path / "in/a_seg.nii.gz", labels[::step].T, affine)
+    output = run_job(nifti, tmp_path / "out", input=tmp_path / "in", neighbors=2, center="mean", dtype="float32")
+    shown = image[(np.arange(21)[:, None] + np.arange(-2, 3)).clip(0, 20)].transpose(0, 2, 3, 1)
+    np.testing.assert_allclose([one["image"] for one in output.records], shown - shown.mean(), atol=1e-3)
+    np.testing.assert_array_equal([one["mask"][..., 0] for one in output.records], np.sign(labels) + (labels == 300))
+    assert len(list((tmp_path / "out/train").iterdir())) == 7
+    assert (tmp_path / "log").read_text().splitlines() == ["range(0, 21)"] * 2
+
+
+@pytest.mark.parametrize(("shift", "verdict"), [(0, ("ok", "")), (1, ("failed", "changed"))])
+def test_a_label_map_that_is_saved_again_during_the_job_must_be_the_same(tmp_path, monkeypatch, shift, verdict):
+    image, labels = phantom()
+    write_nifti(tmp_path / "in/a.nii.gz", image)
+    path, cut = write_nifti(tmp_path / "in/a_seg.nii.gz", labels), plan.records_of
+
+    def saving(*arguments):
+        write_nifti(tmp_path / "in/a_seg.nii.gz", np.roll(labels, shift, 0))
+        os.utime(path, (1, 1))
+        return cut(*arguments)
+
+    monkeypatch.setattr(plan, "records_of", saving)
+    assert run_job(nifti, tmp_path / "out", 3 * shift, input=tmp_path / "in").verdicts["a.nii.gz"] == verdict
 
 
 def test_patches_lie_where_their_affines_say_and_the_empty_ones_are_thinned(task, volumes, tmp_path):

@@ -191,7 +191,10 @@ def _check_disk(run: Run, plan: Totals) -> None:
 def _decode_unit(
     run: Run, unit: Unit, decode: Callable[[Batch, Any], Batch], is_done: Callable[[Run, str], bool]
 ) -> Iterator[Batch]:
-    if unit.work is None:
+    if unit.followers:
+        for one in (replace(unit, followers=()), *unit.followers):
+            yield from _decode_unit(run, one, decode, is_done)
+    elif unit.work is None:
         yield unit.batch
     elif is_done(run, unit.batch.unit):
         yield replace(unit.batch, replayed=True)

@@ -9,6 +9,7 @@ import numpy as np
 
 from imaging_io.content import check_unchanged
 from imaging_io.errors import SourceError
+from imaging_io.nifti.onward import Onward
 from imaging_io.nifti.slices import Slices
 from imaging_io.volumes.scan import Scan
 from transforms.core.batch import Batch
@@ -63,8 +64,9 @@ def _read(work: Work, slices: Slices, levels: list[int], settings: NiftiSettings
     path, is_ct = work.survey.scan.file.path, settings.modality == "ct"
     assert work.survey.content
     slices = slices._replace(header=slices.header.channel(work.channel))
+    onward = Onward(work.survey.content, 2 * settings.neighbors)
     try:
-        block, filled = slices.read(path, levels, work.to_end, settings.floor if is_ct else 0)
+        block, filled = slices.read(path, levels, work.to_end, settings.floor if is_ct else 0, onward)
     finally:  # a changed file must not pass for a broken one, nor for the one that was planned
         check_unchanged(path, work.survey.content)
     # Only the unit in the middle judges: the slices at a scan's ends may be padding.

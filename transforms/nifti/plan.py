@@ -23,7 +23,7 @@ from transforms.volumes.plan import plan_volume
 from transforms.volumes.sizes import records_of
 
 _THINNED = SourceError("thinned", "--keep_fraction or --balance kept none of its records.", "skipped")
-# A compressed file is read from its start for each unit, so its units are few and large.
+# Label maps, and scans that are not stored slice by slice, are read from their start for each unit. So units are few.
 _LARGE_UNIT_BYTES = 4 * BATCH_BYTES
 
 
@@ -123,7 +123,7 @@ def cut_units(run: Run[NiftiSettings], plan: ScanPlan) -> Iterator[Unit]:
         can_seek = not survey.slices.header.compression and survey.slices.order[0] == 0
         held = max(math.prod(survey.slices.shape[1:]) * (2 * settings.neighbors + 1), math.prod(survey.shape))
         most = max(1, (BATCH_BYTES if can_seek else _LARGE_UNIT_BYTES) // (4 * held))
-    count = math.ceil(len(plan.places) / most)
+    count, units = math.ceil(len(plan.places) / most), []
     for number, (channel, at) in enumerate(product(range(plan.channels), range(count))):
         places = plan.places[len(plan.places) * at // count : len(plan.places) * (at + 1) // count]
         to_end = (channel, at) == (plan.channels - 1, 0 if 0 in survey.slices.flips else count - 1)
@@ -132,7 +132,13 @@ def cut_units(run: Run[NiftiSettings], plan: ScanPlan) -> Iterator[Unit]:
         own = replace(outcome, units=count * plan.channels, counts={} if number else outcome.counts)
         batch = replace(plan.batch, outcomes=(own,), order=(*plan.batch.order, number), unit=name)
         work = Work(survey, plan.labels, plan.classes, places, channel, to_end, at == count // 2)
-        yield Unit(batch, work, len(places), len(places) * size)
+        units.append(Unit(batch, work, len(places), len(places) * size))
+    if not survey.slices.is_streamed:
+        yield from units
+        return
+    for start in range(0, len(units), count):  # one worker reads each channel through, in the file's order
+        first, *followers = units[start : start + count][:: -1 if 0 in survey.slices.flips else 1]
+        yield replace(first, followers=followers)
 
 
 def _regions(plan: ScanPlan, survey: Survey, settings: NiftiSettings) -> list[str]:

@@ -6,7 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 from imaging_io import storage
-from imaging_io.annotations.label_maps import LabelMap, planes_of, read_label_map
+from imaging_io.annotations.label_maps import LabelMap, planes_of, read_label_map, spanned
 from imaging_io.annotations.sidecars import list_sidecars
 from imaging_io.annotations.tally import unannotated_error
 from imaging_io.content import Content
@@ -39,9 +39,10 @@ _FOR_TESTING = SourceError(
 
 
 class SurveyedMap(NamedTuple):
-    path: str
+    file: FileInfo
     names: Mapping[int, str]  # of the values that it holds
     digest: str
+    span: range  # nothing is drawn on the scan's slices beyond these
 
 
 class Survey(NamedTuple):
@@ -113,7 +114,8 @@ def _surveyed(survey: Survey, settings: NiftiSettings) -> Survey:
     for map_file, structure in survey.scan.maps:
         found = read_label_map(map_file.path)
         found.check_fit(planes, (slices.shape[1], slices.shape[2]), header.is_oriented)
-        maps.append(SurveyedMap(map_file.path, found.names(survey.known, structure), digest_of(found)))
+        span = spanned(slices.affine, len(planes), found.outline()) if found.labelled else range(0)
+        maps.append(SurveyedMap(map_file, found.names(survey.known, structure), digest_of(found), span))
     starts = sorted({max(file.size - SHORT_BYTES, 0) * at // (_PROBES - 1) for at in range(_PROBES)})
     with blame_source("unreadable", "Check the file's permissions."):
         probes = map(Probe.of, starts, storage.read_ranges(file.path, [(start, SHORT_BYTES) for start in starts]))

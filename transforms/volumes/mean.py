@@ -103,4 +103,5 @@ def _mean(run: Run[VolumeSettings], sums: Sequence[tuple[str, float, int]]) -> I
 
 def _attach(run: Run[VolumeSettings], unit: Unit, mean: float) -> Iterator[Unit]:
     name = unit.batch.unit and run.unit_name(unit.batch.unit, mean)
-    yield replace(unit, batch=replace(unit.batch, unit=name, mean=mean))
+    followers = [one for follower in unit.followers for one in _attach(run, follower, mean)]
+    yield replace(unit, batch=replace(unit.batch, unit=name, mean=mean), followers=followers)
