@@ -76,6 +76,8 @@ class LabelTable:
         text = {name: Column.concatenate(parts.pop(name)).composed().without(missing) for name in list(parts)}
         pa.default_memory_pool().release_unused()
         hashed = {name: np.frombuffer(buffer, "<u8") for name, buffer in hashes.items()}
+        for column in hashed.values():  # NA is no UID, and must not join two rows
+            column[np.isin(column, cells.id_hashes(list(missing)))] = 0
         stored_as = {name: found for name, buffer in types.items() if (found := np.frombuffer(buffer, np.uint8)).any()}
         origin = Origin(layout, np.frombuffer(rows, np.int32))
         if spec.key == ROW_NUMBER:

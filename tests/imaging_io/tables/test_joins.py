@@ -108,3 +108,10 @@ def test_zero_makes_up_nothing_else(tmp_path, text, flags, cause):
 def test_sources_with_no_row_are_named_before_too_few_groups(tmp_path):
     with pytest.raises(UsageError, match=r"^3 of the 4 slides or series have no row .* /slides/b\.svs.*--folds=3"):
         settle(tmp_path, "slide,patient,g\na,P1,1\n", list("abcd"), folds=3)
+
+
+@pytest.mark.parametrize("missing", ["NA", "[not available]", "lost"])
+def test_rows_that_lack_a_uid_are_not_joined_to_each_other(tmp_path, missing):
+    slides = f"slide,StudyInstanceUID\na,1.2.1\nb,{missing}\n"
+    clinical = [["StudyInstanceUID", "msi"], ["1.2.1", 0], [missing, 1]]
+    assert labels_of(joined(tmp_path, slides, clinical, "ab", na_values="Lost")) == {"a": {"msi": 0}}
