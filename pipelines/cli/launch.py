@@ -6,7 +6,8 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from imaging_io import storage
@@ -41,7 +42,9 @@ def run_command(
     if is_command:
         _own_the_process()
     try:
-        settings, options = parse_flags(settings_class, argv, f"python -m pipelines.{name}", description)
+        is_local_command = is_command and not any(word.startswith("--runner") for word in sys.argv)
+        with _without_cloud_connectors() if is_local_command else nullcontext():
+            settings, options = parse_flags(settings_class, argv, f"python -m pipelines.{name}", description)
         if is_command:
             gc.freeze()
             gc.set_threshold(500_000)  # more imports follow, and the launcher makes few cycles
@@ -152,6 +155,18 @@ def _own_the_process() -> None:
     os.environ.setdefault("NUMPY_MADVISE_HUGEPAGE", "0")
     gc.disable()  # Beam's import makes no garbage, but sets off many collections
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+
+
+@contextmanager
+def _without_cloud_connectors() -> Iterator[None]:
+    """Has Beam's import pass over BigQuery and Pub/Sub, as where they are not installed. They are a quarter of it."""
+    first = "apache_beam.io.gcp.bigquery"
+    sys.modules.setdefault(first, None)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if sys.modules[first] is None:
+            del sys.modules[first]
 
 
 def _interrupt(number: int, _: Any) -> None:

@@ -66,9 +66,9 @@ def _follow(run: Run, plan: Totals, stop: threading.Event) -> None:
     total, text = (None, _COUNT) if plan.unplanned else (plan.records, _BAR)
     style = {"desc": "Writing", "bar_format": text, "unit": "", "smoothing": 0, "mininterval": redraw, "miniters": 0}
     with _Bar(total=total, initial=done(), **style) as bar:
-        pause, stopped = 0.2, False
+        pause, stopped = redraw, False
         while not stopped:
             stopped = stop.wait(pause)
             started = time.monotonic()
             bar.update(done() - bar.n)
-            pause = max(0.2, 100 * (time.monotonic() - started))  # listing takes at most 1% of a core
+            pause = max(redraw, 100 * (time.monotonic() - started))  # listing takes at most 1% of a core

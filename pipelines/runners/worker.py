@@ -9,13 +9,16 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+from apache_beam.metrics.monitoring_infos import is_user_monitoring_info
 from apache_beam.portability.api import beam_fn_api_pb2
 from apache_beam.runners.portability.fn_api_runner import worker_handlers
-from apache_beam.runners.worker import statesampler
+from apache_beam.runners.worker import statecache, statesampler
 from google.protobuf import descriptor_pool, message_factory
 
 from imaging_io import guard
 from imaging_io.errors import is_out_of_memory
+
+_CACHED_VALUES = 10_000  # side inputs, or their keys and those of state
 
 
 def _pickle_message(message: Any) -> tuple[Any, tuple[str, bytes]]:
@@ -72,6 +75,9 @@ def serve(warm_up: Callable[[], object] | None, number: int, pipe: Connection) -
     # Beam times each step from a sampling thread, and ends each bundle by waiting up to 0.2 s for that thread to wake.
     # Nobody reads those timings here.
     statesampler.StateSampler.run = lambda _: None
+    # Beam weighs what it caches by visiting each object in it. Nothing in this cache is of use after its bundle.
+    cache = statecache.StateCache(_CACHED_VALUES)
+    worker_handlers.StateCache, statecache.get_deep_size = lambda _: cache, lambda *_: 1
     manager = worker_handlers.WorkerHandlerManager({}, None)
     handler = worker_handlers.EmbeddedWorkerHandler(None, _RemoteState(pipe), None, manager)
     with suppress(EOFError, ConnectionError):
@@ -89,6 +95,7 @@ def serve(warm_up: Callable[[], object] | None, number: int, pipe: Connection) -
                     return
                 reply = ("error", _portable(error))
             pipe.send(reply)
+            cache.invalidate_all()
     handler.stop_worker()
 
 
@@ -98,7 +105,12 @@ def _process(handler: Any, request: Any, elements: list[Any]) -> tuple[Any, list
     if response.process_bundle.requires_finalization:  # now, since the next request may go to another process
         finalize = beam_fn_api_pb2.FinalizeBundleRequest(instruction_id=request.instruction_id)
         handler.push(beam_fn_api_pb2.InstructionRequest(finalize_bundle=finalize)).get()
-        response.process_bundle.requires_finalization = False
+    # The launcher would merge some hundred metrics of Beam's own for each bundle.
+    metrics = list(filter(is_user_monitoring_info, response.process_bundle.monitoring_infos))
+    result = beam_fn_api_pb2.ProcessBundleResponse(
+        residual_roots=response.process_bundle.residual_roots, monitoring_infos=metrics
+    )
+    response.process_bundle.CopyFrom(result)
     output, handler.data_conn._inputs = handler.data_conn._inputs, []
     return response, output
 

@@ -26,6 +26,12 @@ def test_side_inputs_shuffles_and_state():
         assert_that(keyed | beam.ParDo(RunningCount()), equal_to([(key, n) for key in (15, 16) for n in (1, 2, 3)]))
 
 
+def test_a_users_metrics_add_up_over_the_workers():
+    pipeline = beam.Pipeline(LocalRunner(2))
+    pipeline | beam.Create(range(6)) | beam.Map(lambda number: beam.metrics.Metrics.counter("own", "sum").inc(number))
+    assert [counter.result for counter in pipeline.run().metrics().query()["counters"]] == [15]
+
+
 def test_work_reaches_every_process(tmp_path):
     def meet(_):
         (tmp_path / str(os.getpid())).touch()
