@@ -52,7 +52,7 @@ def obstacle_error(file: FileInfo) -> SourceError:
 
 def _wanted(exclude: Sequence[str], output: str | None) -> _Wanted:
     inside_output = f"{storage.absolute(output)}/" if output else ()
-    return lambda path: not (f"{path}/".startswith(inside_output) or is_excluded(path, exclude))
+    return lambda path: not (f"{path}/".startswith(inside_output) or (exclude and is_excluded(path, exclude)))
 
 
 def as_file(file: FileInfo | str) -> FileInfo:

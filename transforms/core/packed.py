@@ -1,8 +1,9 @@
 """Keeps planned work small, since a local job holds all of it in the launcher's memory."""
 
 import pickle
-import zlib
 from typing import Any, Generic, TypeVar
+
+from isal import isal_zlib  # several times as fast as zlib
 
 T = TypeVar("T")
 
@@ -11,10 +12,10 @@ class Packed(Generic[T]):
     """A value that crosses a shuffle compressed."""
 
     def __init__(self, value: T) -> None:
-        self._data = zlib.compress(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), 1)
+        self._data = isal_zlib.compress(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), 1)
 
     def unpack(self) -> T:
-        return pickle.loads(zlib.decompress(self._data))
+        return pickle.loads(isal_zlib.decompress(self._data))
 
 
 class PicklesPacked:
