@@ -24,19 +24,47 @@ def write_ledger(path: str, rows: Iterable[Row]) -> None:
             stream.write(f"{encode(row)}\n".encode())
 
 
+def join_ledgers(path: str, pieces: Sequence[str]) -> None:
+    with storage.create(path) as stream:
+        for piece in pieces:
+            stream.write(storage.read_bytes(piece))
+
+
 def read_ledger(path: str) -> Iterator[Row]:
+    return (row for lines in _read_lines(path) for row in _parse(lines))
+
+
+def read_troubled(path: str) -> Iterator[Row]:
+    """The rows that are not ok, or that have a warning or damage. Where there is none, nothing is parsed."""
+    for lines in _read_lines(path):
+        text = b"".join(lines)
+        if text.count(b'"status": "ok"') < len(lines) or b'"warning"' in text or b'"damaged"' in text:
+            yield from (row for row in _parse(lines) if row["status"] != "ok" or "warning" in row or "damaged" in row)
+
+
+def _read_lines(path: str) -> Iterator[list[bytes]]:
     with storage.open_through(path) as stream:
-        while lines := stream.readlines(_READ_BYTES):  # parsed together, which takes half the time
-            yield from json.loads(b"[%b]" % b",".join(lines))
+        while lines := stream.readlines(_READ_BYTES):
+            yield lines
 
 
-def write_sources_csv(stream: BinaryIO, rows: Iterable[Row], extra_columns: Sequence[str]) -> None:
-    columns = [*COLUMNS, *extra_columns]
+def _parse(lines: Sequence[bytes]) -> list[Row]:
+    return json.loads(b"[%b]" % b",".join(lines))  # together, which takes half the time
+
+
+def write_sources_csv(stream: BinaryIO, names: Sequence[str], blocks: Iterable[Iterable[Sequence[Any]]]) -> None:
+    """Each block has some rows, as a column for each name."""
     text = io.TextIOWrapper(stream, encoding="utf-8", errors="backslashreplace", newline="")
     writer = csv.writer(text)
-    writer.writerow(columns)
-    writer.writerows(map(as_cell, map(row.get, columns)) for row in rows)
+    writer.writerow(names)
+    for columns in blocks:
+        writer.writerows(zip(*map(_as_cells, columns), strict=True))
     text.detach()  # flushes, and leaves closing to the caller
+
+
+def _as_cells(column: Sequence[Any]) -> Iterable[Any]:
+    texts = {cell for cell in column if isinstance(cell, str)}
+    return column if all(as_cell(text) is text for text in texts) else map(as_cell, column)
 
 
 def as_cell(cell: Any) -> Any:

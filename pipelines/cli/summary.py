@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from imaging_io.dataset.ledger import SOURCES_NAME, STATUSES, read_ledger
+from imaging_io.dataset.ledger import SOURCES_NAME, STATUSES, read_troubled
 from imaging_io.dataset.manifest import Manifest
 from transforms.core.dispatch import PROBLEMS_SHOWN, Totals, worst_problems
 from transforms.core.run import Run
@@ -25,7 +25,7 @@ def print_summary(run: Run, manifest: Manifest, seconds: float) -> None:
     size = sum(shard.bytes for shards in manifest.splits.values() for shard in shards)
     print(f"{run.folder} holds {manifest.records():,} records ({readable_size(size)}), after {seconds:,.1f} s")
     problems, skipped, damaged, warned = list[list[str]](), Counter[str](), 0, 0
-    for row in read_ledger(run.path(manifest.ledger)):
+    for row in read_troubled(run.path(manifest.ledger)):
         warned += bool(row.get("warning"))
         if row["status"] == "skipped":
             skipped[row["reason"]] += 1

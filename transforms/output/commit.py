@@ -10,7 +10,16 @@ import apache_beam as beam
 
 from imaging_io import storage
 from imaging_io.annotations.tally import LEFT_OUT, left_out_notes
-from imaging_io.dataset.ledger import COLUMNS, SOURCES_NAME, STATUSES, Row, read_ledger, write_ledger, write_sources_csv
+from imaging_io.dataset.ledger import (
+    COLUMNS,
+    SOURCES_NAME,
+    STATUSES,
+    Row,
+    join_ledgers,
+    read_ledger,
+    write_ledger,
+    write_sources_csv,
+)
 from imaging_io.dataset.manifest import MANIFEST_NAME, Manifest, Shard, merge_features
 from imaging_io.errors import StorageError, UsageError
 from transforms.core.dispatch import UNSURE_SPLITS
@@ -24,6 +33,7 @@ from transforms.output.parts import Part, Written, finish_part
 from transforms.output.provenance import Provenance
 from transforms.output.readme import write_readme
 from transforms.output.report import write_report
+from transforms.output.sheets import Sheet, read_sheets
 from transforms.output.shortcuts import with_shortcuts
 from transforms.output.sweep import sweep, sweep_late
 
@@ -58,7 +68,8 @@ def _commit(run: Run, parts: list[Part], provenance: Provenance, accounts: Accou
     if not is_swept:
         standing = Manifest.read(run.folder)
         if standing:
-            _describe(run, standing)  # this run may have written its own account over the other's
+            # This run may have written its own account over the other's.
+            _describe(run, standing, read_sheets(run.path(standing.ledger)))
             sweep_late(run)
         if not standing or standing.launch != run.launch:  # otherwise this very step ran before
             raise run.overtaken()
@@ -72,21 +83,23 @@ def _try_commit(run: Run, parts: Sequence[Part], provenance: Provenance, account
     standing = None if seen is None else Manifest.parse(seen, path)
     if not run.builds_on(standing):
         return False
-    manifest = _assemble(run, parts, provenance, accounts)
+    manifest, sheets = _assemble(run, parts, provenance, accounts)
     if standing and not run.appending:
         _check_replaces(run, standing, manifest)
     # Listed before the commit, so that none of these files can belong to a job that builds on it.
     present = list_files(run.folder)
     _check_present(run, manifest.files() - present)
-    _describe(run, manifest)
+    _describe(run, manifest, sheets)
     if not storage.swap(path, seen, manifest.to_bytes(), run.path(COMMIT_LOCK)):
         return False
     sweep(run, manifest, present)
     return True
 
 
-def _assemble(run: Run, parts: Sequence[Part], provenance: Provenance, accounts: Accounts | None) -> Manifest:
-    """Writes all that the manifest will list, and returns it."""
+def _assemble(
+    run: Run, parts: Sequence[Part], provenance: Provenance, accounts: Accounts | None
+) -> tuple[Manifest, list[Sheet]]:
+    """Writes all that the manifest will list, and returns it with the ledger's rows."""
     carried = CarriedOver(run, parts)
     base = carried.manifest()
     splits = defaultdict[str, list[Shard]](list, {name: list(s) for name, s in base.splits.items()} if base else {})
@@ -111,26 +124,33 @@ def _assemble(run: Run, parts: Sequence[Part], provenance: Provenance, accounts:
         link=f"_patients-{run.name(run.launch)}.json" if link else "",
     )
     rows: Iterable[Row] = carried.rows()
+    are_rewritten = run.appending or accounts is not None
     if accounts:  # the records of a dataset were kept apart from their copies while they were planned
         rows = accounts(run, iter(rows))
     else:
         copies = Copies(run, manifest, base)
         manifest, rows, link = copies.manifest(), copies.rows(rows), link and copies.link(link)
         manifest.facts["notes"].extend(copies.notes())
+        are_rewritten |= bool(copies.notes())
     if link:
         link.write(run.path(str(manifest.link)))
-    return with_shortcuts(run.folder, _with_accounts(run, manifest, rows), link)
+    ledger = run.path(manifest.ledger)
+    if are_rewritten:
+        write_ledger(ledger, rows)
+        sheets = read_sheets(ledger)
+    else:
+        join_ledgers(ledger, [part.ledger for part in parts])
+        sheets = [sheet for part in parts for sheet in part.sheets]
+    return with_shortcuts(run.folder, _with_accounts(run, manifest, sheets), link, sheets), sheets
 
 
-def _with_accounts(run: Run, manifest: Manifest, rows: Iterable[Row]) -> Manifest:
+def _with_accounts(run: Run, manifest: Manifest, sheets: Sequence[Sheet]) -> Manifest:
     statuses, left_out = Counter[str](), Counter[str]()
-
-    def tally(row: Row) -> Row:
-        statuses[row["status"]] += 1
-        left_out.update({name: count for name, count in row.items() if name.startswith(LEFT_OUT)})
-        return row
-
-    write_ledger(run.path(manifest.ledger), map(tally, rows))
+    for sheet in sheets:
+        statuses.update(sheet.column("status"))
+        left_out.update(
+            {name: sum(filter(None, sheet.column(name))) for name in sheet.names if name.startswith(LEFT_OUT)}
+        )
     manifest.facts["notes"].extend(left_out_notes(left_out))
     failures = statuses["failed"] - manifest.facts.get("inherited_failures", 0)  # repack's input has answered for those
     return replace(
@@ -150,14 +170,13 @@ def _facts(run: Run, earlier: Mapping[str, Any], splits: Container[str]) -> dict
     return {**earlier, **noted, "runs": [*earlier.get("runs", ()), run.fingerprint]}
 
 
-def _describe(run: Run, manifest: Manifest) -> None:
+def _describe(run: Run, manifest: Manifest, sheets: Sequence[Sheet]) -> None:
     """Writes the files for people."""
-    ledger = run.path(manifest.ledger)
-    columns = {name: None for row in read_ledger(ledger) for name in row if name not in (*COLUMNS, "stamp")}
+    names = list(dict.fromkeys([*COLUMNS, *(name for sheet in sheets for name in sheet.names)]))
     # Neither replaces the standing dataset's until both are written, so that a failure leaves that one true.
     with storage.create(run.path(SOURCES_NAME)) as stream:
-        write_sources_csv(stream, read_ledger(ledger), list(columns))
-        write_report(run, manifest)
+        write_sources_csv(stream, names, (map(sheet.column, names) for sheet in sheets))
+        write_report(run, manifest, sheets)
     write_readme(run, manifest)
 
 

@@ -16,6 +16,7 @@ from imaging_io.dataset.manifest import Feature, Manifest, Shard, merge_features
 from transforms.core.batch import Outcome
 from transforms.core.receipts import Receipt
 from transforms.core.run import Run
+from transforms.output.sheets import Sheet, sheets_of
 
 MAX_DAMAGED_SHARE = 0.01
 
@@ -39,6 +40,7 @@ class Part:
     index: str | None  # relative to the dataset's folder
     shards: Sequence[tuple[str, Shard]]  # each with its split
     features: Mapping[str, Feature]
+    sheets: Sequence[Sheet]  # of the ledger's verdicts
 
 
 def finish_part(run: Run, grouped: tuple[int, Iterable[Written]]) -> Iterator[Part]:
@@ -56,12 +58,13 @@ def finish_part(run: Run, grouped: tuple[int, Iterable[Written]]) -> Iterator[Pa
     kept = [receipt for receipt in _drop_failed(receipts, rows) if receipt.shards]
     ledger = run.launch_path("parts", f"{number}.jsonl")
     moves = ({"was": one.was, "source": one.source, "stamp": one.stamp} for one in without_units if one.was)
-    write_ledger(ledger, itertools.chain((rows[source] for source in sorted(rows)), moves))
+    verdicts = [rows[source] for source in sorted(rows)]
+    write_ledger(ledger, itertools.chain(verdicts, moves))
     features = merge_features(*(receipt.features for receipt in kept))
     tables = [receipt.index for receipt in kept]
     index = write_index(run, pa.concat_tables(tables, promote_options="default")) if kept else None
     shards = [(receipt.split, shard) for receipt in kept for shard in receipt.shards]
-    yield Part(number, ledger, index, shards, features)
+    yield Part(number, ledger, index, shards, features, list(sheets_of(verdicts)))
 
 
 def write_index(run: Run, table: pa.Table) -> str:

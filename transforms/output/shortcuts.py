@@ -6,17 +6,16 @@ and columns, and never a site: the values of --group_by are private, and known h
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from imaging_io import storage
 from imaging_io.dataset.index import count_records
-from imaging_io.dataset.ledger import read_ledger
 from imaging_io.dataset.link import Link
 from imaging_io.dataset.manifest import Manifest
 from imaging_io.names import loose
 from transforms.core.split_names import FOLD
+from transforms.output.sheets import Sheet
 
 MIN_PATIENTS = 10  # in a class, and outside it
 MIN_ACCURACY = 0.85
@@ -28,6 +27,7 @@ _ORIGIN_COLUMN = re.compile(
     r"(id|code|number|no|type|model)?(name)?"
 )
 _TCGA_SITE = re.compile(r"TCGA[-_](\w\w)[-_][A-Z0-9]{4}", re.IGNORECASE)
+_SCANNER_COLUMNS = ("source", "slide_mpp", "reader", "scanner")
 
 _ByPatient = dict[str, set[Any]]
 
@@ -39,10 +39,10 @@ class Guess(NamedTuple):
     value: Hashable
 
 
-def with_shortcuts(folder: str, manifest: Manifest, link: Link | None) -> Manifest:
+def with_shortcuts(folder: str, manifest: Manifest, link: Link | None, sheets: Sequence[Sheet]) -> Manifest:
     """The manifest with a sentence for each such label under `shortcuts`, and among the notes."""
     facts = {name: fact for name, fact in manifest.facts.items() if name != "shortcuts"}
-    if found := list(_shortcuts(folder, manifest, link or Link())):
+    if found := list(_shortcuts(folder, manifest, link or Link(), sheets)):
         facts |= {"shortcuts": found, "notes": [*facts["notes"], *found]}
     return replace(manifest, facts=facts)
 
@@ -75,17 +75,17 @@ def _recall(cells: list[tuple[int, int]], own: int, rest: int) -> float:
     return sum(inside * (0.5 if lead == 0 else lead > 0) for inside, lead in leads) / own
 
 
-def _shortcuts(folder: str, manifest: Manifest, link: Link) -> Iterator[str]:
+def _shortcuts(folder: str, manifest: Manifest, link: Link, sheets: Sequence[Sheet]) -> Iterator[str]:
     single = {name: feature for name, feature in manifest.features.items() if not (feature.shape or feature.role)}
     columns = [name for name in single if _ORIGIN_COLUMN.fullmatch(loose(name))]
     labels = [name for name, feature in single.items() if feature.label and feature.classes]
     labels = [name for name in labels if name not in columns and loose(name) != FOLD]
     if not labels or manifest.sources["ok"] < 2 * MIN_PATIENTS:
         return
-    scanner_of = _scanners(folder, manifest)
+    scanner_of = _scanners(sheets)
     if not (columns or link.ties or "slide_id" in single or len(set(scanner_of.values())) > 1):
         return
-    values: dict[str, _ByPatient] = {name: defaultdict(set) for name in ("source", "slide_id", *columns, *labels)}
+    values: dict[str, _ByPatient] = {name: defaultdict(set) for name in ("slide_id", *columns, *labels)}
     for group, *found in count_records(folder, manifest, ["group", *values]):
         for by_patient, value in zip(values.values(), found, strict=True):
             if value is not None:
@@ -100,11 +100,7 @@ def _shortcuts(folder: str, manifest: Manifest, link: Link) -> Iterator[str]:
         link.groups[key]: set(own) for key, own in link.ties.items() if key in link.groups
     }
     known_by = "the slides' file type and resolution" if "slide_id" in single else "its maker and model"
-    origins[f"the scanner ({known_by})"] = {
-        group: scanners
-        for group, own in values["source"].items()
-        if (scanners := {scanner_of[one] for one in own if one in scanner_of})
-    }
+    origins[f"the scanner ({known_by})"] = _scanners_of_patients(folder, manifest, scanner_of)
     origins = {name: one for name, one in origins.items() if len(set().union(*one.values())) > 1}
     for label in labels:
         guesses = {name: best_guess(values[label], by_patient) for name, by_patient in origins.items()}
@@ -112,14 +108,23 @@ def _shortcuts(folder: str, manifest: Manifest, link: Link) -> Iterator[str]:
             yield _sentence(label, strong)
 
 
-def _scanners(folder: str, manifest: Manifest) -> dict[str, Hashable]:
+def _scanners(sheets: Sequence[Sheet]) -> dict[str, Hashable]:
     """By source. Slides do not name their scanner in one way, but each model has its file type and exact resolution."""
     found: dict[str, Hashable] = {}
-    for row in read_ledger(storage.join(folder, manifest.ledger)):
-        if mpp := row.get("slide_mpp"):
-            found[row["source"]] = row["source"].rpartition(".")[2].lower() * (row["reader"] != "dicom"), round(mpp, 4)
-        elif scanner := row.get("scanner"):
-            found[row["source"]] = scanner.casefold()
+    for sheet in sheets:
+        for source, mpp, reader, scanner in zip(*map(sheet.column, _SCANNER_COLUMNS), strict=True):
+            if mpp:
+                found[source] = source.rpartition(".")[2].lower() * (reader != "dicom"), round(mpp, 4)
+            elif scanner:
+                found[source] = scanner.casefold()
+    return found
+
+
+def _scanners_of_patients(folder: str, manifest: Manifest, scanner_of: Mapping[str, Hashable]) -> _ByPatient:
+    found: _ByPatient = defaultdict(set)
+    for group, source in count_records(folder, manifest, ["group", "source"]) if scanner_of else ():
+        if scanner := scanner_of.get(source):
+            found[group].add(scanner)
     return found
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from imaging_io.dataset.ledger import read_ledger, write_ledger
+from imaging_io.dataset.ledger import read_ledger
 from imaging_io.dataset.manifest import Manifest
 from pipelines import wsi
 from tests.jobs import run_job
@@ -15,6 +15,7 @@ from tests.slide_files import picture, write_svs
 from transforms.core.previews import preview_name
 from transforms.core.run import Run
 from transforms.output.report import write_report
+from transforms.output.sheets import sheets_of
 
 MARKUP = "<img src=x onerror=document.title=1>"
 
@@ -79,8 +80,7 @@ def test_a_large_cohort_gets_a_bounded_page_with_the_worst_in_it(dataset, tmp_pa
     rows[7777]["eosin"] *= 3
     for row in rows:
         os.link(*(run.work_path("previews", preview_name(one["source"])) for one in (model, row)))
-    write_ledger(run.path(manifest.ledger), rows)
-    write_report(run, replace(manifest, sources=manifest.sources | {"ok": len(rows)}))
+    write_report(run, replace(manifest, sources=manifest.sources | {"ok": len(rows)}), list(sheets_of(rows)))
     page = (folder / "report.html").read_text()
     shown = re.findall(r'<h3 title="/slides/(\d+)', page)
     assert len(shown) == 120 and shown[0] == "7777" and int(shown[-1]) > 9900

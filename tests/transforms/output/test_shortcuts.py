@@ -6,11 +6,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from imaging_io.dataset.ledger import read_ledger, write_ledger
+from imaging_io.dataset.ledger import read_ledger
 from imaging_io.dataset.manifest import Manifest
 from pipelines import repack
 from tests.jobs import run_job
 from tests.small_datasets import slide_records, write_dataset
+from transforms.output.sheets import Sheet
 from transforms.output.shortcuts import MIN_ACCURACY, best_guess, with_shortcuts
 
 PATIENTS = 24
@@ -91,6 +92,5 @@ def test_a_slides_resolution_stands_for_its_scanner(tmp_path):
     rows = [
         row | {"reader": "tiff", "slide_mpp": 0.25 if n % 3 else 0.2527} for n, row in enumerate(read_ledger(ledger))
     ]
-    write_ledger(ledger, rows)
-    (found,) = with_shortcuts(str(folder), manifest, None).facts["shortcuts"]
+    (found,) = with_shortcuts(str(folder), manifest, None, [Sheet(rows)]).facts["shortcuts"]
     assert found.startswith("Label grade is nearly predicted by the scanner") and "tells high from" in found

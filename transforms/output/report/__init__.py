@@ -1,6 +1,7 @@
 """report.html: one self-contained page that answers "can I trust this dataset?"."""
 
 import functools
+from collections.abc import Sequence
 from importlib import resources
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from imaging_io.dataset.manifest import IMAGE, Manifest, array_features
 from transforms.core.run import Run
 from transforms.output.report.sources import review_sources
 from transforms.output.report.splits import review_splits
+from transforms.output.sheets import Sheet
 
 if TYPE_CHECKING:
     import jinja2
@@ -29,12 +31,12 @@ def page_template() -> "jinja2.Template":
     return environment.from_string(files.joinpath("report.html").read_text("utf-8"), {"style": style})
 
 
-def write_report(run: Run, manifest: Manifest) -> None:
+def write_report(run: Run, manifest: Manifest, sheets: Sequence[Sheet]) -> None:
     page = page_template().render(
         name=run.folder.rpartition("/")[2],
         manifest=manifest,
         stored=_stored(manifest),
-        sources=review_sources(run, manifest),
+        sources=review_sources(run, manifest, sheets),
         splits=review_splits(run.folder, manifest),
     )
     storage.write_bytes(run.path(REPORT_NAME), page.encode(errors="backslashreplace"))

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from imaging_io import storage
-from imaging_io.dataset.ledger import Row, read_ledger
+from imaging_io.dataset.ledger import Row
 from imaging_io.dataset.manifest import WORK_FOLDER, Manifest
-from transforms.core.previews import Preview, preview_name
+from transforms.core.previews import Preview
 from transforms.core.run import Run
+from transforms.output.sheets import Sheet
 
 # These bound the page at a few megabytes for any cohort.
 MAX_CARDS = 120
@@ -44,13 +45,14 @@ class SourceReview:
     flagged: int = 0
 
 
-def review_sources(run: Run, manifest: Manifest) -> SourceReview:
+def review_sources(run: Run, manifest: Manifest, sheets: Sequence[Sheet]) -> SourceReview:
     folders = (run.path(WORK_FOLDER, fingerprint, "previews") for fingerprint in manifest.facts["runs"])
     previews = {file.path.rpartition("/")[2]: file.path for folder in folders for file in storage.walk(folder)}
     review, cards = SourceReview(), []
-    for row in read_ledger(run.path(manifest.ledger)):
-        _tally(review, row)
-        if path := previews.get(preview_name(row.get("moved_from") or row["source"])):
+    for sheet in sheets:
+        _tally(review, sheet)
+        paths = {at: previews[name] for at, name in enumerate(sheet.preview_names.unpack()) if name in previews}
+        for row, path in zip(sheet.rows(list(paths)), paths.values(), strict=True):
             cards.append(Card({name: row[name] for name in _CARD_COLUMNS if name in row}, path, _own_flags(row)))
     _flag_outliers([card for card in cards if card.row["status"] == "ok"])
     flagged = sorted((card for card in cards if card.flags), key=lambda card: -len(card.flags))
@@ -65,16 +67,20 @@ def review_sources(run: Run, manifest: Manifest) -> SourceReview:
     return review
 
 
-def _tally(review: SourceReview, row: Row) -> None:
-    if row["status"] == "skipped":
-        review.skipped[row["reason"]] += 1
-        review.skipped_examples.setdefault(row["reason"], row)
-    elif row["status"] != "ok" and len(review.listed[row["status"]]) < MAX_LISTED:
-        review.listed[row["status"]].append(row)
-    if row["status"] != "failed":
-        for name, count in row.items():
-            if name == "damaged" or name.startswith("dropped_"):
-                review.dropped[name.removeprefix("dropped_")] += count
+def _tally(review: SourceReview, sheet: Sheet) -> None:
+    statuses = sheet.column("status")
+    for status, listed in review.listed.items():
+        listed += sheet.rows([at for at, own in enumerate(statuses) if own == status][: MAX_LISTED - len(listed)])
+    if "skipped" in statuses:
+        reasons = [why if own == "skipped" else None for own, why in zip(statuses, sheet.column("reason"), strict=True)]
+        review.skipped.update(reason for reason in reasons if reason is not None)
+        new = [reason for reason in review.skipped if reason not in review.skipped_examples]
+        review.skipped_examples |= zip(new, sheet.rows([reasons.index(reason) for reason in new]), strict=True)
+    for name in sheet.names:
+        if name == "damaged" or name.startswith("dropped_"):
+            for status, count in zip(statuses, sheet.column(name), strict=True):
+                if status != "failed" and count is not None:
+                    review.dropped[name.removeprefix("dropped_")] += count
 
 
 def _own_flags(row: Row) -> list[str]:
