@@ -113,6 +113,8 @@ class Bench:
             [name, r.samples, r.whole.wall, r.whole.wall / ours.whole.wall, r.ms_each, r.ms_each / ours.ms_each]
             for name, r in results.items()
         ]
+        floor = floor_ms(path, self.output)
+        rows.append(["our floor: libjpeg-turbo alone", ours.samples, "", "", floor, floor / ours.ms_each])
         print_table(["tool", "samples", "wall s", "times ours", "CPU ms a sample", "times ours"], rows)
 
     def agreement(self, path: Path) -> tuple[float, float]:
