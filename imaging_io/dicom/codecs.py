@@ -4,6 +4,7 @@ Decoders trust a stream's own size and paper over a cut, so both are checked her
 """
 
 import struct
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -71,12 +72,13 @@ def _decode_all_of(stream: bytes, frame_header: int, rows: int, band: int) -> np
     taller = bytearray(stream)
     struct.pack_into(">H", taller, frame_header + 5, end + 2 * band)
     pixels = imagecodecs.jpeg8_decode(taller)
-    if (pixels[end : end + band] == grey).all():  # or the image ends in grey; then more data changes nothing
+    grey_band = grey.to_bytes(pixels.itemsize, sys.byteorder) * (band * pixels.shape[1])  # bytes compare sooner
+    if pixels[end : end + band].tobytes() == grey_band:  # or the image ends in grey; then more data changes nothing
         longer = taller[: taller.rindex(END_OF_IMAGE)] + bytes(range(1, 255)) * 16 + END_OF_IMAGE
         if not np.array_equal(imagecodecs.jpeg8_decode(longer)[:rows], pixels[:rows]):
             raise truncated()
     # A few bytes of padding could fill a band of a narrow image.
-    if pixels.shape[1] >= 128 and (pixels[end + band :] != grey).any():
+    if pixels.shape[1] >= 128 and pixels[end + band :].tobytes() != grey_band:
         raise ValueError("The JPEG stream is corrupt: it holds more than its image")
     return pixels[:rows]
 

@@ -12,6 +12,7 @@ from typing import Any, Self
 from pydicom.charset import convert_encodings
 from pydicom.dataelem import RawDataElement, convert_raw_data_element
 from pydicom.multival import MultiValue
+from pydicom.tag import BaseTag
 
 from imaging_io.dicom.keywords import SEQUENCES, TAGS, value_representation
 from imaging_io.errors import SourceError
@@ -20,21 +21,31 @@ _PLAIN_TEXT = re.compile(rb"[\w .-]*")  # one value that reads the same in every
 # A damaged digit can become an exponent. Below this, positions and rescaled values fit a float32.
 _MAX_NUMBER = 1e15
 
+# An element's value, its VR if that is written, and whether it is in implicit VR and in little-endian order.
+# The value is bytes, or a sequence that pydicom has parsed.
+Found = tuple[Any, str | None, bool, bool]
+
+
+def as_found(element: Any) -> Found:
+    """From either kind of pydicom's elements."""
+    is_raw = isinstance(element, RawDataElement)
+    return element.value, element.VR, is_raw and element.is_implicit_VR, is_raw and element.is_little_endian
+
 
 class Elements:
     """Elements by keyword. An empty element counts as absent."""
 
-    def __init__(self, elements: Iterable[Any], little_endian: bool) -> None:
-        self._found = {int(element.tag): element for element in elements}
+    def __init__(self, found: dict[int, Found], little_endian: bool) -> None:
+        self._found = found
         self.little_endian = little_endian
 
     def overlaid(self, other: Iterable[Self]) -> "Elements":
         """These elements and the others', which win."""
-        return Elements((e for layer in (self, *other) for e in layer._found.values()), self.little_endian)
+        return Elements({tag: e for layer in (self, *other) for tag, e in layer._found.items()}, self.little_endian)
 
     def raw(self, keyword: str) -> bytes:
         element = self._found.get(TAGS[keyword])
-        return b"" if element is None else element.value or b""
+        return b"" if element is None else element[0] or b""
 
     def code(self, keyword: str) -> str:
         """A UID or a code string, which are ASCII in every character set."""
@@ -62,31 +73,33 @@ class Elements:
 
     def text(self, keyword: str) -> str:
         """Any element's value, with a backslash between several."""
-        element = self._found.get(TAGS[keyword])
-        if element is None or not element.value:
+        if not (value := self.raw(keyword)):
             return ""
         vr = value_representation(keyword)
         # Most ids are plain text, which needs none of pydicom's slow conversion.
-        if vr in ("UI", "CS", "DS", "IS") or (vr in ("LO", "SH") and _PLAIN_TEXT.fullmatch(element.value)):
+        if vr in ("UI", "CS", "DS", "IS") or (vr in ("LO", "SH") and _PLAIN_TEXT.fullmatch(value)):
             return self.code(keyword)
+        element = self._element(keyword)
         if vr == "US or SS":
             element = element._replace(VR="SS" if self.word("PixelRepresentation") else "US")
-        return _decoded_text(element._replace(value_tell=0), self.code("SpecificCharacterSet"))
+        return _decoded_text(element, self.code("SpecificCharacterSet"))
 
     def only(self, keyword: str) -> "Elements":
-        return Elements([self._found[TAGS[keyword]]], self.little_endian)
+        return Elements({TAGS[keyword]: self._found[TAGS[keyword]]}, self.little_endian)
 
     def sequences(self) -> list[str]:
         """The keywords of those that the standard defines."""
         return [SEQUENCES[tag] for tag in self._found if tag in SEQUENCES]
 
     def items(self, keyword: str) -> list["Elements"]:
-        element = self._found.get(TAGS[keyword])
-        if element is None:
-            return []
-        if isinstance(element, RawDataElement):
-            element = convert_raw_data_element(element)
-        return [Elements(item.values(), self.little_endian) for item in element.value]
+        items: Any = self.raw(keyword)
+        if items and isinstance(items, bytes):
+            items = convert_raw_data_element(self._element(keyword)).value
+        return [Elements({int(e.tag): as_found(e) for e in item.values()}, self.little_endian) for item in items]
+
+    def _element(self, keyword: str) -> RawDataElement:
+        value, vr, implicit, little_endian = self._found[tag := TAGS[keyword]]
+        return RawDataElement(BaseTag(tag), vr, len(value), value, 0, implicit, little_endian)
 
 
 @functools.lru_cache(maxsize=1024)  # most values repeat throughout a series

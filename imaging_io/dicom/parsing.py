@@ -9,15 +9,13 @@ import struct
 import zlib
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from pydicom import uid
-from pydicom.dataelem import RawDataElement
 from pydicom.filereader import data_element_generator
-from pydicom.tag import BaseTag
-from pydicom.valuerep import EXPLICIT_VR_LENGTH_32
+from pydicom.valuerep import EXPLICIT_VR_LENGTH_16, EXPLICIT_VR_LENGTH_32
 
-from imaging_io.dicom.elements import Elements
+from imaging_io.dicom.elements import Elements, Found, as_found
 from imaging_io.dicom.keywords import TAGS
 from imaging_io.errors import SourceError
 
@@ -27,6 +25,7 @@ _META_GROUP = range(0x0002_0000, 0x0003_0000)
 _PIXELS = TAGS["FloatPixelData"]  # the first of their tags
 _DELIMITERS, _ITEM = 0xFFFE, 0xE000
 LONG_VRS = frozenset(vr.encode() for vr in EXPLICIT_VR_LENGTH_32)
+_SHORT_VRS = frozenset(vr.encode() for vr in EXPLICIT_VR_LENGTH_16)
 _READ_BYTES = 8192
 _MAX_META_BYTES = 2**24
 _MAX_INFLATED_BYTES = 2**31
@@ -93,7 +92,8 @@ def _walk(
     implicit = _is_implicit(stream)  # writers do mislabel this, so it goes by the bytes, as in pydicom
     order = "<" if little_endian else ">"
     unpack_head, unpack_length = struct.Struct(f"{order}HH2sH").unpack_from, struct.Struct(f"{order}L").unpack_from
-    found: list[Any] = []
+    found: dict[int, Found] = {}
+    usual_vrs = () if implicit else _SHORT_VRS
     data, start, at, depth = b"", stream.tell(), 0, 0  # `data` begins at `start`; `at` is within it
     last_head, lowest, beyond = -1, within.start, within.stop  # not asked for anew at each of a hundred elements
     while True:
@@ -104,7 +104,9 @@ def _walk(
             last_head = len(data) - 12
         group, number, vr, length = unpack_head(data, at)
         tag, value_at = group << 16 | number, at + 8
-        if implicit or group == _DELIMITERS or not b"AA" <= vr <= b"ZZ":
+        if vr in usual_vrs and group != _DELIMITERS:
+            pass
+        elif implicit or group == _DELIMITERS or not b"AA" <= vr <= b"ZZ":
             vr, (length,) = None, unpack_length(data, at + 4)
         elif vr in LONG_VRS:
             value_at, (length,) = at + 12, unpack_length(data, at + 8)
@@ -114,16 +116,16 @@ def _walk(
             stream.seek(start + at)
             return Elements(found, little_endian), (tag, start + value_at, length)
         elif tag not in wanted:
-            depth = int(length == UNDEFINED_LENGTH)
+            depth = length == UNDEFINED_LENGTH
         elif length == UNDEFINED_LENGTH:
             stream.seek(start + at)
-            found.append(next(data_element_generator(stream, implicit, little_endian)))
+            found[tag] = as_found(next(data_element_generator(stream, implicit, little_endian)))
             value_at = stream.tell() - start
         else:
             if len(value := data[value_at : value_at + length]) < length:
                 stream.seek(start + value_at)
                 value = stream.read(length)
-            found.append(RawDataElement(BaseTag(tag), vr and vr.decode(), length, value, 0, implicit, little_endian))
+            found[tag] = value, vr and vr.decode(), implicit, little_endian
         at = value_at if length == UNDEFINED_LENGTH else value_at + length
 
 

@@ -1,5 +1,6 @@
 """Keeps planned work small, since a local job holds all of it in the launcher's memory."""
 
+import functools
 import pickle
 from typing import Any, Generic, TypeVar
 
@@ -19,11 +20,17 @@ class Packed(Generic[T]):
 
 
 class PicklesPacked:
-    """For a dataclass that always does."""
+    """For a frozen dataclass that always does. It is packed just once, though Beam pickles it to estimate sizes too."""
+
+    @functools.cached_property
+    def _packed(self) -> Packed[dict[str, Any]]:
+        return Packed(vars(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpacked, (type(self), Packed(vars(self)))
+        return _unpacked, (type(self), self._packed)
 
 
 def _unpacked(cls: type[T], fields: Packed[dict[str, Any]]) -> T:
-    return cls(**fields.unpack())
+    value = cls(**fields.unpack())
+    vars(value)["_packed"] = fields
+    return value
