@@ -5,7 +5,10 @@ is a weighted sum of a few of them. Triples are (normal, down a column, along a 
 """
 
 import functools
+import itertools
 import math
+from collections import deque
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +16,7 @@ import numpy as np
 from transforms.kernels.resize import Pair, Resizing, plan_resizing, resize, resize_labels
 
 _NEGLIGIBLE_SHIFT = 0.1  # pixels; positions are rounded when they are written
+_REACH = 2  # slices on each side of a place, on which a cubic curve depends
 
 
 class VoxelGrid(NamedTuple):
@@ -72,35 +76,58 @@ def plan_grid(
 
 
 def resample(
-    slices: np.ndarray, grid: VoxelGrid, interpolation: str, fill: float, dtype: str = "float32"
+    slices: np.ndarray,
+    grid: VoxelGrid,
+    interpolation: str,
+    fill: float,
+    dtype: str = "float32",
+    overwrite: bool = False,
 ) -> np.ndarray:
-    """(slices, rows, columns) to (depth, height, width). An integer type is rounded. Holds few slices at a time."""
+    """(slices, rows, columns) to (depth, height, width). An integer type is rounded. Holds few slices at a time.
+
+    With `overwrite`, the result may take the memory of the slices.
+    """
 
     @functools.lru_cache(maxsize=8)
     def placed(index: int) -> np.ndarray:
         image = _shift(slices[index], grid.shifts[index], grid.canvas, interpolation, fill)
         return resize(image, grid.resizing, interpolation, fill)
 
-    out = np.empty((grid.depth, *grid.resizing.size), dtype)
-    for plane, weights in zip(out, _weights(grid, interpolation), strict=True):
-        used = np.flatnonzero(np.abs(weights) > 1e-4)
-        shares = (weights[used] / weights[used].sum()).astype(np.float32)
-        total = shares[0] * placed(used[0])
-        for index, share in zip(used[1:], shares[1:], strict=True):
-            total += share * placed(index)
-        if out.dtype.kind == "i":
-            np.clip(np.rint(total, out=total), np.iinfo(dtype).min, np.iinfo(dtype).max, out=total)
-        plane[...] = total
-    return out
+    def planes() -> Iterator[tuple[np.ndarray, int]]:
+        for first, weights in _weights(grid, interpolation):
+            used = np.flatnonzero(np.abs(weights) > 1e-4)
+            shares = (weights[used] / weights[used].sum()).astype(np.float32)
+            total = shares[0] * placed(first + used[0])
+            for index, share in zip(first + used[1:], shares[1:], strict=True):
+                total += share * placed(index)
+            if np.dtype(dtype).kind == "i":
+                np.clip(np.rint(total, out=total), np.iinfo(dtype).min, np.iinfo(dtype).max, out=total)
+            yield total, first
+
+    return _stacked(planes(), grid.shape, np.dtype(dtype), slices if overwrite else None)
 
 
-def resample_labels(slices: np.ndarray, grid: VoxelGrid) -> np.ndarray:
+def resample_labels(slices: np.ndarray, grid: VoxelGrid, overwrite: bool = False) -> np.ndarray:
     """As `resample`, but each voxel takes the label under its centre."""
     nearest = np.searchsorted((grid.heights[1:] + grid.heights[:-1]) / 2, grid.planes)
-    out = np.zeros(grid.shape, slices.dtype)
-    for plane, at in zip(out, nearest, strict=True):
-        if slices[at].any():
-            plane[...] = resize_labels(slices[at], grid.resizing, grid.shifts[at])
+    planes = (
+        (resize_labels(slices[at], grid.resizing, grid.shifts[at]) if slices[at].any() else 0, at) for at in nearest
+    )
+    return _stacked(planes, grid.shape, slices.dtype, slices if overwrite else None)
+
+
+def _stacked(
+    planes: Iterator[tuple[np.ndarray | int, int]], shape: tuple[int, ...], dtype: np.dtype, slices: np.ndarray | None
+) -> np.ndarray:
+    """The planes as a volume, written over the `slices` if it fits. Each comes with the first slice still needed."""
+    if slices is None or not (slices.flags.carray and slices.dtype == dtype and math.prod(shape) <= slices.size):
+        return np.fromiter((plane for plane, _ in planes), (dtype, shape[1:]), shape[0])
+    out = slices.reshape(-1)[: math.prod(shape)].reshape(shape)
+    waiting, written = deque[np.ndarray | int](), 0
+    for plane, needed in itertools.chain(planes, [(0, len(slices))]):
+        waiting.append(plane)
+        while waiting and written < len(out) and (written + 1) * out[0].size <= needed * slices[0].size:
+            out[written], written = waiting.popleft(), written + 1
     return out
 
 
@@ -117,20 +144,19 @@ def _shift(
     )
 
 
-def _weights(grid: VoxelGrid, interpolation: str) -> np.ndarray:
-    """The share of each input slice in each output plane, by its true position."""
-    from scipy import interpolate
-
-    heights, unit = grid.heights, np.eye(len(grid.heights), dtype=np.float32)
-    if interpolation == "cubic":
-        curve = interpolate.CubicHermiteSpline(heights, unit, np.gradient(unit, heights, axis=0))
-    else:
-        curve = interpolate.make_interp_spline(heights, unit, k=1)
+def _weights(grid: VoxelGrid, interpolation: str) -> Iterator[tuple[int, np.ndarray]]:
+    """For each output plane, the first slice near it, and the share of each from there on, by its true position."""
     # Where a plane is thicker than the gaps, `area` takes the mean over its thickness, so no slice is passed over.
-    gap = float(np.quantile(np.diff(heights), 0.25))
+    gap = float(np.quantile(np.diff(grid.heights), 0.25))
     count = math.ceil(grid.spacing[0] / gap - 0.05) if interpolation == "area" else 1
     across = ((np.arange(max(count, 1)) + 0.5) / max(count, 1) - 0.5) * grid.spacing[0]
-    weights = np.zeros((grid.depth, len(heights)))
-    for offset in across:
-        weights += curve(np.clip(grid.planes + offset, 0, heights[-1]))
-    return weights / len(across)
+    for places in np.clip(grid.planes[:, None] + across, 0, grid.heights[-1]):
+        low, high = grid.heights.searchsorted(places[[0, -1]]).tolist()
+        heights = grid.heights[(first := max(low - _REACH, 0)) : high + _REACH]
+        unit = np.eye(len(heights), dtype=np.float32)
+        if interpolation == "cubic":
+            from scipy.interpolate import CubicHermiteSpline
+
+            yield first, CubicHermiteSpline(heights, unit, np.gradient(unit, heights, axis=0))(places).mean(axis=0)
+        else:
+            yield first, np.array([np.interp(places, heights, one) for one in unit]).mean(axis=1)

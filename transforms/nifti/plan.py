@@ -146,6 +146,6 @@ def _regions(plan: ScanPlan, survey: Survey, settings: NiftiSettings) -> list[st
     assert survey.slices
     mask = read_mask(survey, range(survey.slices.shape[0]), plan.classes, settings)[0]
     if size := settings.patch_shape():
-        mask = plan_volume(scan_of_slices(survey.slices, settings), settings).apply_to_labels(mask)
+        mask = plan_volume(scan_of_slices(survey.slices, settings), settings).apply_to_labels(mask, overwrite=True)
     parts = (patch_of(mask, place, size) if size else mask[place] for place in plan.places)
     return [region_of(count_voxels(part), plan.classes)[REGION] for part in parts]

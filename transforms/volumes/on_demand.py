@@ -4,6 +4,7 @@ Beam keeps each step's input until that step's next element comes. Batches that 
 copy for every step, and all of the last scan's beside the next one's.
 """
 
+import weakref
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,8 @@ from transforms.core.deferred import Deferred, streaming
 from transforms.core.sample import Sample
 from transforms.volumes.settings import VolumeSettings
 
+_made_from = weakref.WeakKeyDictionary[Sequence[Sample], Sequence[Sample]]()  # the input of each step, by its output
+
 
 def on_demand(change: Callable[..., Batch], batch: Batch, *arguments: Any) -> Batch:
     """The batch with the samples and outcomes that `change(batch, *arguments)` will give."""
@@ -25,7 +28,9 @@ def on_demand(change: Callable[..., Batch], batch: Batch, *arguments: Any) -> Ba
         yield from changed.samples
         return changed.outcomes
 
-    return batch.deferred(make)
+    later = batch.deferred(make)
+    _made_from[later.samples] = batch.samples
+    return later
 
 
 class VolumeStep(PixelStep[VolumeSettings]):
@@ -33,10 +38,7 @@ class VolumeStep(PixelStep[VolumeSettings]):
 
     @staticmethod
     def apply(batch: Batch, settings: VolumeSettings, is_own: bool) -> Batch:
-        """`is_own` says that the step before ran for this call alone.
-
-        Only after a reader does that free the pixels to be overwritten: a later step may pass on another branch's.
-        """
+        """`is_own` says that the reader and all later steps ran for this call alone: the pixels may be overwritten."""
         raise NotImplementedError
 
     @classmethod
@@ -47,10 +49,17 @@ class VolumeStep(PixelStep[VolumeSettings]):
 
     @classmethod
     def _make_and_apply(cls, batch: Batch, settings: VolumeSettings) -> Batch:
-        is_own = _is_unmade(batch)  # another branch of the pipeline may have made and kept them since
+        is_own = _are_unshared(batch.samples)
         made = replace(batch, samples=tuple(streaming(batch.samples)), outcomes=tuple(batch.outcomes))
         return cls.apply(made, settings, is_own) if made.samples else made
 
 
 def _is_unmade(batch: Batch) -> bool:
     return isinstance(batch.samples, Deferred) and batch.samples.kept is None
+
+
+def _are_unshared(samples: Sequence[Sample]) -> bool:
+    """Another branch of the pipeline may have made and kept them, or earlier ones that a step passes on as they are."""
+    if not isinstance(samples, Deferred):
+        return not samples  # a reader starts from none
+    return samples.kept is None and samples in _made_from and _are_unshared(_made_from[samples])

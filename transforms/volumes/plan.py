@@ -55,11 +55,15 @@ class VolumePlan(NamedTuple):
             "filled_planes": self._filled_planes(),
         }
 
-    def apply(self, slices: np.ndarray, interpolation: str, fill: float, dtype: str) -> np.ndarray:
-        return self._through_grids(slices, lambda volume, grid: resample(volume, grid, interpolation, fill, dtype))
+    def apply(
+        self, slices: np.ndarray, interpolation: str, fill: float, dtype: str, overwrite: bool = False
+    ) -> np.ndarray:
+        return self._through_grids(
+            slices, lambda volume, grid: resample(volume, grid, interpolation, fill, dtype, overwrite)
+        )
 
-    def apply_to_labels(self, slices: np.ndarray) -> np.ndarray:
-        return self._through_grids(slices, resample_labels)
+    def apply_to_labels(self, slices: np.ndarray, overwrite: bool = False) -> np.ndarray:
+        return self._through_grids(slices, lambda volume, grid: resample_labels(volume, grid, overwrite))
 
     def _through_grids(self, slices: np.ndarray, move: Callable[[np.ndarray, VoxelGrid], np.ndarray]) -> np.ndarray:
         def on(grid: VoxelGrid, volume: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +18,7 @@ from transforms.volumes.boxes import noting_lost_boxes, resized_boxes
 from transforms.volumes.masks import count_voxels
 from transforms.volumes.on_demand import VolumeStep
 from transforms.volumes.patches import cut_patches
-from transforms.volumes.plan import plan_volume, slice_resizing
+from transforms.volumes.plan import VolumePlan, plan_volume, slice_resizing
 from transforms.volumes.planes import map_planes, scan_of
 from transforms.volumes.settings import VolumeSettings
 
@@ -39,10 +39,13 @@ class Resize(VolumeStep):
             if not (settings.spacing or settings.shape()):
                 return batch
             before = [sample.features for sample in batch.samples]
-            batch = _noting_erased(batch, _resize_slices(batch, settings).samples)
+            batch = _noting_erased(batch, _resize_slices(batch, settings).samples, map(_classes_in, batch.samples))
             return noting_lost_boxes(batch, before, "boxes_cropped_away") if has_boxes(batch.features) else batch
         lists = [name for name, feature in batch.features.items() if feature.label and feature.shape]
-        batch = _noting_erased(batch, tuple(_resample_volume(sample, lists, settings) for sample in batch.samples))
+        plans = [plan_volume(_scan_of_volume(sample), settings) for sample in batch.samples]
+        pairs = list(zip(batch.samples, plans, strict=True))
+        drawn = [set() if plan.keeps_voxels else _classes_in(one) for one, plan in pairs]  # before it is overwritten
+        batch = _noting_erased(batch, tuple(_resample_volume(*pair, lists, settings, is_own) for pair in pairs), drawn)
         if not (size := settings.patch_shape()):
             return batch
         patches = [p for one in batch.samples for p in cut_patches(one, size, _fill(one.image, scan_of(one)), lists)]
@@ -50,13 +53,18 @@ class Resize(VolumeStep):
         return replace(batch, samples=tuple(p for p in patches if not is_inside or p.features.get(REGION) != NO_REGION))
 
 
-def _noting_erased(batch: Batch, resized: Sequence[Sample]) -> Batch:
-    """The batch with these samples. Each source counts its records from whose masks a class has gone."""
+def _classes_in(sample: Sample) -> set[str]:
+    if not ((mask := sample.arrays.get("mask")) and mask.classes):
+        return set()
+    return {mask.classes[value] for value in np.flatnonzero(count_voxels(mask.values[..., 0])) if value}
+
+
+def _noting_erased(batch: Batch, resized: Sequence[Sample], drawn: Iterable[set[str]]) -> Batch:
+    """The batch with these samples. Each source counts its records whose masks have lost a class that was `drawn`."""
     erased = defaultdict[str, Counter[str]](Counter)
-    for before, after in zip(batch.samples, resized, strict=True):
-        if (mask := before.arrays.get("mask")) and mask.classes and mask is not after.arrays["mask"]:
-            old, new = (count_voxels(sample.arrays["mask"].values[..., 0]) for sample in (before, after))
-            erased[before.source].update(mask.classes[value] for value in np.flatnonzero(old * (new == 0)) if value)
+    for names, sample in zip(drawn, resized, strict=True):
+        if names:
+            erased[sample.source].update(sorted(names - _classes_in(sample)))
 
     def noted(outcome: Outcome) -> Outcome:
         if not (names := erased.get(outcome.source)):
@@ -96,26 +104,33 @@ def _resize_plane(resizing: Resizing, settings: VolumeSettings, plane: np.ndarra
     return resize(plane, resizing, settings.interpolation, float(plane.min()))
 
 
-def _resample_volume(sample: Sample, lists: Sequence[str], settings: VolumeSettings) -> Sample:
+def _scan_of_volume(sample: Sample) -> Scan:
     scan, image = scan_of(sample), sample.image
     if image.shape[::3] != (len(scan.calibrations), 1):
         raise UsageError(
             "Resize needs a volume with all its slices and one channel. Put it before steps that change those."
         )
-    plan = plan_volume(scan._replace(grid=image.shape[:3]), settings)
+    return scan._replace(grid=image.shape[:3])
+
+
+def _resample_volume(
+    sample: Sample, plan: VolumePlan, lists: Sequence[str], settings: VolumeSettings, is_own: bool
+) -> Sample:
+    scan, image = scan_of(sample), sample.image
     placement = plan.features() | ({} if image.shape[:3] == scan.grid else {"affine": None})
     sample = sample.with_features(**placement)._replace(scan=scan.on_grid(plan.shape, placement["affine"]))
     if plan.keeps_voxels:
         return sample
     # Rounding now what would be rounded later anyway halves the memory.
     dtype = "int16" if image.dtype == settings.dtype == "int16" and settings.fixed_center() == 0 else "float32"
-    volume = plan.apply(image[..., 0], settings.interpolation, _fill(image, scan), dtype)
+    volume = plan.apply(image[..., 0], settings.interpolation, _fill(image, scan), dtype, is_own)
     if settings.interpolation == "cubic" and scan.air is not None:
         np.maximum(volume, volume.dtype.type(scan.air), out=volume)
 
     def move(values: np.ndarray, is_labels: bool) -> np.ndarray:
         if is_labels:
-            return plan.apply_to_labels(values)
+            # Only beside its image, or it would split the memory that the image frees for the next step.
+            return plan.apply_to_labels(values, is_own and np.may_share_memory(volume, image))
         return plan.apply(values, settings.interpolation, float(values.min()), "float32").astype(np.float32, copy=False)
 
     labels = {name: plan.plane_labels(values) for name in lists if (values := sample.features.get(name))}

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from pydicom import Dataset
 from pydicom.pixels import apply_windowing
-from scipy import ndimage
+from scipy import interpolate, ndimage
 
 from transforms.kernels.hounsfield import rescale, stays_whole
-from transforms.kernels.resample import plan_grid, resample
+from transforms.kernels.resample import plan_grid, resample, resample_labels
 from transforms.kernels.resize import plan_resizing, resize
 from transforms.kernels.window import cast, header_window, window
 
@@ -112,3 +112,21 @@ def test_a_thick_plane_passes_over_no_slice():
     grid = plan_grid(offsets, (1, 1), (1, 1), is_even=True, spacing=(5, 1, 1))
     volume = resample(np.eye(21)[12].reshape(21, 1, 1) * 100, grid, "area", 0)
     assert volume.ravel() == pytest.approx([0, 0, 20, 0, 0])
+
+
+@pytest.mark.parametrize("interpolation", ["area", "linear", "cubic"])
+@pytest.mark.parametrize("spacing", [(2.5, 1, 1), (0.4, 2, 2), (3, 0.7, 0.7), (1.3, 1, 1), (0.5, 1, 1)])
+def test_a_volume_is_the_same_when_it_is_written_over_its_slices(interpolation, spacing):
+    rng = np.random.default_rng(0)
+    heights = np.cumsum([0, *[0.5] * 12, *rng.uniform(1, 3, 10)])
+    grid = plan_grid(np.outer(heights, (1, 0, 0)), (6, 8), (1, 1), is_even=False, spacing=spacing)
+    slices = rng.normal(0, 99, (23, 6, 8)).astype(np.float32)
+    volume = resample(own := slices.copy(), grid, interpolation, 0, overwrite=True)
+    assert np.shares_memory(volume, own) == (volume.size <= own.size)
+    np.testing.assert_array_equal(volume, resample(slices, grid, interpolation, 0))
+    labels = rng.integers(0, 3, slices.shape, np.uint8) * (np.arange(23) % 3 > 0)[:, None, None]
+    np.testing.assert_array_equal(resample_labels(labels.copy(), grid, True), resample_labels(labels, grid))
+    if spacing[1] == 1 and interpolation != "area":
+        cubic = interpolate.CubicHermiteSpline(heights, slices, np.gradient(slices, heights, axis=0))
+        curve = cubic if interpolation == "cubic" else interpolate.make_interp_spline(heights, slices, k=1)
+        np.testing.assert_allclose(volume, curve(grid.planes.clip(max=heights[-1])), atol=0.05)

@@ -1,10 +1,12 @@
 import weakref
 
 import numpy as np
+import pytest
 
 from imaging_io.volumes.calibration import Calibration
+from imaging_io.volumes.geometry import Geometry
 from imaging_io.volumes.scan import Scan
-from transforms import Batch, HounsfieldRescale, NiftiSettings, Sample, Window
+from transforms import Batch, HounsfieldRescale, NiftiSettings, Resize, Sample, Window
 from transforms.core.batch import Outcome
 from transforms.core.deferred import streaming
 from transforms.volumes.on_demand import on_demand
@@ -36,3 +38,25 @@ def test_a_volume_that_another_branch_has_kept_is_not_overwritten():
     rescaled = HounsfieldRescale.change(stored, SETTINGS)
     kept = stored.samples[0]
     assert (rescaled.samples[0].image == -500).all() and (kept.image == 524).all()
+
+
+@pytest.mark.parametrize("kept_after", [None, 0, 1, 2])
+def test_resize_takes_the_scans_memory_unless_a_branch_has_kept_any_steps_volume(kept_after):
+    settings = NiftiSettings(input="in", output="out", unit="volume", spacing="2")
+    values = np.random.default_rng(0).integers(0, 99, (9, 4, 4, 1), np.int16)
+    geometry = Geometry(np.eye(3)[::-1], np.zeros(3), np.outer(range(9), (1, 0, 0)))
+    read = []
+
+    def decode(batch):
+        sample = Sample(values.copy(), {}, "a", Scan([Calibration(True)] * 9, (1, 1), geometry, (9, 4, 4)))
+        read.append(sample.with_array("mask", values % 3))
+        return Batch(batch.outcomes, samples=read[-1:])
+
+    batches = [on_demand(decode, Batch((Outcome("a"),)))]
+    for step in (HounsfieldRescale, Window, Resize):  # this Window passes its volume on as it is
+        batches.append(step.change(batches[-1], settings))
+    kept = None if kept_after is None else batches[kept_after].samples[0]
+    (resized,), (source,) = batches[-1].samples, read
+    assert np.shares_memory(resized.image, source.image) == (kept is None)
+    assert np.shares_memory(resized.arrays["mask"].values, source.arrays["mask"].values) == (kept is None)
+    assert kept is None or ((kept.image == values).all() and (kept.arrays["mask"].values == values % 3).all())

@@ -55,7 +55,7 @@ class StackRegions:
             return {level: self._region(plane) for level, plane in enumerate(mask)}
         regions: dict[int | Corner | None, dict[str, Any]] = {None: self._region(mask)}
         if size := settings.patch_shape():
-            mask = plan_volume(volume_scan(stack), settings).apply_to_labels(mask)
+            mask = plan_volume(volume_scan(stack), settings).apply_to_labels(mask, overwrite=True)
             regions |= {at: self._region(patch_of(mask, at, size)) for at in patch_corners(mask.shape, size)}
         return regions
 
