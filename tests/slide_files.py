@@ -2,6 +2,7 @@
 
 import hashlib
 import struct
+from itertools import pairwise
 from pathlib import Path
 
 import cv2
@@ -187,28 +188,47 @@ def write_scn(path, pixels=None, *, mpp=0.5, corner=(512, 256), size=(2048, 1024
     return str(path)
 
 
+def ventana_stitching(frame, areas, direction, overlap):
+    """The XML that places a BIF's frames. `overlap(column)` is what a frame shares with those to its left and above.
+
+    An area is its first column and row, its numbers of columns and rows, and its bottom left corner on the stage.
+    """
+    joint = 'FlagJoined="1" Confidence="{}" Direction="{}" Tile1="{}" Tile2="{}" OverlapX="{}" OverlapY="{}"'
+    infos = origins = ""
+    for index, (column, row, columns, rows, x, y) in enumerate(areas):
+        numbers = np.arange(1, rows * columns + 1).reshape(rows, columns)
+        numbers[1::2] = numbers[1::2, ::-1]  # bottom row first
+        pairs = [(100 - n % 8, direction, r[n - 1], r[n], overlap(n)[0], 0) for r in numbers for n in range(1, columns)]
+        pairs += [(100, "UP", a[n], b[n], 0, overlap(n)[1]) for a, b in pairwise(numbers) for n in range(columns)]
+        joints = "".join(f"<TileJointInfo {joint.format(*pair)}/>" for pair in pairs)
+        infos += f"""<ImageInfo AOIScanned="1" AOIIndex="{index}" Width="{frame[0]}" Height="{frame[1]}"
+            NumRows="{rows}" NumCols="{columns}" Pos-X="{x}" Pos-Y="{y}">{joints}</ImageInfo>"""
+        origins += f'<AOI{index} OriginX="{column * frame[0]}" OriginY="{row * frame[1]}"/>'
+    xml = f'<EncodeInfo Ver="2"><SlideStitchInfo>{infos}</SlideStitchInfo><AoiOrigin>{origins}</AoiOrigin></EncodeInfo>'
+    return xml.encode()
+
+
 def write_bif(path, pixels=None, *, mpp=0.5, direction=None, overlaps=None):
     """A Ventana slide. With a `direction` it lists its joints; `overlaps` gives columns their overlap on the left."""
     pixels = picture(768, 512) if pixels is None else pixels
-    xmp, frames, stitching = f'<iScan Magnification="20" ScanRes="{mpp}"/>'.encode(), pixels, []
+    frames, stitching = pixels, None
     if direction:
         rows, columns = pixels.shape[0] // 128, pixels.shape[1] // 128
         shared = [(overlaps or {}).get(column, 0) for column in range(columns)]
         frames = np.hstack([pixels[:, x : x + 128] for x in 128 * np.arange(columns) - np.cumsum(shared)])
-        numbers = np.arange(1, rows * columns + 1).reshape(rows, columns)
-        numbers[1::2] = numbers[1::2, ::-1]  # bottom row first
-        pairs = [(direction, row[n - 1], row[n], shared[n]) for row in numbers for n in range(1, columns)]
-        pairs += [("UP", below, above, 0) for below, above in zip(numbers[:-1].flat, numbers[1:].flat, strict=True)]
-        joint = 'FlagJoined="1" Confidence="100" Direction="{}" Tile1="{}" Tile2="{}" OverlapX="{}" OverlapY="0"'
-        joints = "".join(f"<TileJointInfo {joint.format(*pair)}/>" for pair in pairs)
-        xml = f"""<EncodeInfo Ver="2"><SlideStitchInfo><ImageInfo AOIScanned="1" AOIIndex="0" Width="128" Height="128"
-            NumRows="{rows}" NumCols="{columns}" Pos-X="0" Pos-Y="0">{joints}</ImageInfo></SlideStitchInfo>
-            <AoiOrigin><AOI0 OriginX="0" OriginY="0"/></AoiOrigin></EncodeInfo>""".encode()
-        stitching = [(700, 1, len(xml), xml)]
+        stitching = ventana_stitching((128, 128), [(0, 0, columns, rows, 0, 0)], direction, lambda n: (shared[n], 0))
+    return write_bif_frames(path, frames, stitching, mpp=mpp)
+
+
+def write_bif_frames(path, frames, stitching, *, mpp=0.5, levels=2, **options):
+    """`frames` is the picture of all the frames side by side. Each further level is half of the one before."""
+    xmp = f'<iScan Magnification="20" ScanRes="{mpp}"/>'.encode()
     with tifffile.TiffWriter(path) as tiff:
-        tiff.write(reduced(pixels, 8), description="Label Image", metadata=None, extratags=[(700, 1, len(xmp), xmp)])
-        write_level(tiff, frames, description="level=0 mag=20 quality=92", extratags=stitching)
-        write_level(tiff, reduced(pixels, 2), description="level=1 mag=10 quality=92")
+        tiff.write(reduced(frames, 8), description="Label Image", metadata=None, extratags=[(700, 1, len(xmp), xmp)])
+        for n in range(levels):
+            tags = [(700, 1, len(stitching), stitching)] if stitching and not n else []
+            description = f"level={n} mag={20 / 2**n:g} quality=92"
+            write_level(tiff, reduced(frames, 2**n), description=description, extratags=tags, **options)
     return str(path)
 
 

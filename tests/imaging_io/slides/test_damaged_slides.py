@@ -154,6 +154,7 @@ WRITERS = {
     "philips.tiff": lambda path: files.write_philips(path, PIXELS),
     "deep.ome.tif": lambda path: files.write_ome(path, PIXELS.astype(np.uint16) << 4),
     "versa.scn": lambda path: files.write_scn(path, PIXELS, corner=(0, 0), size=(512, 256), macro_inset=8),
+    "iscan.bif": lambda path: files.write_bif(path, picture(256, 256), direction="RIGHT", overlaps={1: 7}),
     "dp200.bif": lambda path: files.write_bif(path, picture(256, 256), direction="LEFT", overlaps={1: 8}),
     "basic.dcm": _dicom(),
     "none.dcm": _dicom(table="none", fragments=2),

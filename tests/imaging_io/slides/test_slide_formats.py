@@ -152,7 +152,8 @@ def test_what_is_not_one_colour_image_is_refused(tmp_path):
 def test_makers_formats_match_openslide(tmp_path, write, name):
     path = write(tmp_path / name)
     with open_slide([path]) as slide, openslide.OpenSlide(path) as reference:
-        assert (slide.reader, slide.size, slide.mpp) == ("openslide", reference.dimensions, (0.5, 0.5))
+        reader = "tiff" if write is files.write_bif else "openslide"
+        assert (slide.reader, slide.size, slide.mpp) == (reader, reference.dimensions, (0.5, 0.5))
         for plane in (plane for plane in slide.planes if plane.reduction == 1):
             expected = Image.new("RGB", plane.size, "white")
             expected.paste(region := reference.read_region((0, 0), plane.level, plane.size), mask=region)
