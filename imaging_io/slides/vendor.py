@@ -38,10 +38,11 @@ class OpenSlideSource(TileSource):
         self._idle: deque[openslide.OpenSlide] = deque()
         handle = self._open()
         properties = dict(handle.properties)
-        self._downsamples = handle.level_downsamples
+        sizes, stated = handle.level_dimensions, handle.level_downsamples
+        self._used = [(n, stated[n]) for n in range(len(sizes)) if not _is_cheaper_from_level_0(properties, n)]
         self.levels = [
-            Level(size, _tile(properties, number), whole_downsample(handle.dimensions, size) or (stated, stated))
-            for number, (size, stated) in enumerate(zip(handle.level_dimensions, self._downsamples, strict=True))
+            Level(sizes[n], _tile(properties, n), whole_downsample(sizes[0], sizes[n]) or (factor, factor))
+            for n, factor in self._used
         ]
         self.mpp = positive_pair(properties.get("openslide.mpp-x"), properties.get("openslide.mpp-y"))
         self.objective_power = positive_number(properties.get("openslide.objective-power"))
@@ -84,19 +85,30 @@ class OpenSlideSource(TileSource):
     def decode(self, level: int, fetched: Any, reduction: int, rough: bool) -> np.ndarray:
         width, height = self.levels[level].tile
         row, column = divmod(fetched, self.levels[level].grid[0])
+        number, downsample = self._used[level]
         # OpenSlide divides a level-0 position by its own downsample, so this is what lands on the stored pixel.
-        corner = round(column * width * self._downsamples[level]), round(row * height * self._downsamples[level])
+        corner = round(column * width * downsample), round(row * height * downsample)
         try:
             handle = self._idle.pop()
         except IndexError:
             handle = self._open()
         try:
-            image = handle.read_region(corner, level, (width, height))
+            image = handle.read_region(corner, number, (width, height))
         except openslide.OpenSlideError as error:
             _raise_machine_fault(error)
             raise
         self._idle.append(handle)
         return shrink(np.asarray(image), reduction)
+
+
+def _is_cheaper_from_level_0(properties: dict[str, str], level: int) -> bool:
+    """At half size, most frames of an MRXS slide lie between pixels.
+
+    OpenSlide then blurs them into place, which takes over twice as long as reading level 0 and averaging it.
+    """
+    prefix = f"openslide.level[{level}]"
+    is_half = round(float(properties[f"{prefix}.downsample"])) == 2
+    return properties["openslide.vendor"] == "mirax" and is_half and f"{prefix}.tile-width" not in properties
 
 
 def _tile(properties: dict[str, str], level: int) -> Size:

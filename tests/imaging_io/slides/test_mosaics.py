@@ -1,10 +1,11 @@
-"""Leica and Ventana files that OpenSlide refuses, against its reading of the same scan in a form that it takes."""
+"""Scans of several frames or regions, against OpenSlide. Where it refuses a file, it reads the scan in another form."""
 
 import numpy as np
 import openslide
 import pytest
 from PIL import Image
 
+from benchmarks.make_frames import write_mrxs
 from imaging_io.errors import SourceError
 from imaging_io.slides import open_slide
 from tests import slide_files as files
@@ -13,19 +14,23 @@ from tests.slide_files import picture, psnr, reduced, whole
 PIXELS = picture(768, 512)
 
 
+def shown(reference, plane, level):
+    expected = Image.new("RGB", plane.size, "white")
+    expected.paste(region := reference.read_region((0, 0), level, plane.size), mask=region)
+    return np.asarray(expected)
+
+
 def assert_reads_as(path, accepted):
     with pytest.raises(openslide.OpenSlideError):
         openslide.OpenSlide(path)
     with open_slide([path]) as slide, open_slide([accepted]) as control, openslide.OpenSlide(accepted) as reference:
-        assert control.reader == "openslide"
+        assert (slide.reader, slide.size) == ("tiff", reference.dimensions)
         for fact in "size", "bounds", "mpp", "objective_power":
             assert getattr(slide, fact) == getattr(control, fact)
         planes = [plane for plane in slide.planes if plane.reduction == 1]
         assert [plane.downsample[0] for plane in planes] == pytest.approx(reference.level_downsamples)
         for plane in planes:
-            expected = Image.new("RGB", plane.size, "white")
-            expected.paste(region := reference.read_region((0, 0), plane.level, plane.size), mask=region)
-            assert np.array_equal(whole(slide, plane), expected)
+            assert np.array_equal(whole(slide, plane), shown(reference, plane, plane.level))
         assert psnr(whole(slide, slide.planes[1]), whole(control, control.planes[1])) > 40
         assert np.array_equal(slide.overview(4).absent, control.overview(4).absent)
 
@@ -60,3 +65,52 @@ def test_ventana_frames_lose_their_overlaps(tmp_path):
         boxes = np.array([[600, 300, 64, 64], [90, 0, 500, 200]])
         for (x, y, width, height), found in zip(boxes, slide.read(slide.planes[0], boxes), strict=True):
             assert psnr(found, PIXELS[y : y + height, x : x + width]) > 38
+
+
+@pytest.mark.parametrize("overlap", [(13.4, 9.75), (16, 0)], ids=["between pixels", "abutting"])
+def test_an_iscans_frames_lie_where_openslide_puts_them(tmp_path, overlap):
+    areas = [(0, 1, 3, 3, 301, 40), (3, 0, 3, 2, 707, 333)]
+    xml = files.ventana_stitching((128, 128), areas, "RIGHT", lambda column: np.add(overlap, (column % 2 * 3, 0)))
+    path = files.write_bif_frames(tmp_path / "a.bif", PIXELS, xml, levels=4)
+    with open_slide([path]) as slide, openslide.OpenSlide(path) as reference:
+        assert (slide.reader, slide.size, slide.mpp) == ("tiff", reference.dimensions, (0.5, 0.5))
+        planes = [plane for plane in slide.planes if plane.reduction == 1]
+        assert [plane.downsample[0] for plane in planes] == [1, 2, 4, 8]
+        for plane in planes:
+            found, expected = whole(slide, plane), shown(reference, plane, plane.level)
+            # Where frames cross, Cairo mixes the rims of three or four, and we mix them two at a time.
+            assert (np.abs(found.astype(int) - expected) > 2).mean() < 0.001 * plane.downsample[0]
+            assert psnr(found, expected) > 45
+        assert psnr(whole(slide, slide.planes[2]), reduced(shown(reference, planes[0], 0), 4)) > 40
+        overview = slide.overview(4)
+        covered = np.asarray(reference.read_region((0, 0), 2, overview.pixels.shape[1::-1]))[..., 3]
+    assert overview.absent[covered == 0].all()
+    assert not overview.absent[covered == 255].any()
+
+
+def test_a_level_that_cuts_through_pixels_is_drawn_from_a_finer_one(tmp_path):
+    xml = files.ventana_stitching((80, 80), [(0, 0, 8, 4, 0, 0)], "RIGHT", lambda _: (0, 0))
+    with open_slide([files.write_bif_frames(tmp_path / "a.bif", PIXELS[:320, :640], xml, levels=6, tile=80)]) as slide:
+        assert max(plane.level for plane in slide.planes) == 4
+        overview = slide.overview(32)
+    assert (overview.downsample, overview.absent) == ((32, 32), None)
+    assert psnr(overview.pixels, reduced(PIXELS[:320, :640], 32)) > 30
+
+
+def test_an_iscan_header_that_does_not_fit_its_tiles_is_refused(tmp_path):
+    xml = files.ventana_stitching((64, 64), [(0, 0, 3, 3, 0, 0)], "RIGHT", lambda _: (0, 0))
+    with pytest.raises(SourceError, match="Tile size mismatch"):
+        open_slide([files.write_bif_frames(tmp_path / "a.bif", PIXELS, xml)])
+
+
+def test_overlapping_mirax_frames_are_halved_from_level_0(tmp_path):
+    pixels = np.tile(PIXELS, (5, 6, 1))
+    with open_slide([files.write_svs(tmp_path / "a.svs", pixels, tile=512, levels=(1,))]) as source:
+        write_mrxs(source, path := tmp_path / "a.mrxs")
+    with open_slide([str(path)]) as slide, openslide.OpenSlide(path) as reference:
+        [half] = (plane for plane in slide.planes if plane.downsample == (2, 2))
+        box, truth = np.array([[500, 400, 256, 256]]), reduced(pixels[800:1312, 1000:1512], 2)
+        blurred = np.asarray(reference.read_region((1000, 800), 1, (256, 256)))[..., :3]
+        assert psnr(slide.read(half, box)[0], truth) > psnr(blurred, truth) + 3
+        quarter = next(plane for plane in slide.planes if (plane.downsample, plane.reduction) == ((4, 4), 1))
+        assert psnr(whole(slide, quarter), shown(reference, quarter, 2)) > 55
