@@ -23,6 +23,8 @@ RECIPES = {
     "0.2275": f"{FULL} --mpp 0.2275 --seed 3",
     "ycbcr": f"{FULL} --codec ycbcr --tile 256 --seed 4",
     "jpeg2000": "--size 30000 22000 --codec jpeg2000 --tile 256 --seed 5",
+    "jpeg2000 ycbcr": "--size 30000 22000 --codec jpeg2000_ycbcr --tile 256 --seed 5",
+    "medium": "--size 30000 22000 --seed 12",
     "classic": "--size 16384 12288 --power 20 --seed 6",
     "biopsy": "--size 12000 6000 --tissue 0.25 --seed 7",
     "one level": "--size 40000 30000 --one_level --seed 10",
@@ -56,6 +58,14 @@ def as_ndpi(folder: Path, name: str) -> Path:
         partial = path.with_suffix(".partial")
         subprocess.run([sys.executable, "-m", "benchmarks.make_ndpi", original, partial], check=True)
         partial.rename(path)
+    return path
+
+
+def as_frames(folder: Path, name: str, suffix: str) -> Path:
+    """As `.bif` or `.mrxs`."""
+    original, path = slide(folder, name), folder / f"{name}-frames{suffix}"
+    if not path.exists():
+        subprocess.run([sys.executable, "-m", "benchmarks.make_frames", original, path], check=True)
     return path
 
 
