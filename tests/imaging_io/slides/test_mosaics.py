@@ -3,6 +3,7 @@
 import numpy as np
 import openslide
 import pytest
+import tifffile
 from PIL import Image
 
 from benchmarks.make_frames import write_mrxs
@@ -101,6 +102,15 @@ def test_an_iscan_header_that_does_not_fit_its_tiles_is_refused(tmp_path):
     xml = files.ventana_stitching((64, 64), [(0, 0, 3, 3, 0, 0)], "RIGHT", lambda _: (0, 0))
     with pytest.raises(SourceError, match="Tile size mismatch"):
         open_slide([files.write_bif_frames(tmp_path / "a.bif", PIXELS, xml)])
+
+
+def test_ventanas_focal_planes_are_left_to_openslide(tmp_path):
+    scan, stack = b'<iScan ScanRes="0.5"/>', np.stack([PIXELS[:128, :256], PIXELS[128:256, :256]])
+    tags = {"description": "level=0 mag=20", "metadata": None, "extratags": [(700, 1, len(scan), scan)]}
+    tifffile.imwrite(path := tmp_path / "a.bif", stack, photometric="rgb", volumetric=True, tile=(1, 128, 128), **tags)
+    with open_slide([str(path)]) as slide:
+        assert slide.reader == "openslide"
+        assert np.array_equal(whole(slide), stack[0])
 
 
 def test_overlapping_mirax_frames_are_halved_from_level_0(tmp_path):
