@@ -106,8 +106,9 @@ def test_an_iscan_header_that_does_not_fit_its_tiles_is_refused(tmp_path):
 
 def test_ventanas_focal_planes_are_left_to_openslide(tmp_path):
     scan, stack = b'<iScan ScanRes="0.5"/>', np.stack([PIXELS[:128, :256], PIXELS[128:256, :256]])
-    tags = {"description": "level=0 mag=20", "metadata": None, "extratags": [(700, 1, len(scan), scan)]}
-    tifffile.imwrite(path := tmp_path / "a.bif", stack, photometric="rgb", volumetric=True, tile=(1, 128, 128), **tags)
+    with tifffile.TiffWriter(path := tmp_path / "a.bif") as tiff:
+        tiff.write(PIXELS[:8, :8], description="Label Image", metadata=None, extratags=[(700, 1, len(scan), scan)])
+        tiff.write(stack, volumetric=True, tile=(1, 128, 128), description="level=0 mag=20", metadata=None)
     with open_slide([str(path)]) as slide:
         assert slide.reader == "openslide"
         assert np.array_equal(whole(slide), stack[0])
