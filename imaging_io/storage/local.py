@@ -38,36 +38,37 @@ def stat(path: str) -> FileInfo | None:
     return FileInfo(path, found.st_size, found.st_mtime) if S_ISREG(found.st_mode) else None
 
 
-def walk(folder: str, enters: Callable[[str], bool], _ancestors: frozenset[str] = frozenset()) -> Iterator[FileInfo]:
-    real = os.path.realpath(folder)
+def walk(folder: str, enters: Callable[[str], bool], _ancestors: tuple[str, ...] = ()) -> Iterator[FileInfo]:
+    if _ancestors and not os.path.islink(folder):  # realpath would look at every folder above it again
+        real = os.path.join(_ancestors[-1], os.path.basename(folder))
+    else:
+        real = os.path.realpath(folder)
     if real in _ancestors:
         yield FileInfo(folder, 0, 0.0, obstacle=CIRCLE)
         return
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
-                yield from _walk_entry(entry, enters, _ancestors | {real})
+                if file := _listed(entry.path):
+                    yield file
+                elif not entry.is_dir():
+                    if os.path.lexists(entry.path):
+                        yield FileInfo(entry.path, 0, 0.0, obstacle=NOT_A_FILE)
+                elif enters(entry.path):
+                    yield from walk(entry.path, enters, (*_ancestors, real))
+                else:
+                    yield FileInfo(entry.path, 0, 0.0, obstacle=PASSED_OVER)
     except PermissionError:
         yield FileInfo(folder, 0, 0.0, obstacle=FORBIDDEN)
     except (FileNotFoundError, NotADirectoryError):
         return
 
 
-def _walk_entry(
-    entry: os.DirEntry[str], enters: Callable[[str], bool], ancestors: frozenset[str]
-) -> Iterator[FileInfo]:
+def _listed(path: str) -> FileInfo | None:
     try:
-        file = stat(entry.path)
+        return stat(path)
     except PermissionError:
-        file = FileInfo(entry.path, 0, 0.0, obstacle=FORBIDDEN)
-    if file:
-        yield file
-    elif not entry.is_dir():
-        yield from [FileInfo(entry.path, 0, 0.0, obstacle=NOT_A_FILE)] if os.path.lexists(entry.path) else []
-    elif enters(entry.path):
-        yield from walk(entry.path, enters, ancestors)
-    else:
-        yield FileInfo(entry.path, 0, 0.0, obstacle=PASSED_OVER)
+        return FileInfo(path, 0, 0.0, obstacle=FORBIDDEN)
 
 
 def open_read(path: str) -> BinaryIO:
