@@ -18,12 +18,12 @@ import numpy as np
 from benchmarks.measure import ROOT, Cost, in_turns, measure, microtome, print_table, with_worker_peak
 from benchmarks.own_pipeline import WAYS
 from benchmarks.slide_floor import floor_ms
-from benchmarks.slide_inputs import annotations, as_ndpi, cells, cohort, for_openslide, label_images, slide
+from benchmarks.slide_inputs import annotations, as_frames, as_ndpi, cells, cohort, for_openslide, label_images, slide
 from imaging_io import open_dataset
 
 PEERS = ROOT / "benchmarks" / "peers"
 TOOLS = ("lazyslide", "tiatoolbox", "slideflow", "cucim")
-KINDS = ("40x", "20x", "0.2275", "ycbcr", "jpeg2000", "one level", "huge")
+KINDS = ("40x", "20x", "0.2275", "ycbcr", "jpeg2000", "jpeg2000 ycbcr", "one level", "huge")
 VARIANTS = [
     {"stain": "none"},
     {"stain": "reinhard"},
@@ -131,9 +131,10 @@ class Bench:
         print_table(["slide", *_FLOOR_COLUMNS], [[name, *self.beside_floor(path)] for name, path in inputs.items()])
 
     def formats(self) -> None:
-        """One scan in each container."""
+        """One scan in each container. BIF and MRXS hold a smaller one, since they are made in memory."""
         inputs = {"SVS": slide(self.data, "ycbcr"), "NDPI": as_ndpi(self.data, "ycbcr")}
         inputs["SVS, through OpenSlide"] = for_openslide(self.data, "ycbcr")
+        inputs |= {name: as_frames(self.data, "medium", f".{name.lower()}") for name in ("BIF", "MRXS")}
         runs = {name: partial(self.ours, path, workers=1) for name, path in (inputs | {"": self.tiny}).items()}
         costs = in_turns(runs, self.repeats)
         each = {name: Result(costs[name], costs[""]).ms_each for name in inputs}
