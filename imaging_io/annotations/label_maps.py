@@ -11,6 +11,7 @@ import numpy as np
 from imaging_io.annotations.classes import MAX_MASK_CLASSES
 from imaging_io.errors import SourceError
 from imaging_io.nifti.header import VolumeHeader
+from imaging_io.nifti.plane_copy import read_by_copy
 from imaging_io.nifti.reading import read_blocks, read_header, scaled
 
 MOST_OUTSIDE = 0.05  # of a map's labelled voxels, which may lie beyond its scan
@@ -105,17 +106,19 @@ class LabelMap(NamedTuple):
             yield np.column_stack([np.full(len(rows), depth), rows, columns])
 
 
-def read_label_map(path: str, around: np.ndarray | None = None) -> LabelMap:
+def read_label_map(path: str, around: np.ndarray | None = None, copy: str = "") -> LabelMap:
     """Raises SourceError, with the map's path, for a file that is unreadable or holds no classes.
 
     With points `around`, it is just the file's planes that they span, and its values are not counted.
+    One of many such calls may name a path for `read_by_copy`.
     """
     try:
         header = read_header(path)
         span = range(header.shape[0]) if around is None else spanned(header.matrix, header.shape[0], around)
         values, counts = np.zeros((len(span), *header.shape[1:]), np.uint8), np.zeros(_MAX_VALUE + 1, np.int64)
         labelled = []
-        for planes, stored in read_blocks(path, header, span) if span else ():
+        blocks = read_by_copy(path, header, span, copy) if copy else read_blocks(path, header, span)
+        for planes, stored in blocks if span else ():
             if (block := _whole_numbers(scaled(stored, header))) is None:
                 continue  # the zeros are not even touched, so they take no memory
             values = values.astype(np.promote_types(values.dtype, block.dtype), copy=False)

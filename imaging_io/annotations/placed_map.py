@@ -12,8 +12,8 @@ from imaging_io.annotations.label_maps import LabelMap, read_label_map
 class PlacedMap:
     """Its names and its fit take the whole file. The regions of some slices take only the planes that reach them."""
 
-    def __init__(self, path: str, structure: str) -> None:
-        self._path, self._structure = path, structure
+    def __init__(self, path: str, structure: str, copy: str) -> None:
+        self._path, self._structure, self._copy = path, structure, copy
 
     @cached_property
     def _map(self) -> LabelMap:
@@ -38,6 +38,6 @@ class PlacedMap:
 
     def regions(self, planes: Planes, numbers: Collection[int]) -> list[Regions]:
         """All at once, so that a scan with a file for each structure holds only one of those in memory."""
-        part = read_label_map(self._path, planes.corners)
+        part = read_label_map(self._path, planes.corners, self._copy)
         placed = (part.on_planes(vectors, planes.shape)[0] for vectors in planes.vectors[:, np.newaxis])
         return [split_values(plane, numbers) for plane in placed]

@@ -61,8 +61,8 @@ def blaming(file: FileInfo) -> Iterator[None]:
         raise SourceError(error.reason, named + error.detail, error.status) from None
 
 
-def open_drawing(file: FileInfo, kind: str, structure: str = "") -> ScanDrawing:
-    """`structure` is what a label map is named for."""
+def open_drawing(file: FileInfo, kind: str, structure: str = "", copy: str = "") -> ScanDrawing:
+    """`structure` is what a label map is named for, and `copy` where it may leave a copy of its planes."""
     # Imported here, so that a job with no annotations does not wait for them.
     from imaging_io.annotations.placed_map import PlacedMap
     from imaging_io.annotations.rtstruct import StructureSet
@@ -70,7 +70,7 @@ def open_drawing(file: FileInfo, kind: str, structure: str = "") -> ScanDrawing:
     from imaging_io.annotations.seg_frames import SegFrames
 
     if kind == LABEL_MAP:
-        return PlacedMap(file.path, structure)
+        return PlacedMap(file.path, structure, copy)
     with storage.open_read(file.path) as stream:
         syntax = read_meta(stream).code("TransferSyntaxUID") or uid.ImplicitVRLittleEndian
         is_deflated, start = syntax == uid.DeflatedExplicitVRLittleEndian, stream.tell()

@@ -1,10 +1,12 @@
 """Masks that come from several files, or that are painted by several units."""
 
+import nibabel
 import numpy as np
 import pydicom
 import pytest
 
 from imaging_io.annotations import label_maps, seg
+from imaging_io.nifti import plane_copy
 from pipelines import dicom, nifti
 from tests.jobs import logged, run_job
 from tests.nifti_files import LPS, phantom, ras, write_nifti
@@ -36,15 +38,16 @@ def dicom_job(tmp_path, expect=0, **flags):
     return run_job(dicom, tmp_path / "out", expect, input=tmp_path / "ct", annotations=tmp_path / "drawn", **flags)
 
 
-def test_a_class_joins_structures_files_and_a_unit_reads_only_its_planes(images, tmp_path, monkeypatch):
+def test_a_class_joins_structures_files_and_units_do_not_each_inflate_them(images, tmp_path, monkeypatch):
     write_nifti(tmp_path / "drawn/series1/kidney_left.nii.gz", slab(1, 3).T, ON_SERIES)
     upside_down = LPS @ ras((1, 1, -2), (0, 0, 22))
-    write_nifti(tmp_path / "drawn/series1/kidney_right.nii.gz", slab(9, 11)[::-1].T, upside_down)
-    reading = logged(tmp_path / "log", label_maps.read_blocks, lambda path, header, span: len(span))
-    monkeypatch.setattr(label_maps, "read_blocks", reading)
+    right = nibabel.Nifti1Image(slab(9, 11)[::-1].T.astype(">i2"), upside_down, nibabel.Nifti1Header(endianness=">"))
+    right.to_filename(tmp_path / "drawn/series1/kidney_right.nii.gz")
+    monkeypatch.setattr(plane_copy, "_FEWEST_VOXELS", 0)
+    for module in (label_maps, plane_copy):
+        monkeypatch.setattr(module, "read_blocks", logged(tmp_path / "log", module.read_blocks, lambda *_: "read"))
     np.testing.assert_array_equal(masks(dicom_job(tmp_path, roi_classes="kidney=kidney_*")), slab(1, 3) + slab(9, 11))
-    planes = sorted(map(int, (tmp_path / "log").read_text().split()))
-    assert planes[-2:] == [12, 12] and planes[-3] <= 2 and len(planes) <= 2 + 10
+    assert len((tmp_path / "log").read_text().split()) == 4  # each to fit it, and for its copy
 
 
 @pytest.mark.parametrize("syntax", [pydicom.uid.ExplicitVRLittleEndian, pydicom.uid.DeflatedExplicitVRLittleEndian])

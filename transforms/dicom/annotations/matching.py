@@ -68,7 +68,10 @@ def match_annotations(
         settings, found, earlier.manifest or (settings.like and model_manifest(settings.like)) or None
     )
     run.note("regions", {"notes": describe_regions(settings, found, classes)})
-    by_stack = {stack: _marks(own, annotations, classes, settings, errors) for stack, own in sorted(of_stack.items())}
+    copies = run.launch_path("planes") if settings.unit == "slice" and not settings.plan_only else ""
+    by_stack = {
+        stack: _marks(own, annotations, classes, settings, copies, errors) for stack, own in sorted(of_stack.items())
+    }
 
     used = {outcome.source for marks in by_stack.values() for outcome in marks.outcomes}
     stored, moves = _stored(earlier, annotations)
@@ -111,6 +114,7 @@ def _marks(
     annotations: Mapping[str, Annotation],
     classes: Sequence[str],
     settings: DicomSettings,
+    copies: str,
     errors: dict[str, SourceError],
 ) -> StackMarks:
     """From the claims that one stack has won. Adds to `errors` why a file is not used."""
@@ -133,7 +137,7 @@ def _marks(
             for other in layers:
                 if (shared := {*values.values()} & {*other.values.values()}) and not _are_parts(claim, other):
                     failure = failure or two_annotations(other.file.path, path, classes[min(shared)])
-            layers.append(Layer(one.file, one.kind, one.crc, claim.structure, values, claim.fit.span))
+            layers.append(Layer(one.file, one.kind, one.crc, claim.structure, values, claim.fit.span, copies))
             used.append(claim)
     if failure:
         errors |= dict.fromkeys((one.annotation for one in used), failure)

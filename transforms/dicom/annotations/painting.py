@@ -16,6 +16,7 @@ from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.series import geometry
 from imaging_io.errors import SourceError
 from imaging_io.storage import FileInfo
+from transforms.core.run import digest
 from transforms.dicom.annotations.survey import file_crc
 from transforms.dicom.geometry import slice_affine
 from transforms.volumes.masks import paint
@@ -32,6 +33,7 @@ class Layer(NamedTuple):
     structure: str
     values: dict[int, int]  # in the mask, by the file's numbers for its regions
     span: range | None = None  # as its fit has it
+    copies: str = ""  # a folder for a label map's planes, where several units will each read a few
     excerpt: ScanDrawing | None = None  # what a unit needs of it, where that saves opening it
 
     @property
@@ -91,7 +93,8 @@ def opened(layer: Layer) -> ScanDrawing:
     if not now or not (Content.of(layer.file).is_untouched(now) or file_crc(now.path) == layer.crc):
         raise changed("its content differs" if now else "it is gone")
     if layer.kind == LABEL_MAP:  # it would stay in the cache, as large as a scan
-        return open_drawing(layer.file, layer.kind, layer.structure)
+        copy = layer.copies and storage.join(layer.copies, digest(layer.file.path, layer.crc))
+        return open_drawing(layer.file, layer.kind, layer.structure, copy)
     return layer.excerpt or _opened(*layer[:4])
 
 
