@@ -27,6 +27,13 @@ S = TypeVar("S", bound=JobSettings)
 
 EXIT_OK, EXIT_ERROR, EXIT_USAGE, EXIT_SOURCES_FAILED = 0, 1, 2, 3
 _LOCAL_RUNNERS = ("", "direct", "directrunner")
+# A local job needs none of these: `imaging_io.storage` has its own clients for gs:// and s3://.
+_CLOUD_CONNECTORS = (
+    "apache_beam.io.aws.s3filesystem",
+    "apache_beam.io.gcp.bigquery",
+    "apache_beam.io.gcp.gcsfilesystem",
+    "google.cloud.dataflow",
+)
 
 
 @tolerating_closed_output()
@@ -159,14 +166,14 @@ def _own_the_process() -> None:
 
 @contextmanager
 def _without_cloud_connectors() -> Iterator[None]:
-    """Has Beam's import pass over BigQuery and Pub/Sub, as where they are not installed. They are a quarter of it."""
-    first = "apache_beam.io.gcp.bigquery"
-    sys.modules.setdefault(first, None)  # type: ignore[arg-type]
+    """Has Beam's import pass over them, as where they are not installed. They would take half of its time."""
+    hidden = [name for name in _CLOUD_CONNECTORS if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
         yield
     finally:
-        if sys.modules[first] is None:
-            del sys.modules[first]
+        for name in hidden:
+            del sys.modules[name]
 
 
 def _interrupt(number: int, _: Any) -> None:

@@ -1,0 +1,18 @@
+"""A local command imports Beam without its cloud connectors, which a job in the tests' own process never does."""
+
+import pytest
+
+from imaging_io import open_dataset
+from tests.commands import run_command
+from tests.dicom_files import write_series
+from tests.object_stores import object_store, upload
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_a_local_command_still_reads_and_writes_a_bucket(scheme, tmp_path):
+    write_series(tmp_path, 1)
+    with object_store(scheme) as server:
+        upload(tmp_path, scans := f"{server.root}/in")
+        options = (f"--{name}={value}" for name, value in server.options.items())
+        run_command("dicom", f"--input={scans}", f"--output={server.root}/out", "--workers=1", *options)
+        assert len(open_dataset(f"{server.root}/out")) == 4
