@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from imaging_io.dataset.index import count_records
+from imaging_io.dataset.index import count_records, read_index_file
 from imaging_io.dataset.link import Link
 from imaging_io.dataset.manifest import Manifest
 from imaging_io.names import loose
@@ -122,9 +122,12 @@ def _scanners(sheets: Sequence[Sheet]) -> dict[str, Hashable]:
 
 def _scanners_of_patients(folder: str, manifest: Manifest, scanner_of: Mapping[str, Hashable]) -> _ByPatient:
     found: _ByPatient = defaultdict(set)
-    for group, source in count_records(folder, manifest, ["group", "source"]) if scanner_of else ():
-        if scanner := scanner_of.get(source):
-            found[group].add(scanner)
+    for name in manifest.index if scanner_of else ():
+        rows = read_index_file(folder, manifest, name, ["group", "source"])
+        scanners = map(scanner_of.get, rows["source"].to_pylist())
+        for group, scanner in set(zip(rows["group"].to_pylist(), scanners, strict=True)):
+            if scanner:
+                found[group].add(scanner)
     return found
 
 
