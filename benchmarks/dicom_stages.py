@@ -8,19 +8,43 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, TextIO
 from unittest import mock
 
 from pipelines import dicom
-from pipelines.runners import worker
-from pipelines.runners.worker_pool import WorkerPool
+from pipelines.cli import launch
 
 LAUNCHER = "the launcher"
 
 
-def stage_times(flags: list[str]) -> dict[str, list[float]]:
+def stage_times() -> dict[str, list[float]]:
     """Each bundle's CPU time, by stage. It includes what its worker did since the last one, such as imports."""
-    names, process, run, counted = {}, worker._process, WorkerPool.run, [0.0]
+    names, new_pipeline = dict[str, str](), launch.new_pipeline
+
+    def with_timers(*args: Any) -> Any:  # no sooner, so that the command imports Beam in its own way
+        _add_timers(patches, names, log)
+        return new_pipeline(*args)
+
+    with (
+        tempfile.TemporaryFile("a+") as log,
+        ExitStack() as patches,
+        mock.patch.object(launch, "new_pipeline", with_timers),
+    ):
+        if status := dicom.main():
+            sys.exit(status)
+        times = defaultdict(list, {LAUNCHER: [time.process_time()]})
+        log.seek(0)
+        for stage, seconds in map(str.split, log):
+            times[names[stage] or "Beam's own"].append(float(seconds))
+    return times
+
+
+def _add_timers(patches: ExitStack, names: dict[str, str], log: TextIO) -> None:
+    from pipelines.runners import worker
+    from pipelines.runners.worker_pool import WorkerPool
+
+    process, run, counted = worker._process, WorkerPool.run, [0.0]
 
     def named(pool: WorkerPool, descriptor: Any, *args: Any) -> Any:
         steps = (step.unique_name.split("/") for step in descriptor.transforms.values())
@@ -35,19 +59,9 @@ def stage_times(flags: list[str]) -> dict[str, list[float]]:
         print(request.process_bundle.process_bundle_descriptor_id, counted[0] - before, file=log, flush=True)
         return result
 
-    with (
-        tempfile.TemporaryFile("a+") as log,
-        mock.patch.object(WorkerPool, "run", named),
-        mock.patch.object(worker, "_process", timed),
-    ):
-        if status := dicom.main(flags):
-            sys.exit(status)
-        times = defaultdict(list, {LAUNCHER: [time.process_time()]})
-        log.seek(0)
-        for stage, seconds in map(str.split, log):
-            times[names[stage] or "Beam's own"].append(float(seconds))
-    return times
+    patches.enter_context(mock.patch.object(WorkerPool, "run", named))
+    patches.enter_context(mock.patch.object(worker, "_process", timed))
 
 
 if __name__ == "__main__":
-    print(json.dumps(stage_times(sys.argv[1:])))
+    print(json.dumps(stage_times()))
