@@ -18,7 +18,8 @@ from tests.jobs import run_job
 from tests.pipelines.test_arrays import FORMATS, add_arrays, write
 from tests.pipelines.test_leaks import HALVES, write_copy
 from tests.slide_files import picture, write_svs
-from transforms import SlideSettings
+from transforms import PCASettings, SlideSettings
+from transforms.pca import dataset_source
 
 ARRAYS = {"image", "mask", "heat", "embedding"}
 
@@ -150,3 +151,27 @@ def test_pca_takes_embeddings_unless_told_or_fitted_otherwise(inputs, whole, tmp
     assert len(model("again", input=whole, model=tmp_path / "colours")["columns"]) == 25
     run_job(pca, tmp_path / "refused", 2, input=vectors, features="pixels")
     assert "stores no image" in capsys.readouterr().err
+
+
+def test_pca_copies_no_embedding_and_names_one_that_is_not_finite(inputs, tmp_path, monkeypatch):
+    def spoil(sample):
+        is_spoilt = sample.features["id"] == "b_x64_y0"
+        return sample.with_array("embedding", sample.image[0, :3, 0] + (np.nan if is_spoilt else 0.0))
+
+    dataset = open_dataset(write(inputs, tmp_path / "in", step=spoil, store="embedding", tissue_filter="none"))
+    monkeypatch.setattr(dataset_source, "_PIECE_RECORDS", 3)
+
+    def batches(missing):
+        settings = PCASettings(input=dataset.folder, output=tmp_path / "out", missing=missing)
+        source = dataset_source.DatasetSource(dataset.folder, settings, ())
+        for piece in source.pieces():
+            chunk = source.chunk(piece, str(tmp_path / "staged"))
+            assert "embedding" not in pd.read_parquet(chunk.path)
+            yield from chunk.batches(carry=True)
+
+    found = {
+        one: row for b in batches("drop") for one, row in zip(b.carried["id"].to_pylist(), b.values.T, strict=True)
+    }
+    np.testing.assert_equal(found, {one["id"]: one["embedding"] for one in dataset if one["id"] != "b_x64_y0"})
+    with pytest.raises(UsageError, match=r"Record b_x64_y0 of .* not finite"):
+        list(batches("error"))

@@ -60,14 +60,16 @@ class Chunk:
         columns, at = self.columns, 0
         carried = columns.carried.names if carry else []
         size = int(np.clip(_BATCH_VALUES // len(columns.names), _MIN_BATCH_ROWS, _MAX_BATCH_ROWS))
+        for table in self._tables(list(dict.fromkeys([*columns.widths, *carried])), size):
+            values, positions = self._values(table), self.first + at + np.arange(len(table))
+            batch = FeatureRows(values, positions, table.select(carried))
+            # One sum finds that all is well sooner than a look at every cell does.
+            yield batch if np.isfinite(values.sum()) else self._complete_rows(batch, at)
+            at += len(table)
+
+    def _tables(self, names: Sequence[str], size: int) -> Iterator[pa.RecordBatch]:
         with open_parquet(self.path) as file:
-            names = list(dict.fromkeys([*columns.widths, *carried]))
-            for table in file.iter_batches(size, self.row_groups, names, use_threads=False):
-                values, positions = self._values(table), self.first + at + np.arange(len(table))
-                batch = FeatureRows(values, positions, table.select(carried))
-                # One sum finds that all is well sooner than a look at every cell does.
-                yield batch if np.isfinite(values.sum()) else self._complete_rows(batch, at)
-                at += len(table)
+            yield from file.iter_batches(size, self.row_groups, names, use_threads=False)
 
     def _values(self, table: pa.RecordBatch) -> np.ndarray:
         has_vectors = any(self.columns.widths.values())  # which lie row by row, and are then copied as they lie

@@ -1,7 +1,9 @@
 """A dataset's embeddings or images as a source of features."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +13,17 @@ import pyarrow.compute as pc
 from imaging_io import open_dataset
 from imaging_io.dataset.arrays import decoded_arrays
 from imaging_io.dataset.index import index_schema, read_index_file
-from imaging_io.dataset.manifest import EMBEDDING, IMAGE, PIXEL_HASH, Manifest, array_features, index_columns
+from imaging_io.dataset.manifest import (
+    EMBEDDING,
+    IMAGE,
+    PIXEL_HASH,
+    Feature,
+    Manifest,
+    array_features,
+    index_columns,
+    location_columns,
+)
+from imaging_io.dataset.vectors import VectorReader
 from imaging_io.errors import UsageError
 from imaging_io.names import require_column
 from transforms.core.split_names import TRAIN
@@ -19,13 +31,30 @@ from transforms.kernels import descriptors
 from transforms.pca.chunks import Chunk, Columns, stage, vector_names
 from transforms.pca.settings import PCASettings
 
-_PIECE_RECORDS = 1024
+_PIECE_RECORDS = 1024  # at least
+# Of one split in one file of the index, which each of them reads whole. A vector is far less work than an image.
+_MOST_PIECES = {EMBEDDING: 4, IMAGE: 32}
 
 
 class _Records(NamedTuple):
     index_file: str
     split: str
     start: int
+    count: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class _EmbeddingChunk(Chunk):
+    """Its file has index rows. The vectors stay in the dataset, since a copy would be as large as that."""
+
+    folder: str
+    feature: Feature
+
+    def _tables(self, names: Sequence[str], size: int) -> Iterator[pa.RecordBatch]:
+        needed = dict.fromkeys([*names, "id", "shard", *location_columns(EMBEDDING)])
+        for rows in super()._tables([name for name in needed if name != EMBEDDING], size):
+            values = VectorReader(self.folder, pa.table(rows), EMBEDDING, self.feature).read(np.arange(len(rows)))
+            yield rows.append_column(EMBEDDING, _as_column(values, rows["id"], self.folder, self.columns))
 
 
 class DatasetSource:
@@ -52,24 +81,32 @@ class DatasetSource:
 
     def pieces(self) -> Iterator[_Records]:
         for name in self._dataset.manifest.index:
-            for split in pc.value_counts(self._index(name)["split"]).to_pylist():
-                yield from (_Records(name, split["values"], at) for at in range(0, split["counts"], _PIECE_RECORDS))
+            splits = read_index_file(self._dataset.folder, self._dataset.manifest, name, ["split"])["split"]
+            for split in pc.value_counts(splits).to_pylist():
+                count = max(_PIECE_RECORDS, math.ceil(split["counts"] / _MOST_PIECES[self._array]))
+                yield from (_Records(name, split["values"], at, count) for at in range(0, split["counts"], count))
 
     def chunk(self, piece: _Records, staged_path: str) -> Chunk:
-        rows = self._index(piece.index_file).filter(pc.field("split") == piece.split).slice(piece.start, _PIECE_RECORDS)
-        arrays = decoded_arrays(self._dataset.folder, rows, {self._array: self._dataset.features[self._array]})
-        values = np.array([self._measure(array) for (array,) in arrays])
-        if not self.columns.drop_missing and not (finite := np.isfinite(values).all(axis=1)).all():
-            raise UsageError(
-                f"Record {rows['id'][finite.argmin()]} of {self._dataset.folder} has numbers that are not finite. "
-                "Pass --missing=drop to leave such records out."
-            )
-        vectors = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
-        table = rows.select(self.columns.carried.names).append_column(self._array, vectors)
-        return Chunk(self.columns, staged_path, stage(staged_path, table), fitted=piece.split == TRAIN)
+        folder, feature = self._dataset.folder, self._dataset.features[self._array]
+        rows = read_index_file(folder, self._dataset.manifest, piece.index_file)
+        rows = rows.filter(pc.field("split") == piece.split).slice(piece.start, piece.count)
+        fitted = piece.split == TRAIN
+        if self._array == EMBEDDING:
+            count = stage(staged_path, rows)
+            return _EmbeddingChunk(self.columns, staged_path, count, fitted=fitted, folder=folder, feature=feature)
+        values = np.array([self._measure(image) for (image,) in decoded_arrays(folder, rows, {IMAGE: feature})])
+        column = _as_column(values, rows["id"], folder, self.columns)
+        table = rows.select(self.columns.carried.names).append_column(IMAGE, column)
+        return Chunk(self.columns, staged_path, stage(staged_path, table), fitted=fitted)
 
-    def _index(self, name: str) -> pa.Table:
-        return read_index_file(self._dataset.folder, self._dataset.manifest, name)
+
+def _as_column(values: np.ndarray, ids: pa.Array, folder: str, columns: Columns) -> pa.Array:
+    if not columns.drop_missing and not (finite := np.isfinite(values).all(axis=1)).all():
+        raise UsageError(
+            f"Record {ids[finite.argmin()]} of {folder} has numbers that are not finite. "
+            "Pass --missing=drop to leave such records out."
+        )
+    return pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
 
 
 def _default_features(manifest: Manifest, fitted_on: Sequence[str]) -> str:
