@@ -9,11 +9,11 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,72 +42,44 @@ class Facts(NamedTuple):
     length: int | None = None  # of a vector; unknown for a model that takes images of any size
 
 
-class ModelClient:
-    """Starts the model's process if the machine has none yet, and waits until it has loaded."""
-
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._images: np.ndarray | None = None
-        self._count = 0
-        self.facts: Facts
-        self.facts, self._batch_size = self._answer()
-
-    @classmethod
-    def for_worker(cls, spec: ModelSpec) -> Self:
-        with alone_in(folder := _folder(spec)), socket.socket(socket.AF_UNIX) as line:
-            if not os.path.exists(path := os.path.join(folder, "socket")):
-                _start_server(path, spec)
-            with _blaming_the_model():
-                line.connect(path)
-            connection = Connection(line.detach())
-        return cls(connection)
-
-    @classmethod
-    def for_launcher(cls, spec: ModelSpec) -> Self:
-        """While this is kept, the model waits for its first worker."""
-        ours, theirs = socket.socketpair()
-        with alone_in(folder := _folder(spec)), theirs:
-            _start_server(os.path.join(folder, "socket"), spec, theirs)
-        return cls(Connection(ours.detach()))
-
-    def put(self, image: np.ndarray) -> Sequence[np.ndarray]:
-        """Adds an image to the next batch. Returns the vectors of earlier images, if a batch was sent."""
-        vectors: Sequence[np.ndarray] = ()
-        if self._images is None or (self._images.shape[1:], self._images.dtype) != (image.shape, image.dtype):
-            vectors = self.flush()
-            self._images = self._shared(image)
-        self._images[self._count] = image
-        self._count += 1
-        return [*vectors, *self.flush()] if self._count == len(self._images) else vectors
-
-    def flush(self) -> Sequence[np.ndarray]:
-        """A float32 vector for each image that has none yet."""
-        if not self._count:
-            return ()
+def connect_worker(spec: ModelSpec) -> Connection:
+    """Starts the model's process if the machine has none yet. Its first `answer` is the facts and a batch's size."""
+    with alone_in(folder := _folder(spec)), socket.socket(socket.AF_UNIX) as line:
+        if not os.path.exists(path := os.path.join(folder, "socket")):
+            _start_server(path, spec)
         with _blaming_the_model():
-            self._connection.send(self._count)
-        self._count = 0
-        return list(self._answer())
+            line.connect(path)
+        return Connection(line.detach())
 
-    def _shared(self, image: np.ndarray) -> np.ndarray:
-        """Room for a batch of such images, in memory that the model's process reads too."""
-        shape = (max(1, min(self._batch_size, _MAX_SHARED_BYTES // image.nbytes)), *image.shape)
-        with _memory_file() as file, _blaming_the_model():
-            file.truncate(shape[0] * image.nbytes)
-            self._connection.send((shape, image.dtype.str))
-            send_handle(self._connection, file.fileno(), 0)
-            return np.ndarray(shape, image.dtype, mmap.mmap(file.fileno(), 0))
 
-    def close(self) -> None:
-        self._connection.close()
+def connect_launcher(spec: ModelSpec) -> Connection:
+    """As `connect_worker`. While this is kept open, the model waits for its first worker."""
+    ours, theirs = socket.socketpair()
+    with alone_in(folder := _folder(spec)), theirs:
+        _start_server(os.path.join(folder, "socket"), spec, theirs)
+    return Connection(ours.detach())
 
-    def _answer(self) -> Any:
-        with _blaming_the_model():
-            answer = self._connection.recv()
-        if isinstance(answer, Exception):
-            self.close()
-            raise answer
-        return answer
+
+def share_batch(connection: Connection, batch_size: int, image: np.ndarray) -> np.ndarray:
+    """Room for a batch of such images, in memory that the model's process reads too."""
+    shape = (max(1, min(batch_size, _MAX_SHARED_BYTES // image.nbytes)), *image.shape)
+    with _memory_file() as file, _blaming_the_model():
+        file.truncate(shape[0] * image.nbytes)
+        connection.send((shape, image.dtype.str))
+        send_handle(connection, file.fileno(), 0)
+        return np.ndarray(shape, image.dtype, mmap.mmap(file.fileno(), 0))
+
+
+def answer(connection: Connection, images: int = 0) -> Any:
+    """Waits for the model's process. With `images`, it asks for the vectors of that many in the shared batch."""
+    with _blaming_the_model():
+        if images:
+            connection.send(images)
+        found = connection.recv()
+    if isinstance(found, Exception):
+        connection.close()
+        raise found
+    return found
 
 
 @contextlib.contextmanager

@@ -3,6 +3,8 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
+from multiprocessing.connection import Connection
 
 import numpy as np
 
@@ -13,7 +15,7 @@ from transforms.core.batch import BATCH_BYTES, Batch
 from transforms.core.deferred import streaming
 from transforms.core.sample import Array, Sample
 from transforms.core.step import Holder
-from transforms.embed.client import Facts, ModelClient, ModelSpec
+from transforms.embed.client import Facts, ModelSpec, answer, connect_worker, share_batch
 
 
 class Embedder:
@@ -22,7 +24,8 @@ class Embedder:
     def __init__(self, spec: ModelSpec, facts: Facts) -> None:
         self.spec, self.facts = spec, facts
         self.vectors = deque[np.ndarray]()  # of the images that were put, as their batches come back
-        self._client: ModelClient | None = None
+        self._images: np.ndarray | None = None  # room for a batch
+        self._count = 0
 
     def __call__(self, images: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         for image in images:
@@ -33,20 +36,29 @@ class Embedder:
 
     def put(self, image: np.ndarray) -> None:
         _check_image(image)
-        self.vectors += (self._client or self._connect()).put(image)
+        if self._images is None or (self._images.shape[1:], self._images.dtype) != (image.shape, image.dtype):
+            self.flush()
+            self._images = share_batch(*self._model, image)
+        self._images[self._count] = image
+        self._count += 1
+        if self._count == len(self._images):
+            self.flush()
 
     def flush(self) -> None:
-        self.vectors += self._client.flush() if self._client else ()
+        count, self._count = self._count, 0
+        if count:
+            self.vectors.extend(answer(self._model[0], count))
 
-    def _connect(self) -> ModelClient:
-        client = ModelClient.for_worker(self.spec)
-        if client.facts != self.facts:
+    @cached_property
+    def _model(self) -> tuple[Connection, int]:
+        """The line to it, and the size of its batches."""
+        facts, batch_size = answer(connection := connect_worker(self.spec))
+        if facts != self.facts:
             raise UsageError(
                 "A worker's encoder has other weights than the launcher's. Give every machine the same copy, and "
                 "load or seed all the weights of a model of your own."
             )
-        self._client = client
-        return client
+        return connection, batch_size
 
 
 class EmbedBatches(Holder):

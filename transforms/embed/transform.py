@@ -13,7 +13,7 @@ from imaging_io.errors import UsageError
 from transforms.core.batch import Batch
 from transforms.core.chain import Chain, PixelStep
 from transforms.core.step import Step
-from transforms.embed.client import ModelClient, ModelSpec
+from transforms.embed.client import ModelSpec, answer, connect_launcher
 from transforms.embed.feed import EmbedBatches, Embedder
 from transforms.embed.hub import find_recipe
 from transforms.embed.recipe import EncoderRecipe
@@ -57,13 +57,13 @@ class CheckedModel:
         own_model = cloudpickle.dumps(own) if own else None
         options = settings.device, settings.precision, settings.batch_size
         spec = ModelSpec(uuid.uuid4().hex[:20], recipe, settings.encoder_weights, own_model, *options)
-        if isinstance(pipeline.runner, FnApiRunner):  # the workers are on this machine, and take this model over
-            self._client = ModelClient.for_launcher(spec)
-        else:
-            trial = replace(spec, key=uuid.uuid4().hex[:20], devices=("cpu",), precision=None)
-            self._client = ModelClient.for_launcher(trial)
-            self._client.close()
-        self.embedder = Embedder(spec, self._client.facts)
+        is_local = isinstance(pipeline.runner, FnApiRunner)  # then the workers take this model over
+        trial = spec if is_local else replace(spec, key=uuid.uuid4().hex[:20], devices=("cpu",), precision=None)
+        self._connection = connect_launcher(trial)
+        facts, _ = answer(self._connection)
+        if not is_local:
+            self._connection.close()
+        self.embedder = Embedder(spec, facts)
 
     def recipe(self) -> dict[str, Any]:
         """For dataset.json. It leaves out where the model lies, which may change."""
