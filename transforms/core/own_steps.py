@@ -1,5 +1,6 @@
 """A user's own function as a step."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from imaging_io.errors import SourceError, UsageError
 from imaging_io.guard import within_memory
 from transforms.core.batch import Batch
 from transforms.core.chain import Chain, OwnStep
+from transforms.core.deferred import streaming
 from transforms.core.sample import Sample
 from transforms.core.step import Step
 
@@ -62,10 +64,10 @@ class _Mapper:
         self._prepared: _Prepared | None = None
 
     def __call__(self, batch: Batch) -> Iterator[Batch]:
-        size = self.size or len(batch.samples) or 1
+        samples = streaming(batch.samples)  # so that only their copies are kept
         try:
             with within_memory():
-                runs = (batch.samples[start : start + size] for start in range(0, len(batch.samples), size))
+                runs = iter(lambda: list(itertools.islice(samples, self.size)), [])
                 batch = replace(batch, samples=tuple(sample for run in runs for sample in self._map(run)))
         except SourceError as error:
             batch = batch.stopped(error)
