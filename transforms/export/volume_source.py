@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from imaging_io.dataset.arrays import decoded_arrays
-from imaging_io.dataset.manifest import IMAGE, Feature, array_features
+from imaging_io.dataset.encodings import AXES
+from imaging_io.dataset.manifest import IMAGE, Feature, array_features, location_columns
 from imaging_io.dataset.rows import IndexRows
 from imaging_io.errors import UsageError
 from imaging_io.nifti.writing import MAX_SIDE
@@ -92,7 +93,7 @@ class VolumeSource(ExportSource):
 
     def read(self, volume: ExportedVolume, array: str) -> np.ndarray:
         """(depth, height, width, channels)."""
-        row = pa.Table.from_pylist([volume.row])
+        row = pa.table({name: [volume.row[name]] for name in ("shard", *AXES, *location_columns(array))})
         return next(decoded_arrays(self.folder, row, {array: self.manifest.features[array]}))[0]
 
     def refusal(self, row: Mapping[str, Any], cause: str) -> UsageError:

@@ -1,5 +1,6 @@
 """Writes each slide's or volume's files in parallel, and then the tables."""
 
+import pickle
 import pkgutil
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import apache_beam as beam
 from imaging_io import storage
 from transforms.core.step import Gather, Step
 from transforms.export import output
-from transforms.export.layout import Item, ToolLayout
+from transforms.export.layout import ToolLayout
 from transforms.export.settings import ExportSettings
 
 # By name, so that a job imports only its own layout's libraries.
@@ -37,23 +38,25 @@ class ExportDataset(beam.PTransform):
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection[None]:
         layout, folder = self.layout, self.layout.settings.output
         files = [*self.tables.files, *(path for item in self.items for path in layout.paths(item))]
+        # Beam would otherwise hold several copies of every item's objects, at 15 KB for each patch of a volume.
+        items = list(map(pickle.dumps, self.items))
         return (
             begin
             | beam.Impulse()
-            | "Claim" >> Step(folder, _claim, folder, files, self.items)
+            | "Claim" >> Step(folder, _claim, folder, files, items)
             | beam.Reshuffle()
             | "Write" >> Step(folder, _write, layout)
             | "Finish" >> Gather(folder, _finish, layout, files, self.tables.files)
         )
 
 
-def _claim(_: bytes, folder: str, files: Sequence[str], items: Sequence[Any]) -> Iterator[Any]:
+def _claim(_: bytes, folder: str, files: Sequence[str], items: Sequence[bytes]) -> Iterator[bytes]:
     output.claim(folder, files)
     yield from items
 
 
-def _write(item: Item, layout: ToolLayout[Item]) -> Iterator[int]:
-    yield layout.write(item)
+def _write(item: bytes, layout: ToolLayout[Any]) -> Iterator[int]:
+    yield layout.write(pickle.loads(item))
 
 
 def _finish(
