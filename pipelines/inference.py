@@ -1,5 +1,6 @@
 """A new scan's records, made as a finished dataset's were."""
 
+import contextlib
 import os
 import tempfile
 from collections.abc import Sequence
@@ -35,18 +36,28 @@ def preprocess(
         raise UsageError(f"preprocess writes no dataset, so it takes no {fixed[0]}. For one, run the job with --like.")
     pipeline_options = beam_options(options)
     launch.configure_storage(pipeline_options)
-    settings_class, build = _job_of(storage.absolute(os.fspath(like)))
+    manifest = model_manifest(like_folder := storage.absolute(os.fspath(like)))
+    settings_class, build = _job_of(like_folder, manifest)
     paths = [path] if isinstance(path, str | os.PathLike) else list(path)  # a list, so that no comma splits a name
     with tempfile.TemporaryDirectory(prefix="microtome-") as folder:
         resolved = settings_class(input=paths, output=folder, like=like, **settings)
         pipeline = beam.Pipeline(LocalRunner(resolved.workers), pipeline_options)
-        build(pipeline, resolved)
-        launch.run_pipeline(pipeline)
+        with _keeping_encoder(manifest):
+            build(pipeline, resolved)
+            launch.run_pipeline(pipeline)
         _check_sources(folder, finished_manifest(folder))
         return list(open_dataset(folder))
 
 
-def _job_of(like: str) -> tuple[Any, Any]:
+def _keeping_encoder(manifest: Manifest) -> contextlib.AbstractContextManager[None]:
+    if not (encoder := manifest.pixels.get("encoder")):
+        return contextlib.nullcontext()
+    from transforms.embed.kept import keeping_model
+
+    return keeping_model(encoder["weights"])
+
+
+def _job_of(like: str, manifest: Manifest) -> tuple[Any, Any]:
     from pipelines import dicom, nifti, wsi
 
     jobs = {
@@ -54,7 +65,7 @@ def _job_of(like: str) -> tuple[Any, Any]:
         "dicom": (dicom.DicomSettings, dicom.build),
         "nifti": (nifti.NiftiSettings, nifti.build),
     }
-    if (kind := model_manifest(like).kind) not in jobs:
+    if (kind := manifest.kind) not in jobs:
         raise UsageError(f"{like} holds {kind}, but preprocess reads {', '.join(jobs)}. Run its job with --like.")
     return jobs[kind]
 

@@ -7,7 +7,9 @@ import stat
 import subprocess
 import sys
 import threading
+from multiprocessing import Pipe
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -22,6 +24,9 @@ from tests.dicom_files import write_series
 from tests.encoders import plain_vectors, save_timm
 from tests.slide_files import picture, write_svs
 from transforms import Embed, ListInputs, MapSamples, ReadSlide, SlideSettings, TileAndFilter, WriteDataset
+from transforms.embed import kept
+from transforms.embed.client import Facts, ModelSpec
+from transforms.embed.recipe import EncoderRecipe
 
 pytestmark = pytest.mark.frameworks
 
@@ -69,7 +74,7 @@ def test_windowed_slices_get_vectors(tmp_path, capsys):
     np.testing.assert_allclose(arrays(out, "embedding"), plain_vectors(model, images), atol=1e-4)
 
 
-def test_repack_embeds_a_stored_dataset_and_new_slides_get_the_same_vectors(tmp_path, slides, capsys):
+def test_repack_embeds_a_stored_dataset_and_new_slides_get_the_same_vectors(tmp_path, slides, capsys, monkeypatch):
     model, tiles, out = save_timm(tmp_path / "model"), tmp_path / "tiles", tmp_path / "out"
     assert wsi.main([f"--input={slides}", f"--output={tiles}", *PLAIN[:2], "--sample_size=32", "--stain=none"]) == 0
     encoder = f"--encoder={tmp_path / 'model'}"
@@ -80,11 +85,40 @@ def test_repack_embeds_a_stored_dataset_and_new_slides_get_the_same_vectors(tmp_
     assert repack.main([f"--input={out}", f"--output={tmp_path / 'again'}", encoder]) == 2
     assert "stores no images" in capsys.readouterr().err
 
-    new = [record["embedding"] for record in pipelines.preprocess(slides / "1.svs", like=out)]
-    np.testing.assert_allclose(new, [record["embedding"] for record in open_dataset(out).slide("1")], atol=1e-5)
+    monkeypatch.setattr(kept, "connect_worker", loads := mock.Mock(wraps=kept.connect_worker))
+    for name in "12":
+        new = [record["embedding"] for record in pipelines.preprocess(slides / f"{name}.svs", like=out)]
+        np.testing.assert_allclose(new, [record["embedding"] for record in open_dataset(out).slide(name)], atol=1e-5)
+    assert loads.call_count == 1
     save_timm(tmp_path / "model", seed=1)
     with pytest.raises(UsageError, match="had other contents"):
         pipelines.preprocess(slides / "1.svs", like=out)
+
+
+def test_a_kept_model_is_replaced_if_it_died_and_let_go_after_a_fault_or_a_pause(monkeypatch):
+    spec, ends = ModelSpec("key", EncoderRecipe("", "own", "head"), None, None, (), None, None), []
+
+    def connect(spec):
+        ours, theirs = Pipe()
+        theirs.send((Facts("digest", "head"), 16))
+        ends.append(theirs)
+        return ours
+
+    def loads(weights="digest", fault=lambda: None):
+        with kept.keeping_model(weights):
+            kept.KEEPER.get().load(spec)
+            fault()
+        return len(ends)
+
+    monkeypatch.setattr(kept, "connect_worker", connect)
+    assert (loads(), loads(), loads("other")) == (1, 1, 2) and ends[0].poll()
+    ends[1].close()
+    assert loads() == 3
+    with pytest.raises(ZeroDivisionError):
+        loads(fault=lambda: 1 / 0)
+    assert ends[2].poll()
+    monkeypatch.setattr(kept, "KEPT_SECONDS", 0)
+    assert loads() == 4 and ends[3].poll(30)
 
 
 def test_neither_the_launcher_nor_a_worker_imports_torch(tmp_path, slides):

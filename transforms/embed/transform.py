@@ -16,6 +16,7 @@ from transforms.core.step import Step
 from transforms.embed.client import ModelSpec, answer, connect_launcher
 from transforms.embed.feed import EmbedBatches, Embedder
 from transforms.embed.hub import find_recipe
+from transforms.embed.kept import KEEPER
 from transforms.embed.recipe import EncoderRecipe
 from transforms.embed.settings import EmbedSettings
 
@@ -57,12 +58,14 @@ class CheckedModel:
         own_model = cloudpickle.dumps(own) if own else None
         options = settings.device, settings.precision, settings.batch_size
         spec = ModelSpec(uuid.uuid4().hex[:20], recipe, settings.encoder_weights, own_model, *options)
-        is_local = isinstance(pipeline.runner, FnApiRunner)  # then the workers take this model over
-        trial = spec if is_local else replace(spec, key=uuid.uuid4().hex[:20], devices=("cpu",), precision=None)
-        self._connection = connect_launcher(trial)
-        facts, _ = answer(self._connection)
-        if not is_local:
-            self._connection.close()
+        if keeper := KEEPER.get():
+            spec, facts = keeper.load(spec)
+        elif isinstance(pipeline.runner, FnApiRunner):  # the workers are on this machine, and take this model over
+            self._connection = connect_launcher(spec)
+            facts, _ = answer(self._connection)
+        else:
+            with connect_launcher(replace(spec, key=uuid.uuid4().hex[:20], devices=("cpu",), precision=None)) as trial:
+                facts, _ = answer(trial)
         self.embedder = Embedder(spec, facts)
 
     def recipe(self) -> dict[str, Any]:
