@@ -40,7 +40,7 @@ class _Records(NamedTuple):
     index_file: str
     split: str
     start: int
-    count: int
+    size: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +89,7 @@ class DatasetSource:
     def chunk(self, piece: _Records, staged_path: str) -> Chunk:
         folder, feature = self._dataset.folder, self._dataset.features[self._array]
         rows = read_index_file(folder, self._dataset.manifest, piece.index_file)
-        rows = rows.filter(pc.field("split") == piece.split).slice(piece.start, piece.count)
+        rows = rows.filter(pc.field("split") == piece.split).slice(piece.start, piece.size)
         fitted = piece.split == TRAIN
         if self._array == EMBEDDING:
             count = stage(staged_path, rows)
