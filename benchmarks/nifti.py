@@ -1,4 +1,4 @@
-"""The NIfTI job beside MONAI, from full-size scans with 20 structures to 1 mm; and a volume's peak memory.
+"""The NIfTI job beside MONAI, from full-size scans with 20 structures to 1 mm; a volume's memory; long scans.
 
 python -m benchmarks.nifti --data=SAMPLE_DATA --peer_python=ENVIRONMENT/bin/python
 """
@@ -98,8 +98,19 @@ def memory(options: argparse.Namespace, work: Path) -> None:
     print_table(["job", "flags", "record MB", "peak MB", "peak / record", "less an idle worker's"], rows)
 
 
+def length(options: argparse.Namespace, work: Path) -> None:
+    """A compressed scan to slices, at the usual length and at ten times that. A slice should cost the same in both."""
+    clear, costs = functools.partial(shutil.rmtree, work / "out", ignore_errors=True), {}
+    for depth in (2, options.depth, 10 * options.depth):
+        task = write_task(work / str(depth), options.data, 1, depth)
+        costs[depth] = measure(microtome("nifti", input=task, output=work / "out", workers=1), options.repeats, clear)
+    start_up = costs.pop(2)
+    rows = [[depth, 1000 * cost.less(start_up).cpu / depth, round(cost.peak_mb)] for depth, cost in costs.items()]
+    print_table(["slices", "CPU ms a slice", "peak MB"], rows)
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, memory)}
+    parts = {part.__name__: part for part in (speed, memory, length)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True, help="the sample data, with real CT in dicom/series")
     parser.add_argument("--peer_python", help="a Python that has benchmarks/peers/monai.txt")

@@ -18,6 +18,8 @@ from imaging_io.tables.merge import read_table
 from imaging_io.tables.spec import LabelSpec
 from tests.dicom_files import write_series
 
+_STAND_IN = 7654321  # in the ids of a file whose bytes are copied
+
 
 def clinical_table(rows: int) -> pa.Table:
     """Two ids, a class, a grade and a measurement."""
@@ -54,10 +56,26 @@ def _plan(work: Path, table: Path, python: str = sys.executable) -> Callable[[],
     return lambda: measure(microtome("dicom", python, **flags))
 
 
+def _plan_patients(work: Path, patients: int, repeats: int) -> list[object]:
+    """One small image each, as radiographs come, without a table and with one to split by."""
+    data = write_series(work / "template", _STAND_IN, slices=1)[0].read_bytes()
+    (scans := work / f"patients{patients}").mkdir()
+    lines = ["PatientID,site,diagnosis,size_mm"]
+    for number in range(10**6, 10**6 + patients):
+        (scans / f"{number}.dcm").write_bytes(data.replace(b"%d" % _STAND_IN, b"%d" % number))
+        lines.append(f"SECRET-{number},H{number % 97},{'ab'[number % 5 == 0]},{number % 9973 / 8}")
+    (table := work / "patients.csv").write_text("\n".join(lines))
+    plain = microtome("dicom", input=scans, output=work / "out", workers=1, plan_only=True)
+    split = [*plain, f"--labels_csv={table}", "--stratify=diagnosis,size_mm", "--group_by=site", "--folds=5"]
+    costs = in_turns({"plain": lambda: measure(plain), "split": lambda: measure(split)}, repeats)
+    return [f"{patients:,}", costs["plain"].cpu, costs["split"].cpu, round(costs["split"].peak_mb)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=100_000, help="of the table in each format")
     parser.add_argument("--large_rows", type=int, default=2_000_000, help="of a CSV like RSNA's")
+    parser.add_argument("--patients", type=int, default=3000, help="to split; and then ten times as many")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--before", help="the folder of another version's source, to plan the large table beside")
     options = parser.parse_args()
@@ -83,6 +101,8 @@ def main() -> None:
             tools["before"] = _plan(work, large, str(python))
         rows = [[name, cost.cpu, round(cost.peak_mb)] for name, cost in in_turns(tools, options.repeats).items()]
         print_table([f"--plan_only, {options.large_rows:,} rows", "CPU s", "peak MB"], rows)
+        cohorts = [_plan_patients(work, count, options.repeats) for count in (options.patients, 10 * options.patients)]
+        print_table(["--plan_only, patients", "no table, CPU s", "strata, sites and folds, CPU s", "peak MB"], cohorts)
 
 
 if __name__ == "__main__":
