@@ -4,7 +4,7 @@ import posixpath
 import re
 import time
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from imaging_io import storage
 from imaging_io.errors import SourceError, UsageError
@@ -45,6 +45,13 @@ def find_sidecar(
     if len(files) > 1:
         raise SourceError("ambiguous_file", f"Both {files[0].path} and {files[1].path} name this slide. Remove one.")
     return storage.stat(files[0].path) if files else None
+
+
+def sidecars_of(folder: str, slide_ids: Iterable[str], extensions: tuple[str, ...]) -> set[str]:
+    """The paths of the files that are named after these slides to the letter."""
+    index = _by_slide(folder, extensions)
+    named = ((name, file.path) for name in slide_ids for file in index.get(caseless(name), ()))
+    return {path for name, path in named if posixpath.basename(path).startswith(name)}
 
 
 def _by_slide(folder: str, extensions: tuple[str, ...]) -> dict[str, list[FileInfo]]:

@@ -60,7 +60,7 @@ def count_matches(table: LabelTable, ids: IdsByKind) -> Matches:
     spellings = set[tuple[Key, int, str]]()
     for column in named or _possible_keys(table):
         by_kind = table.find(column, every_id, hashes).reshape(len(ids), -1)
-        for kind, rows in itertools.compress(zip(ids, by_kind, strict=True), (by_kind >= 0).any(axis=1)):
+        for kind, rows in itertools.compress(zip(ids, by_kind, strict=True), by_kind.max(axis=1, initial=-1) >= 0):
             if kind == FOLDER and not (named or names_an_id(column) or FOLDER in loose(column)):
                 continue  # folders are often named after classes
             found[key := Key(column, kind)] = rows

@@ -186,3 +186,15 @@ def test_parked_shapes_come_back_as_they_were_unless_the_file_has_changed(tmp_pa
         parked_shapes.park_shapes(shapes, file, str(tmp_path))
         assert parked_shapes.parked_shapes(file, str(tmp_path)) == shapes
         assert parked_shapes.parked_shapes(file._replace(modified=0), str(tmp_path)) is None
+
+
+def test_an_append_parses_only_the_new_slides_file_and_keeps_the_classes(run, tmp_path, monkeypatch):
+    classes = run(roi="mask").manifest["features"]["mask"]["classes"]
+    write_svs(tmp_path / "in/b.svs", PIXELS[::-1])
+    write_geojson(tmp_path / "drawn/b.geojson", feature("Tumor", RING))
+    reading = logged(tmp_path / "log", outlines.geojson_shapes, lambda stream, path: path)
+    monkeypatch.setattr(outlines, "geojson_shapes", reading)
+    output = run(roi="mask", mode="append")
+    assert (tmp_path / "log").read_text().splitlines() == [str(tmp_path / "drawn/b.geojson")]
+    assert output.manifest["features"]["mask"]["classes"] == classes
+    assert {one["mask"].max() for one in output.records if one["slide_id"] == "b"} == {0, classes.index("Tumor")}

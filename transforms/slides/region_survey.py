@@ -8,7 +8,7 @@ from typing import NamedTuple
 import apache_beam as beam
 
 from imaging_io.annotations.classes import RegionClasses
-from imaging_io.annotations.sidecars import list_sidecars
+from imaging_io.annotations.sidecars import list_sidecars, sidecars_of
 from imaging_io.annotations.tally import found_note, quoted_names
 from imaging_io.dataset.manifest import MASK, NO_REGION, REGION, REGION_OVERLAP, Feature
 from imaging_io.errors import SourceError, UsageError
@@ -17,6 +17,7 @@ from transforms.cohort.boxes import declare_marks
 from transforms.core.like import model_manifest
 from transforms.core.run import Run
 from transforms.core.settings import suggestion
+from transforms.output.append.earlier import Earlier
 from transforms.slides.region_settings import MARKING
 from transforms.slides.settings import SlideSettings
 
@@ -46,7 +47,7 @@ def read_every_file(pipeline: beam.Pipeline, run: Run[SlideSettings]) -> list[be
         beam.pvalue.AsList(
             pipeline
             | "Annotations" >> beam.Impulse()
-            | "ListAnnotations" >> run.step(lambda run, _: _listed(run.settings)[0])
+            | "ListAnnotations" >> run.step(lambda run, _: _listed(run).files)
             | "SpreadAnnotations" >> beam.Reshuffle()
             | "ReadNames" >> run.step(_names_in)
         )
@@ -56,7 +57,7 @@ def read_every_file(pipeline: beam.Pipeline, run: Run[SlideSettings]) -> list[be
 def shapes_folder(run: Run[SlideSettings]) -> str:
     """Where large files' shapes wait for their slides' plans. None do in a job that may plan only a few slides."""
     settings = run.settings
-    is_whole = not (settings.limit or settings.plan_only or run.appending)
+    is_whole = not (settings.limit or settings.plan_only or (run.appending and settings.roi_classes))
     return run.launch_path("shapes") if settings.annotations and is_whole else ""
 
 
@@ -72,8 +73,9 @@ def survey_regions(run: Run[SlideSettings], stored: Mapping[str, Feature], read:
         list_sidecars(settings.masks, MASK_EXTENSIONS)
     if not settings.annotations:
         return RegionSurvey()
-    files, has_images = _listed(settings)
+    files, has_images, known = _listed(run)
     drawn, counts = _drawn_classes(run, files, has_images, {one.path: one for one in read})
+    drawn |= known
     notes = (found_note(counts, settings.region_classes(), "shapes"),) if settings.plan_only and files else ()
     if settings.roi in ("inside", "outside"):
         return RegionSurvey(notes=notes)
@@ -94,15 +96,26 @@ def _needs_every_file(settings: SlideSettings) -> bool:
     return bool(settings.annotations) and (settings.plan_only or stores_all)
 
 
-def _listed(settings: SlideSettings) -> tuple[list[FileInfo], bool]:
-    """The files of shapes, and whether there are label images."""
+class _Listed(NamedTuple):
+    files: list[FileInfo]  # of shapes
+    has_images: bool
+    known: frozenset[str] = frozenset()  # the names in other files, which an append need not read again
+
+
+def _listed(run: Run[SlideSettings]) -> _Listed:
     from imaging_io.annotations.label_image import LABEL_EXTENSIONS
     from imaging_io.annotations.outlines import ANNOTATION_EXTENSIONS
 
+    settings, folder, earlier = run.settings, run.settings.annotations or "", Earlier(run)
     extensions = ANNOTATION_EXTENSIONS + (LABEL_EXTENSIONS if settings.roi == "mask" else ())
-    listed = list_sidecars(settings.annotations or "", extensions)
+    listed = list_sidecars(folder, extensions)
     files = [file for file in listed if file.path.lower().endswith(ANNOTATION_EXTENSIONS)]
-    return files, len(files) < len(listed)
+    region = earlier.manifest and earlier.manifest.features.get(REGION)
+    if not (region and region.classes) or settings.roi_classes or settings.plan_only:
+        return _Listed(files, len(files) < len(listed))
+    done = sidecars_of(folder, (one.stamp.id for one in earlier.settled.values() if one.in_dataset), extensions)
+    known = frozenset(map(str, region.classes)) - {NO_REGION}
+    return _Listed([file for file in files if file.path not in done], len(files) < len(listed), known)
 
 
 def _names_in(run: Run[SlideSettings], file: FileInfo) -> Iterator[FileNames]:
