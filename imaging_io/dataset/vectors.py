@@ -1,6 +1,7 @@
 """Reads the vectors of many records as one matrix, with no Python work for each where they lie close together."""
 
 import itertools
+from collections import defaultdict
 
 import numpy as np
 import pyarrow as pa
@@ -31,8 +32,8 @@ class VectorReader:
         """float32, a row for each position, checked against the checksums."""
         # Arrow's memory is aligned as TensorFlow wants it, and reused without new page faults.
         found = np.frombuffer(pa.allocate_buffer(len(positions) * self._length), np.uint8).reshape(-1, self._length)
-        if storage.is_remote(self._folder) or not self._read_blocks(positions, found):
-            # One by one. This also names the shard that is missing or damaged.
+        if storage.is_remote(self._folder) or not self._read_local(positions, found):
+            # This also names the shard that is missing or damaged.
             rows = self._rows.take(positions)
             rows = rows.set_column(0, "shard", rows["shard"].cast(pa.large_string()))  # quicker to list than if encoded
             for some, fetched in fetch_arrays(self._folder, rows, self._arrays):
@@ -40,31 +41,50 @@ class VectorReader:
                 found[some] = np.frombuffer(vectors.buffer, np.uint8).reshape(-1, self._length)
         return found.view("<f4")
 
-    def _read_blocks(self, positions: np.ndarray, found: np.ndarray) -> bool:
-        """Fills `found` with many vectors to a read. False where that does not pay, or gives the wrong bytes."""
+    def _read_local(self, positions: np.ndarray, found: np.ndarray) -> bool:
+        """Fills `found`. False where that gives the wrong bytes."""
         shards, offsets, length = self._shards[positions], self._offsets[positions], self._length
         steps = np.diff(offsets)
         apart = (np.diff(shards) != 0) | (steps < length) | (steps > length + _GAP_BYTES)
         starts = np.flatnonzero(apart | (np.diff(offsets // _BLOCK_BYTES) != 0)) + 1
-        if (len(starts) + 1) * _LEAST_BLOCK > len(positions):
+        try:
+            if (len(starts) + 1) * _LEAST_BLOCK > len(positions):
+                crc = self._read_singly(shards, offsets, found)
+            else:
+                crc = self._read_blocks(shards, offsets, starts, found)
+        except OSError:
             return False
+        return crc == joined_crc32c(self._checksums[positions], length)
+
+    def _read_singly(self, shards: np.ndarray, offsets: np.ndarray, found: np.ndarray) -> int | None:
+        """Returns the checksum of all that it read, or None where a shard is cut short."""
+        flat, length, by_shard = found.ravel().data, self._length, defaultdict(list)
+        for shard, offset, at in zip(shards.tolist(), offsets.tolist(), range(0, len(flat), length), strict=True):
+            by_shard[shard].append((offset, flat[at : at + length]))
+        filled = sum(sum(map(len, storage.read_into(self._path(shard), some))) for shard, some in by_shard.items())
+        return crc32c(flat) if filled == len(flat) else None
+
+    def _read_blocks(
+        self, shards: np.ndarray, offsets: np.ndarray, starts: np.ndarray, found: np.ndarray
+    ) -> int | None:
+        """As `_read_singly`, with one read for the vectors from each of `starts` to the next."""
+        length, steps = self._length, np.diff(offsets)
         scratch, crc = np.empty(_BLOCK_BYTES + length, np.uint8), 0
         windows = np.ndarray((_BLOCK_BYTES, length), np.uint8, scratch, strides=(1, 1))  # row n starts at byte n
-        for start, end in itertools.pairwise([0, *starts.tolist(), len(positions)]):
+        for start, end in itertools.pairwise([0, *starts.tolist(), len(found)]):
             block, first = found[start:end], int(offsets[start])
             size, flat = int(offsets[end - 1]) + length - first, block.ravel().data
             target = flat if size == len(flat) else scratch.data[:size]
-            path = storage.join(self._folder, self._shard_names[shards[start]].as_py())
-            try:
-                (filled,) = storage.read_into(path, [(first, target)])
-            except OSError:
-                return False
+            (filled,) = storage.read_into(self._path(shards[start]), [(first, target)])
             if len(filled) < size:
-                return False
+                return None
             if target is not flat:
                 within = steps[start : end - 1]
                 is_even = within.tobytes() == within[:1].tobytes() * len(within)
                 # A slice spares the copy that indexing by an array makes.
                 block[:] = windows[: size - length + 1 : within[0]] if is_even else windows[offsets[start:end] - first]
             crc = crc32c(flat, crc)
-        return crc == joined_crc32c(self._checksums[positions], length)
+        return crc
+
+    def _path(self, shard: int) -> str:
+        return storage.join(self._folder, self._shard_names[shard].as_py())

@@ -119,7 +119,8 @@ def test_folds_share_out_the_bags(dataset):
 
 
 @pytest.mark.parametrize("size", [3, 30])
-def test_a_cap_is_a_draw_that_depends_on_the_seed_and_the_bag_alone(dataset, size):
+def test_a_cap_is_a_draw_that_depends_on_the_seed_and_the_bag_alone(dataset, size, monkeypatch):
+    monkeypatch.delattr(vectors, "fetch_arrays")
     whole, drawn = dataset.bags()[2], dataset.bags(max_size=size)[2]
     at = [whole["coordinates"].tolist().index(corner) for corner in drawn["coordinates"].tolist()]
     assert len(at) == size and at == sorted(set(at))
@@ -141,6 +142,8 @@ def test_a_damaged_shard_is_named(folders, tmp_path, harm):
         path.write_bytes({"flipped": data, "cut": data[:at], "empty": b""}[harm])
     with pytest.raises(UsageError, match=f"{path.name} is (damaged|missing)"):
         dataset.bags()[0]
+    with pytest.raises(UsageError, match=f"{path.name} is (damaged|missing)"):
+        dataset.shuffled().bags()[0]
 
 
 @pytest.mark.parametrize(
