@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from imaging_io.dataset.arrays import encoded_arrays
 from imaging_io.dataset.encodings import AXES, decode_array, encode_image
-from imaging_io.dataset.index import read_index_file
+from imaging_io.dataset.index import read_index_files
 from imaging_io.dataset.manifest import IMAGE, INDEX_COLUMNS, PIXEL_HASH, Manifest
 
 # In a scan, noise makes most neighbouring pixels differ. In air or glass, only those at the rim of the field do.
@@ -55,8 +55,7 @@ def find_copies(folder: str, manifest: Manifest, apart: Sequence[str]) -> list[s
 def _suspects(folder: str, manifest: Manifest, apart: Sequence[str]) -> pa.Table:
     """The index rows whose image has the checksum of one in a record that differs in the columns `apart`."""
     keys, sides, numbers = [np.empty(0, np.int64)], [np.empty(0, np.int32)], dict[tuple[object, ...], int]()
-    for name in manifest.index:
-        rows = read_index_file(folder, manifest, name, [*apart, *KEY_COLUMNS])
+    for rows in read_index_files(folder, manifest, [*apart, *KEY_COLUMNS]):
         values = zip(*(rows[column].to_pylist() for column in apart), strict=True)
         sides.append(np.array([numbers.setdefault(side, len(numbers)) for side in values], np.int32))
         keys.append(pixel_keys(rows))
@@ -66,7 +65,7 @@ def _suspects(folder: str, manifest: Manifest, apart: Sequence[str]) -> pa.Table
     if not len(shared):
         return pa.table({})
     columns = ["group", *AXES, *INDEX_COLUMNS, *KEY_COLUMNS]
-    tables = (read_index_file(folder, manifest, name, columns) for name in manifest.index)
+    tables = read_index_files(folder, manifest, columns)
     return pa.concat_tables(rows.filter(np.isin(pixel_keys(rows), shared)) for rows in tables).combine_chunks()
 
 

@@ -1,5 +1,6 @@
 """Reading a dataset's index: a row for each record, with its features and the places of its arrays."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -57,11 +58,16 @@ def read_index_file(
     return pa.Table.from_arrays(arrays, schema=schema)
 
 
+def read_index_files(folder: str, manifest: Manifest, columns: Collection[str]) -> Iterator[pa.Table]:
+    """Each of them in turn. From a bucket, the next few are read meanwhile."""
+    read = functools.partial(read_index_file, folder, manifest, columns=columns)
+    return storage.map_requests(read, manifest.index, folder, storage.LARGE_REQUESTS)
+
+
 def count_records(folder: str, manifest: Manifest, columns: Sequence[str]) -> Counter[tuple[Any, ...]]:
     """The records of each combination of these columns' values. A column that the dataset lacks gives None."""
     counts = Counter[tuple[Any, ...]]()
-    for name in manifest.index:
-        table = read_index_file(folder, manifest, name, columns)
+    for table in read_index_files(folder, manifest, columns):
         values = (table[one].to_pylist() if one in table.column_names else [None] * len(table) for one in columns)
         counts.update(zip(*values, strict=True))
     return counts

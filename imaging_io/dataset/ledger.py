@@ -26,8 +26,8 @@ def write_ledger(path: str, rows: Iterable[Row]) -> None:
 
 def join_ledgers(path: str, pieces: Sequence[str]) -> None:
     with storage.create(path) as stream:
-        for piece in pieces:
-            stream.write(storage.read_bytes(piece))
+        for data in storage.map_requests(storage.read_bytes, pieces, path, storage.LARGE_REQUESTS):
+            stream.write(data)
 
 
 def read_ledger(path: str) -> Iterator[Row]:

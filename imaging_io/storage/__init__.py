@@ -13,11 +13,12 @@ from typing import Any, BinaryIO, TypeVar
 from imaging_io.storage import cache, fetching, local, probes, remote, remote_listing, sending
 from imaging_io.storage.behind import finish_writes, writing_behind
 from imaging_io.storage.local import FileInfo
-from imaging_io.storage.parallel import in_parallel
+from imaging_io.storage.parallel import LARGE_REQUESTS, PARALLEL_REQUESTS, in_parallel
 from imaging_io.storage.ranges import BLOCK, LONGEST_READ_AHEAD
 
 __all__ = [
     "BLOCK",
+    "LARGE_REQUESTS",
     "FileInfo",
     "absolute",
     "cache_can_hold",
@@ -83,9 +84,11 @@ def listed_files(paths: Collection[str]) -> dict[str, FileInfo]:
     return remote_listing.listed_files([path for path in paths if is_remote(path)])
 
 
-def map_requests(function: Callable[[T], R], items: Iterable[T], path: str) -> Iterator[R]:
+def map_requests(
+    function: Callable[[T], R], items: Iterable[T], path: str, at_once: int = PARALLEL_REQUESTS
+) -> Iterator[R]:
     """`map`, for a function that waits on the filesystem of `path`. An object store gets many requests at once."""
-    return in_parallel(function, items) if is_remote(path) else map(function, items)
+    return in_parallel(function, items, at_once) if is_remote(path) else map(function, items)
 
 
 def map_files(function: Callable[[str], R], lengths: Mapping[str, int]) -> Iterator[R]:

@@ -13,6 +13,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 PARALLEL_REQUESTS = 32
+LARGE_REQUESTS = 4  # at once, where each result may take tens of megabytes
 _NO_LIMIT = 2**20  # a thread starts only where none is idle, and a limit could deadlock calls within calls
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from imaging_io.dataset.copies import KEY_COLUMNS, find_copies, pixel_keys
-from imaging_io.dataset.index import count_records, read_index_file
+from imaging_io.dataset.index import count_records, read_index_files
 from imaging_io.dataset.ledger import Row
 from imaging_io.dataset.link import Link
 from imaging_io.dataset.manifest import Manifest
@@ -72,7 +72,7 @@ class Copies:
         return ["Some scans are copies of scans in another split or fold, and were left out. See sources.csv."]
 
     def _rows_of(self, groups: Collection[str]) -> pa.Table:
-        tables = (read_index_file(self._run.folder, self._manifest, name, _COLUMNS) for name in self._manifest.index)
+        tables = read_index_files(self._run.folder, self._manifest, _COLUMNS)
         return pa.concat_tables(rows.filter(pc.field("group").isin(sorted(groups))) for rows in tables)
 
     def _judge(self, rows: pa.Table, kept: pa.Table, old_shards: Collection[str], stored: Collection[str]) -> None:

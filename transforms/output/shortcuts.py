@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from imaging_io.dataset.index import count_records, read_index_file
+from imaging_io.dataset.index import count_records, read_index_files
 from imaging_io.dataset.link import Link
 from imaging_io.dataset.manifest import Manifest
 from imaging_io.names import loose
@@ -122,8 +122,7 @@ def _scanners(sheets: Sequence[Sheet]) -> dict[str, Hashable]:
 
 def _scanners_of_patients(folder: str, manifest: Manifest, scanner_of: Mapping[str, Hashable]) -> _ByPatient:
     found: _ByPatient = defaultdict(set)
-    for name in manifest.index if scanner_of else ():
-        rows = read_index_file(folder, manifest, name, ["group", "source"])
+    for rows in read_index_files(folder, manifest, ["group", "source"]) if scanner_of else ():
         scanners = map(scanner_of.get, rows["source"].to_pylist())
         for group, scanner in set(zip(rows["group"].to_pylist(), scanners, strict=True)):
             if scanner:

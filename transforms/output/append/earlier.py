@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from imaging_io import storage
 from imaging_io.content import Content
-from imaging_io.dataset.index import count_records, read_index_file
+from imaging_io.dataset.index import count_records, read_index_files
 from imaging_io.dataset.ledger import Row, read_ledger
 from imaging_io.dataset.link import Link
 from imaging_io.dataset.manifest import Feature, Manifest, merge_features
@@ -78,8 +78,7 @@ class Earlier:
     def values_in(self, split: str, column: str) -> Iterator[Any]:
         """A feature's value in each record of a split."""
         if self.manifest and (name := find_column(column, self.manifest.features)):
-            for path in self.manifest.index:
-                table = read_index_file(self.folder, self.manifest, path, ["split", name])
+            for table in read_index_files(self.folder, self.manifest, ["split", name]):
                 yield from table.filter(pc.field("split") == split)[name].to_pylist()
 
     def check_features(self, labels: Mapping[str, Feature]) -> None:
