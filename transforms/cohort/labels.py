@@ -10,6 +10,7 @@ import apache_beam as beam
 from imaging_io import storage
 from imaging_io.dataset.manifest import Manifest
 from imaging_io.errors import UsageError
+from imaging_io.storage.probes import crc32c
 from imaging_io.tables.files import is_workbook
 from imaging_io.tables.labels import LabelTable
 from imaging_io.tables.merge import read_table
@@ -30,7 +31,8 @@ class Labels:
 
     spec: LabelSpec | None = None
     version: tuple[storage.FileInfo | None, ...] = ()
-    carried: bytes | None = field(default=None, repr=False)
+    carried: bytes | None = field(default=None, repr=False, compare=False)
+    crc: int = 0  # stands for those megabytes when a process looks the table up, as it does for each series
 
     def table(self) -> LabelTable | None:
         """Built once in each process. None for a job with no table."""
@@ -84,7 +86,8 @@ def read_labels(spec: LabelSpec | None) -> Labels:
             resolve_names(spec)  # the header, at least, is checked at once
         return Labels(spec, version)
     carried = pickle.dumps(read_table(spec))
-    return Labels(spec, version, carried if len(carried) < 8 * _CARRIED_BYTES else None)  # Parquet packs rows tightly
+    is_small = len(carried) < 8 * _CARRIED_BYTES  # Parquet packs rows tightly
+    return Labels(spec, version, carried if is_small else None, crc32c(carried))
 
 
 class ReadLabels(beam.PTransform):
