@@ -16,14 +16,16 @@ _WILDCARD = re.compile(r"[*?\[]")
 _Wanted = Callable[[str], bool]  # of a path; a folder that is not wanted is not entered
 
 
-def list_files(inputs: Sequence[str], exclude: Sequence[str] = (), output: str | None = None) -> list[FileInfo]:
+def list_files(
+    inputs: Sequence[str], exclude: Sequence[str] = (), output: str | None = None, measures: bool = True
+) -> list[FileInfo]:
     """Every file named, once, sorted by path. What lies in the job's own `output` folder is not input.
 
-    What could not be listed as a file is among them, and `obstacle_error` says why.
+    What could not be listed as a file is among them, and `obstacle_error` says why. `measures` is `storage.walk`'s.
     """
     is_wanted = _wanted(exclude, output)
     entries = _entries(inputs)
-    expanded = storage.map_requests(lambda entry: list(_expand(entry, is_wanted)), entries, entries[0])
+    expanded = storage.map_requests(lambda entry: list(_expand(entry, is_wanted, measures)), entries, entries[0])
     found = {file.path: file for files in expanded for file in files}
     if not (files := [found[path] for path in sorted(found) if is_wanted(path)]):
         raise UsageError("All files of --input are left out by --exclude or lie inside --output.")
@@ -79,10 +81,10 @@ def _entries(inputs: Sequence[str]) -> Sequence[str]:
     return [whole] if len(inputs) > 1 and os.path.exists(storage.absolute(whole)) else inputs
 
 
-def _expand(entry: str, is_wanted: _Wanted) -> Iterator[FileInfo]:
+def _expand(entry: str, is_wanted: _Wanted, measures: bool = True) -> Iterator[FileInfo]:
     path = storage.absolute(entry.strip())
     is_list = path.lower().endswith(LIST_SUFFIXES) and storage.stat(path)
-    files = _listed(path, is_wanted) if is_list else _matches(path, is_wanted)
+    files = _listed(path, is_wanted) if is_list else _matches(path, is_wanted, measures)
     if (first := next(files, None)) is None:
         cause = "lists no file" if is_list else "matches no file"
         raise UsageError(f"--input: {path} {cause}. Give files, folders, globs or a .txt list of them.")
@@ -117,12 +119,12 @@ def _listed(list_path: str, is_wanted: _Wanted) -> Iterator[FileInfo]:
             yield from files
 
 
-def _matches(path: str, is_wanted: _Wanted) -> Iterator[FileInfo]:
+def _matches(path: str, is_wanted: _Wanted, measures: bool = True) -> Iterator[FileInfo]:
     """The file or folder of that very name; failing that, what it matches as a glob."""
     if storage.is_remote(path) and path.endswith("/*") and not _WILDCARD.search(path[:-1]):
         yield from storage.walk(path[:-2])  # one request for a line of a manifest
         return
-    files = iter([file]) if (file := storage.stat(path)) else storage.walk(path, is_wanted)
+    files = iter([file]) if (file := storage.stat(path)) else storage.walk(path, is_wanted, measures=measures)
     if first := next(files, None):
         yield first
         yield from files

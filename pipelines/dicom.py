@@ -16,7 +16,7 @@ def build(pipeline: "beam.Pipeline", settings: DicomSettings) -> None:
     from transforms import Embed, HounsfieldRescale, ListInputs, ReadDicom, ReadLabels, Resize, Window, WriteDataset
 
     labels = pipeline | ReadLabels(settings)
-    scans = pipeline | ListInputs(settings) | ReadDicom(settings, labels)
+    scans = pipeline | ListInputs(settings, measures=False) | ReadDicom(settings, labels)
     samples = scans | HounsfieldRescale(settings) | Resize(settings) | Window(settings)
     (samples | Embed(settings) if settings.encoder else samples) | WriteDataset(settings)
 

@@ -16,6 +16,7 @@ FORBIDDEN, NOT_A_FILE, CIRCLE, PASSED_OVER = "forbidden", "not a file", "circle"
 
 _WRITE_BYTES = 2**20  # writes of this size take the kernel half the time of one for each record
 _LARGE_BYTES = 2**19
+_UNMEASURED = -1
 _large_files: deque[str] = deque(maxlen=4)
 
 
@@ -38,7 +39,9 @@ def stat(path: str) -> FileInfo | None:
     return FileInfo(path, found.st_size, found.st_mtime) if S_ISREG(found.st_mode) else None
 
 
-def walk(folder: str, enters: Callable[[str], bool], _ancestors: tuple[str, ...] = ()) -> Iterator[FileInfo]:
+def walk(
+    folder: str, enters: Callable[[str], bool], measures: bool = True, _ancestors: tuple[str, ...] = ()
+) -> Iterator[FileInfo]:
     if _ancestors and not os.path.islink(folder):  # realpath would look at every folder above it again
         real = os.path.join(_ancestors[-1], os.path.basename(folder))
     else:
@@ -49,19 +52,26 @@ def walk(folder: str, enters: Callable[[str], bool], _ancestors: tuple[str, ...]
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
-                if file := _listed(entry.path):
+                if not measures and entry.is_file(follow_symlinks=False):
+                    yield FileInfo(entry.path, _UNMEASURED, 0.0)
+                elif file := _listed(entry.path):
                     yield file
                 elif not entry.is_dir():
                     if os.path.lexists(entry.path):
                         yield FileInfo(entry.path, 0, 0.0, obstacle=NOT_A_FILE)
                 elif enters(entry.path):
-                    yield from walk(entry.path, enters, (*_ancestors, real))
+                    yield from walk(entry.path, enters, measures, (*_ancestors, real))
                 else:
                     yield FileInfo(entry.path, 0, 0.0, obstacle=PASSED_OVER)
     except PermissionError:
         yield FileInfo(folder, 0, 0.0, obstacle=FORBIDDEN)
     except (FileNotFoundError, NotADirectoryError):
         return
+
+
+def measured(file: FileInfo) -> FileInfo:
+    """With its size and time, if `walk` left those out. One that has gone since then fails when it is opened."""
+    return file if file.size != _UNMEASURED else _listed(file.path) or FileInfo(file.path, 0, 0.0)
 
 
 def _listed(path: str) -> FileInfo | None:

@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from imaging_io import storage
 from imaging_io.errors import UsageError
 from imaging_io.listing import check_inputs, list_files
 
@@ -79,3 +80,12 @@ def test_a_folder_that_cannot_matter_is_not_entered(folder, monkeypatch, entry, 
     monkeypatch.setattr(os, "scandir", lambda path: (entered.append(path), scandir(path))[1])
     assert list_files([str(folder.parent / entry)], exclude)
     assert str(folder) in entered and str(folder / "old") not in entered
+
+
+def test_files_measured_later_are_the_same(folder):
+    (folder / "link.svs").symlink_to(folder / "a.svs")
+    (folder / "dangling.svs").symlink_to(folder / "none")
+    at_once, unmeasured = list_files([str(folder)]), list_files([str(folder)], measures=False)
+    assert unmeasured != at_once and list(map(storage.measured, unmeasured)) == at_once
+    os.remove(unmeasured[0].path)
+    assert storage.measured(unmeasured[0]) == (unmeasured[0].path, 0, 0.0, "", "")

@@ -12,18 +12,23 @@ from transforms.core.step import storage_options
 
 
 class ListInputs(beam.PTransform):
-    """Emits a FileInfo for each file of --input, less --exclude, in order of path and all from one worker."""
+    """Emits a FileInfo for each file of --input, less --exclude, in order of path and all from one worker.
 
-    def __init__(self, settings: ScanSettings) -> None:
+    `measures=False` is for ReadDicom straight after it, whose workers then look up the files' sizes and times.
+    """
+
+    def __init__(self, settings: ScanSettings, *, measures: bool = True) -> None:
         super().__init__()
-        self._settings = settings
+        self._settings, self._measures = settings, measures
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection[FileInfo]:
         configure(storage_options(begin.pipeline.options))
         inputs = check_inputs(self._settings.input, self._settings.exclude)
         run = Run.of(begin.pipeline, self._settings)
-        return begin | beam.Impulse() | "List" >> run.step(_list, inputs, absolute(self._settings.output))
+        return (
+            begin | beam.Impulse() | "List" >> run.step(_list, inputs, absolute(self._settings.output), self._measures)
+        )
 
 
-def _list(run: Run, _: bytes, inputs: Sequence[str], output: str) -> Iterator[FileInfo]:
-    yield from list_files(inputs, run.settings.exclude, output)
+def _list(run: Run, _: bytes, inputs: Sequence[str], output: str, measures: bool) -> Iterator[FileInfo]:
+    yield from list_files(inputs, run.settings.exclude, output, measures)
