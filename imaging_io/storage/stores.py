@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple, Protocol
 from imaging_io.storage.local import FileInfo
 
 CONNECT_SECONDS, READ_SECONDS = 10, 60
-CONNECTIONS = 64  # that a process keeps open to one host
+CONNECTIONS = 128  # that a client keeps open to one host
 UNAUTHORIZED, FORBIDDEN, NOT_FOUND, PRECONDITION_FAILED, PAST_THE_END = 401, 403, 404, 412, 416
 OK, PARTIAL_CONTENT, NOT_IMPLEMENTED, UNAVAILABLE = 200, 206, 501, 503
 EXTRAS = {"s3": "aws", "gs": "gcp"}  # of the schemes that are asked directly

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,8 @@ from imaging_io.dataset.manifest import Feature, Shard
 from imaging_io.dataset.shards import SHARD_FORMATS
 from transforms.core.batch import Outcome, Stamp
 from transforms.core.run import Run
+
+_USUAL_BYTES = 2**20  # few receipts are longer
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,10 @@ class Receipt:
         storage.write_bytes(_path(run, unit), sink.getvalue().to_pybytes())
 
     @classmethod
-    def read(cls, run: Run, unit: str) -> "Receipt":
-        return cls.parse(storage.read_bytes(_path(run, unit)))
+    def read_each(cls, run: Run, units: Iterable[str]) -> Iterator["Receipt"]:
+        """One for each distinct unit."""
+        lengths = {_path(run, unit): _USUAL_BYTES for unit in units}
+        return storage.map_files(lambda path: cls.parse(storage.read_bytes(path)), lengths)
 
     @classmethod
     def parse(cls, data: bytes) -> "Receipt":

@@ -47,8 +47,7 @@ def finish_part(run: Run, grouped: tuple[int, Iterable[Written]]) -> Iterator[Pa
     number, written = grouped[0], sorted(grouped[1], key=lambda item: (item.order, item.unit))
     try:
         # A runner that retries a bundle may deliver a unit twice.
-        units = dict.fromkeys(item.unit for item in written if item.unit)
-        receipts = list(storage.map_requests(lambda unit: Receipt.read(run, unit), units, run.folder))
+        receipts = list(Receipt.read_each(run, (item.unit for item in written if item.unit)))
     except FileNotFoundError:
         if run.builds_on(Manifest.read(run.folder)):
             raise
