@@ -127,10 +127,12 @@ class Bucket:
             left, is_shard = size - len(start), _SHARD.search(path)
             while left:
                 most = min(left, len(_discarded))
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, most)  # so as to be woken less often
                 if is_shard:
                     left -= yield from _moved(_READ, connection.recv_into, _discarded, most, _DISCARD)
                 else:
                     left -= stream.write((yield from _moved(_READ, connection.recv, most)))
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
         os.replace(held, path)
 
     def _page(self, query: dict[str, str]) -> bytes:
