@@ -54,7 +54,8 @@ def write_as_dicom(slide: Path, folder: Path, count: int) -> None:
 def write_cohort(kind: str, folder: Path, arguments: argparse.Namespace) -> None:
     folder.mkdir()
     if kind == "ct":
-        templates = real_slices(Path(os.environ["MICROTOME_SAMPLE_DATA"]), uid.JPEGLosslessSV1)
+        syntax = uid.ExplicitVRLittleEndian if arguments.uncompressed else uid.JPEGLosslessSV1
+        templates = real_slices(Path(os.environ["MICROTOME_SAMPLE_DATA"]), syntax)
         write_scans(folder, templates, arguments.slices)
         return
     slide = slide_inputs.slide(arguments.folder, arguments.slide)
@@ -117,6 +118,7 @@ def main() -> int:
     parser.add_argument("--slide", choices=slide_inputs.RECIPES, default="classic", help="one in RGB JPEG")
     parser.add_argument("--slides", type=int, default=24)
     parser.add_argument("--slices", type=int, default=8000)
+    parser.add_argument("--uncompressed", action="store_true", help="CT slices that are not in JPEG Lossless")
     parser.add_argument("--delay_ms", type=float, default=30)
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--spark", action="store_true", help="on the cluster of two hosts that make test-spark sets up")

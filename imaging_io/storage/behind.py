@@ -4,11 +4,13 @@ import io
 import os
 import tempfile
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 _MOST_HELD = 16  # each upload that waits keeps a file open
+_BLOCKS_AT_ONCE = 3  # a unit of uncompressed CT is made sooner than its shard and its receipt are sent
 _IN_MEMORY_BYTES = 32 << 20  # of one file
 
 
@@ -33,13 +35,14 @@ class HeldFile(tempfile.SpooledTemporaryFile[bytes]):
 
 
 class _Uploads(threading.local):
-    waiting: list[tuple[Callable[[], None], HeldFile]] | None = None  # None outside `writing_behind`
-    running: Future[None] | None = None
-    sender: ThreadPoolExecutor | None = None  # always the same thread, so that its connection stays open
+    def __init__(self) -> None:
+        self.waiting: list[tuple[Callable[[], None], HeldFile]] | None = None  # None outside `writing_behind`
+        self.running = deque[Future[None]]()
+        self.senders = ThreadPoolExecutor(_BLOCKS_AT_ONCE, "upload")  # kept, so that their connections stay open
 
 
 _uploads = _Uploads()
-os.register_at_fork(after_in_child=lambda: vars(_uploads).clear())
+os.register_at_fork(after_in_child=lambda: _Uploads.__init__(_uploads))
 
 
 def upload(send: Callable[[], None], held: HeldFile) -> None:
@@ -50,13 +53,14 @@ def upload(send: Callable[[], None], held: HeldFile) -> None:
     _uploads.waiting.append((send, held))
     if len(_uploads.waiting) == _MOST_HELD:
         _start_waiting()
+        finish_writes()  # the block's later files must not overtake these
 
 
 @contextmanager
 def writing_behind() -> Iterator[None]:
     """Remote files made within the block are uploaded after it, in order and up to the first that fails.
 
-    The same thread must call `finish_writes` before anything relies on them.
+    A few blocks' files may be under way at once. The same thread must call `finish_writes` before anything relies on them.
     """
     _uploads.waiting = []
     try:
@@ -70,16 +74,24 @@ def writing_behind() -> Iterator[None]:
 
 def finish_writes() -> None:
     """Waits for this thread's uploads, and raises their error."""
-    running, _uploads.running = _uploads.running, None
-    if running:
-        running.result()
+    _wait_until(running=0)
+
+
+def _wait_until(running: int) -> None:
+    try:
+        while len(_uploads.running) > running:
+            _uploads.running.popleft().result()
+    except BaseException:
+        wait(_uploads.running)  # so that nothing is written, or raised, after the work has failed
+        _uploads.running.clear()
+        raise
 
 
 def _start_waiting() -> None:
     if _uploads.waiting:
-        finish_writes()
-        _uploads.sender = _uploads.sender or ThreadPoolExecutor(1, "upload")
-        _uploads.running, _uploads.waiting = _uploads.sender.submit(_send_in_order, _uploads.waiting), []
+        _wait_until(running=_BLOCKS_AT_ONCE - 1)
+        _uploads.running.append(_uploads.senders.submit(_send_in_order, _uploads.waiting))
+        _uploads.waiting = []
 
 
 def _send_in_order(uploads: list[tuple[Callable[[], None], HeldFile]]) -> None:

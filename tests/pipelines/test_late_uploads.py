@@ -48,4 +48,4 @@ def test_a_failed_upload_fails_the_job_and_leaves_no_receipt(monkeypatch, failin
         with pytest.raises(StorageError, match=f"Cannot write .*/train/{failing}"):
             pipeline.run()
         run = Run.of(pipeline, settings)
-        assert [len(list(storage.walk(path))) for path in (run.path("train"), receipt_folder(run))] == [failing] * 2
+        assert [len(list(storage.walk(path))) for path in (run.path("train"), receipt_folder(run))] == [2, 2]
