@@ -19,7 +19,7 @@ from imaging_io.errors import SourceError, blame_source
 from pipelines import dicom, wsi
 from tests.cohorts import Series, Slides
 from tests.dicom_files import write_series
-from tests.jobs import run_job
+from tests.jobs import logged, run_job
 from transforms.dicom import block, series
 from transforms.output import records
 from transforms.slides import decode, planner
@@ -67,6 +67,19 @@ def test_a_deadly_slice_fails_alone(tmp_path, monkeypatch, module, function, fau
     output = run_job(dicom, cohort.output, expect=3, input=cohort.scans, workers=2)
     assert failures(output) == {"2-1.dcm": reason} and len(output.records) == 7
     assert "--mode=append" in output.sources["2-1.dcm"]["detail"]
+
+
+def test_a_bundle_that_runs_again_keeps_the_units_that_it_wrote(tmp_path, monkeypatch):
+    cohort, log = Series(tmp_path).add(1, 2), tmp_path / "decoded"
+
+    def die_in_the_second_unit():
+        if len(log.read_text().splitlines()) == 5:
+            die(signal.SIGKILL)()
+
+    strike(monkeypatch, block, "read_stored", ".dcm", die_in_the_second_unit)
+    monkeypatch.setattr(block, "read_stored", logged(log, block.read_stored, lambda frames, _: frames[0].path))
+    assert len(run_job(dicom, cohort.output, input=cohort.scans).records) == 8
+    assert len(log.read_text().splitlines()) == 8 + 1
 
 
 @pytest.mark.parametrize("module", [planner, decode])

@@ -5,11 +5,13 @@ import os
 
 import numpy as np
 import pytest
+from pydicom import uid
 
 from imaging_io import storage
 from imaging_io.slides import opening
-from pipelines import demo_slides, wsi
+from pipelines import demo_slides, dicom, wsi
 from tests.commands import contents
+from tests.dicom_files import write_series
 from tests.jobs import run_job
 from tests.ndpi_files import write_ndpi
 from tests.object_stores import object_store, upload
@@ -51,6 +53,20 @@ def fetched(server, tmp_path, **flags):
     assert remote.verdicts == local.verdicts
     assert len(remote.manifest["splits"]["train"]["shards"]) >= 6
     return server.proxy.traffic(f"/{tmp_path.name}/")[1] / sum(map(os.path.getsize, folder.rglob("*.*")))
+
+
+def test_ct_takes_two_requests_a_file_and_none_for_receipts_that_cannot_exist(server, tmp_path):
+    folder, url = tmp_path / "in", f"{server.root}/{tmp_path.name}"
+    for number, syntax in enumerate((uid.ExplicitVRLittleEndian, uid.RLELossless, uid.DeflatedExplicitVRLittleEndian)):
+        write_series(folder, number, shape=(160, 160), syntax=syntax)
+    write_series(folder, 3, shape=(160, 160), ICCProfile=bytes(2 * storage.BLOCK))  # a header of three blocks
+    upload(folder, url)
+    local = run_job(dicom, tmp_path / "local", input=folder)
+    server.proxy.log.clear()
+    assert dicom.main([f"--input={url}", f"--output={url}-out", "--workers=1", *server.flags]) == 0
+    assert [server.proxy.traffic(f"/series{number}/")[0] for number in range(4)] == [8, 8, 8, 16]
+    assert [method for method, path, _ in server.proxy.log if "/receipts/0" in path] == ["PUT"] * 4 + ["GET"] * 4
+    assert contents(f"{url}-out") == contents(local.folder)
 
 
 def test_dicom_with_no_offset_table_is_searched_once(server, tmp_path):
