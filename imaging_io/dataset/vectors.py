@@ -1,5 +1,6 @@
 """Reads the vectors of many records as one matrix, with no Python work for each where they lie close together."""
 
+import functools
 import itertools
 from collections import defaultdict
 
@@ -68,14 +69,14 @@ class VectorReader:
         self, shards: np.ndarray, offsets: np.ndarray, starts: np.ndarray, found: np.ndarray
     ) -> int | None:
         """As `_read_singly`, with one read for the vectors from each of `starts` to the next."""
-        length, steps = self._length, np.diff(offsets)
+        length, steps, path_of = self._length, np.diff(offsets), functools.cache(self._path)
         scratch, crc = np.empty(_BLOCK_BYTES + length, np.uint8), 0
         windows = np.ndarray((_BLOCK_BYTES, length), np.uint8, scratch, strides=(1, 1))  # row n starts at byte n
         for start, end in itertools.pairwise([0, *starts.tolist(), len(found)]):
             block, first = found[start:end], int(offsets[start])
             size, flat = int(offsets[end - 1]) + length - first, block.ravel().data
             target = flat if size == len(flat) else scratch.data[:size]
-            (filled,) = storage.read_into(self._path(shards[start]), [(first, target)])
+            (filled,) = storage.read_into(path_of(shards[start]), [(first, target)])
             if len(filled) < size:
                 return None
             if target is not flat:
