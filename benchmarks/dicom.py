@@ -149,12 +149,15 @@ def serial(options: argparse.Namespace, work: Path) -> None:
     small = write_scans(work / "small", real_slices(options.data, SYNTAXES["uncompressed"], side=8), _LARGE, 25)
     runs = [stages(small) for _ in range(options.repeats)]
     alone = {name: statistics.median(run[name][0] for run in runs) for name, own in runs[0].items() if len(own) == 1}
-    spread = {}
+
+    def shared_seconds(syntax: str, slices: int) -> float:
+        scans = write_scans(work / f"{slices} whole", real_slices(options.data, SYNTAXES[syntax]), slices)
+        return sum(sum(own) for name, own in stages(scans, preset="rsna").items() if name not in alone)
+
+    spread, few = {}, options.slices // 5  # the difference leaves out the workers' start-up, which does not grow
     for syntax in ("JPEG Lossless", "uncompressed"):
-        times = stages(
-            write_scans(work / "full", real_slices(options.data, SYNTAXES[syntax]), options.slices), preset="rsna"
-        )
-        spread[syntax] = sum(sum(own) for name, own in times.items() if name not in alone) * _LARGE / options.slices
+        more = shared_seconds(syntax, options.slices) - shared_seconds(syntax, few)
+        spread[syntax] = more * _LARGE / (options.slices - few)
     whole = sum(alone.values())
     rows = [
         [name, seconds, *(f"{seconds / (whole + rest):.1%}" for rest in spread.values())]
