@@ -5,7 +5,6 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -14,7 +13,6 @@ import pyarrow as pa
 
 from imaging_io import storage
 from imaging_io.dataset.encodings import AXES, PICTURE_ENCODINGS, EncodedArray, decode_array, decode_raw, stored_dtype
-from imaging_io.dataset.index import REMOTE_THREADS
 from imaging_io.dataset.manifest import IMAGE, Feature, Features, location_columns
 from imaging_io.dataset.shards import read_arrays
 
@@ -118,8 +116,4 @@ def _allocate(lengths: Sequence[int]) -> tuple[memoryview, list[memoryview]]:
 
 
 def _read(folder: str, by_shard: Mapping[str, Sequence[tuple[int, memoryview, int]]]) -> None:
-    if storage.is_remote(folder):
-        with ThreadPoolExecutor(REMOTE_THREADS) as pool:
-            list(pool.map(read_arrays, by_shard, by_shard.values()))
-    else:
-        list(map(read_arrays, by_shard, by_shard.values()))
+    list(storage.map_requests(lambda path: read_arrays(path, by_shard[path]), by_shard, folder))

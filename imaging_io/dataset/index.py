@@ -22,7 +22,6 @@ from imaging_io.dataset.shards import arrow_schema
 from imaging_io.errors import UsageError
 
 CHUNK_ROWS = 50_000  # index rows that are comfortable to hold at a time
-REMOTE_THREADS = 16
 
 
 def index_schema(features: Features) -> pa.Schema:

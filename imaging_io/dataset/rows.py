@@ -4,7 +4,6 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
 import numpy as np
@@ -12,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from imaging_io import storage
-from imaging_io.dataset.index import REMOTE_THREADS, index_mismatch, index_schema, read_index_file
+from imaging_io.dataset.index import index_mismatch, index_schema, read_index_file
 from imaging_io.dataset.manifest import Manifest
 
 _BLOCK_ROWS = 1024  # turned into Python values at a time
@@ -38,8 +37,7 @@ class IndexRows:
         def read_packed(name: str) -> pa.Table:
             return _pack(read_index_file(folder, manifest, name, columns, encode_text=True))
 
-        with ThreadPoolExecutor(REMOTE_THREADS) as pool:
-            tables = list((pool.map if storage.is_remote(folder) else map)(read_packed, manifest.index))
+        tables = list(storage.map_requests(read_packed, manifest.index, folder))
         packed = _joined(tables or [_pack(index_schema(manifest.features).empty_table())])
         paths = pa.array([shard.path for shards in manifest.splits.values() for shard in shards], _TEXT)
         shards = packed["shard"]

@@ -60,7 +60,7 @@ def upload(send: Callable[[], None], held: HeldFile) -> None:
 def writing_behind() -> Iterator[None]:
     """Remote files made within the block are uploaded after it, in order and up to the first that fails.
 
-    A few blocks' files may be under way at once. The same thread must call `finish_writes` before anything relies on them.
+    A few blocks may be under way at once. The same thread must call `finish_writes` before anything relies on them.
     """
     _uploads.waiting = []
     try:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -14,16 +15,22 @@ R = TypeVar("R")
 
 PARALLEL_REQUESTS = 32
 LARGE_REQUESTS = 4  # at once, where each result may take tens of megabytes
+_THREAD_NAME = "storage-request"
 _NO_LIMIT = 2**20  # a thread starts only where none is idle, and a limit could deadlock calls within calls
 
 
 @functools.cache
 def _threads() -> ThreadPoolExecutor:
-    """Kept for the process's life, since a new thread costs about as much as a request."""
-    return ThreadPoolExecutor(_NO_LIMIT, "request")
+    """Kept for the process's life, since each thread has its own open connections."""
+    return ThreadPoolExecutor(_NO_LIMIT, _THREAD_NAME)
 
 
 os.register_at_fork(after_in_child=_threads.cache_clear)
+
+
+def is_one_of_many() -> bool:
+    """Whether this is a thread of `in_parallel`."""
+    return threading.current_thread().name.startswith(_THREAD_NAME)
 
 
 def in_parallel(

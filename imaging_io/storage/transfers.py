@@ -10,9 +10,11 @@ from collections.abc import Collection, Generator, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from imaging_io.storage.parallel import is_one_of_many
 from imaging_io.storage.stores import CONNECT_SECONDS, CONNECTIONS, READ_SECONDS, Request
 
 _BUFFER_BYTES = 256 << 10
+_MOST_FOR_ONE_OF_MANY = 12  # or 32 threads, which keep their connections, would pass the usual limit of 1,024 files
 
 
 @dataclass(eq=False)
@@ -103,7 +105,7 @@ def send_each(requests: Iterable[Request], at_once: int) -> Generator[Reply, Non
         started.extend(_own_session().start(request) for request in itertools.islice(requests, count))
 
     try:
-        start(at_once)
+        start(min(at_once, _MOST_FOR_ONE_OF_MANY) if is_one_of_many() else at_once)
         while started:
             _own_session().wait_for(started[0])
             start(1)

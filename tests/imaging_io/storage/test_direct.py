@@ -1,16 +1,20 @@
 """Requests that go past the stores' own clients, and files that are fetched ahead of their reader."""
 
+import functools
 import os
 import resource
 import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 from google.oauth2.credentials import Credentials
 
 from imaging_io import storage
-from imaging_io.storage import direct, sending
+from imaging_io.dataset import arrays
+from imaging_io.storage import direct, parallel, ranges, sending, transfers
+from imaging_io.storage.probes import crc32c
 from tests.object_stores import object_store
 
 DATA = os.urandom(100_000)
@@ -113,6 +117,21 @@ def test_a_missing_file_or_a_fault_spoils_no_other_file(paths, proxy, fault):
     proxy.faults.extend([None, None, fault])
     found = [data for data, _ in storage.map_files(read_with_thread(50_000), dict.fromkeys(paths, 50_000))]
     assert found == [None if number == 1 else DATA[number:][20:50_000] for number in range(4)]
+
+
+def test_a_loader_keeps_its_few_connections_from_one_fetch_to_the_next(paths, proxy, monkeypatch):
+    accepted, accept = [], proxy.get_request
+    monkeypatch.setattr(proxy, "get_request", lambda: accepted.append(1) or accept())
+    monkeypatch.setattr(ranges, "FREE_GAP", 0)
+    monkeypatch.setattr(transfers, "_MOST_FOR_ONE_OF_MANY", 2)
+    monkeypatch.setattr(parallel, "_threads", functools.cache(lambda: ThreadPoolExecutor(2, parallel._THREAD_NAME)))
+    wanted = {
+        path: [(at, memoryview(bytearray(9)), crc32c(DATA[number:][at : at + 9])) for at in range(0, 4000, 1000)]
+        for number, path in enumerate(paths[:2])
+    }
+    for _ in range(3):
+        arrays._read(paths[0], wanted)
+    assert proxy.traffic(".dcm")[0] == 24 and len(accepted) <= 2 * 2 + 1  # and Google's request about the bucket
 
 
 def test_a_forked_child_leaves_the_parents_requests_alone(paths, proxy):
