@@ -10,7 +10,16 @@ from contextlib import closing, suppress
 from typing import NamedTuple
 
 from imaging_io.storage import sending
-from imaging_io.storage.stores import NOT_FOUND, OK, PARTIAL_CONTENT, PAST_THE_END, Request, Store, bucket_and_key
+from imaging_io.storage.stores import (
+    NOT_FOUND,
+    OK,
+    PARTIAL_CONTENT,
+    PAST_THE_END,
+    Request,
+    Store,
+    bucket_and_key,
+    range_header,
+)
 from imaging_io.storage.transfers import send_each
 
 PAUSE_SECONDS = 10  # after a request that the client had to repeat, so that this stays rare
@@ -24,10 +33,6 @@ class Piece(NamedTuple):
     start: int
     stop: int | None  # None for the object's end
 
-    @property
-    def is_whole(self) -> bool:
-        return not self.start and self.stop is None
-
 
 def read_each(pieces: Sequence[Piece], at_once: int) -> Generator[bytes | None, None, None]:
     """The bytes of each, or None where there is no such object. It ends early, at the first that needs the client."""
@@ -35,7 +40,7 @@ def read_each(pieces: Sequence[Piece], at_once: int) -> Generator[bytes | None, 
     with closing(send_each(requests, at_once)) as replies:
         for piece, reply in zip(pieces, replies, strict=False):
             is_zipped = b"\ncontent-encoding: gzip" in b"".join(reply.headers).lower()  # which GcsStore undoes
-            if reply.status == (OK if piece.is_whole else PARTIAL_CONTENT) and not is_zipped:
+            if reply.status == (PARTIAL_CONTENT if piece.start or piece.stop else OK) and not is_zipped:
                 yield b"".join(reply.pieces)
             elif reply.status == NOT_FOUND:
                 yield None
@@ -57,8 +62,7 @@ def write(path: str, data: bytes) -> bool:
 
 def _read_request(piece: Piece) -> Request | None:
     path, start, stop = piece
-    span = {} if piece.is_whole else {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"}
-    request = _request("read", path, lambda store: store.direct_read(path, span))
+    request = _request("read", path, lambda store: store.direct_read(path, range_header(start, stop)))
     # A server that ignores the range would send the whole object.
     return request._replace(longest_reply=max(stop - start, _LONGEST_ERROR)) if request and stop else request
 

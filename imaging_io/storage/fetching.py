@@ -1,6 +1,5 @@
 """Gets pieces of objects in the cheapest way that is open: from what was fetched ahead, directly, or by the client."""
 
-import errno
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -12,7 +11,7 @@ from imaging_io.storage import direct
 from imaging_io.storage.direct import Piece
 from imaging_io.storage.parallel import PARALLEL_REQUESTS, in_parallel
 from imaging_io.storage.sending import request
-from imaging_io.storage.stores import CONNECTIONS
+from imaging_io.storage.stores import CONNECTIONS, missing
 
 R = TypeVar("R")
 LARGEST_OFFSET = 2**63 - 1  # S3 ignores a range that it cannot parse, and sends the whole object
@@ -52,7 +51,7 @@ def fetch_each(pieces: Sequence[Piece], at_once: int = PARALLEL_REQUESTS) -> Gen
         with closing(direct.read_each(pieces, at_once)) as found:
             for data in found:
                 if data is None:
-                    raise FileNotFoundError(errno.ENOENT, "No such object", pieces[done].path)
+                    raise missing(pieces[done].path)
                 yield data
                 done += 1
     # Once the client has had one answer, the others may be able to go directly.

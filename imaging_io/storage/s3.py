@@ -30,6 +30,7 @@ from imaging_io.storage.stores import (
     Page,
     Request,
     bucket_and_key,
+    range_header,
 )
 
 # S3 reports a stalled or garbled upload, and two conditional ones at once, as the client's fault.
@@ -87,8 +88,7 @@ class S3Store:
         return files, page.get("NextContinuationToken")
 
     def read(self, path: str, start: int, stop: int | None) -> bytes:
-        span = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"} if start or stop else {}
-        reply = self._client.get_object(**self._object(path), **span)
+        reply = self._client.get_object(**self._object(path), **range_header(start, stop))
         data = reply["Body"].read()
         # HTTP lets a server, or a proxy before it, ignore the range and send the whole object.
         return data if reply["ResponseMetadata"]["HTTPStatusCode"] == PARTIAL_CONTENT else data[start:stop]

@@ -4,7 +4,6 @@ Only a missing object is ever the file's fault. Whatever else goes wrong ends in
 may pass: a refused credential says nothing about the scan that was being read.
 """
 
-import errno
 import logging
 import os
 import random
@@ -53,9 +52,10 @@ os.register_at_fork(after_in_child=_forget_connections)
 
 def request(verb: str, path: str, send: Callable[[stores.Store], T]) -> T:
     """What `send(store)` gives. `verb` is read, list, write or delete."""
-    if (first := first_store(verb, path)) is not (store := _store(path)):
+    if _goes_anonymously(verb, path):
         with suppress(RefusedError):
-            return _retried(verb, path, first, send)
+            return _retried(verb, path, _store(path, anonymous=True), send)
+    store = _store(path)
     try:
         return _retried(verb, path, store, send)
     except RefusedError:
@@ -73,7 +73,11 @@ def request(verb: str, path: str, send: Callable[[stores.Store], T]) -> T:
 
 def first_store(verb: str, path: str) -> stores.Store:
     """The one that `request` tries first."""
-    return _store(path, anonymous=verb in _READS and _bucket(path) in _read_anonymously)
+    return _store(path, anonymous=_goes_anonymously(verb, path))
+
+
+def _goes_anonymously(verb: str, path: str) -> bool:
+    return verb in _READS and _bucket(path) in _read_anonymously
 
 
 def _bucket(path: str) -> tuple[str, str]:
@@ -150,7 +154,7 @@ def _retried(verb: str, path: str, store: stores.Store, send: Callable[[stores.S
         except Exception as error:
             status = store.status(error)
             if status == stores.NOT_FOUND:
-                raise FileNotFoundError(errno.ENOENT, "No such object", path) from None
+                raise stores.missing(path) from None
             if status == stores.PAST_THE_END:
                 raise EOFError from None
             cause = f"Cannot {verb} {path}: {str(error).rstrip('.') or type(error).__name__}."

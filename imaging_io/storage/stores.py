@@ -4,6 +4,7 @@ Beam's own streams fetch 16 MiB for each small read and build a client for each 
 directly, through clients set up from the same pipeline options. Every other scheme goes through Beam's FileSystem.
 """
 
+import errno
 from collections.abc import Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
@@ -57,6 +58,15 @@ class Store(Protocol):
 
     def status(self, error: Exception) -> int | None:
         """The HTTP status that this error amounts to: UNAVAILABLE for a lost connection, None for other faults."""
+
+
+def range_header(start: int, stop: int | None) -> dict[str, str]:
+    """Empty for a whole object."""
+    return {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"} if start or stop else {}
+
+
+def missing(path: str) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, "No such object", path)
 
 
 def bucket_and_key(path: str) -> tuple[str, str]:

@@ -148,10 +148,8 @@ def try_each(read: Callable[[str], T], lengths: Mapping[str, int]) -> dict[str, 
 def read_headers(
     run: Run[DicomSettings], packed: Packed[Chunk], labels: Labels
 ) -> Iterator[tuple[str, Packed[_Found]]]:
-    settings, chunk = (
-        run.settings,
-        [(storage.measured(FileInfo(*file)) if file else None, settled) for file, settled in packed.unpack()],
-    )
+    settings = run.settings
+    chunk = [(storage.measured(FileInfo(*file)) if file else None, settled) for file, settled in packed.unpack()]
     selection = selection_of(settings, keywords(settings, labels.table()))
     found: dict[str, _Found] = defaultdict(_Found)
     files = {file.path: file for file, _ in chunk if file}
