@@ -10,7 +10,7 @@ from pipelines.local_runner import LocalRunner
 from tests.object_stores import object_store
 from transforms.core.batch import Batch, Outcome
 from transforms.core.job_settings import DatasetSettings
-from transforms.core.receipts import receipt_folder
+from transforms.core.receipts import Receipt, receipt_folder
 from transforms.core.run import Run
 from transforms.core.step import Holder, Step
 from transforms.output import write
@@ -48,4 +48,7 @@ def test_a_failed_upload_fails_the_job_and_leaves_no_receipt(monkeypatch, failin
         with pytest.raises(StorageError, match=f"Cannot write .*/train/{failing}"):
             pipeline.run()
         run = Run.of(pipeline, settings)
-        assert [len(list(storage.walk(path))) for path in (run.path("train"), receipt_folder(run))] == [2, 2]
+        others = [str(number) for number in range(3) if number != failing]
+        assert sorted(file.path[-1] for file in storage.walk(run.path("train"))) == others
+        receipts = (Receipt.parse(storage.read_bytes(file.path)) for file in storage.walk(receipt_folder(run)))
+        assert sorted(receipt.outcomes[0].source[-1] for receipt in receipts) == others

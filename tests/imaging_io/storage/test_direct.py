@@ -70,6 +70,14 @@ def test_anything_unusual_is_left_to_the_client_for_a_while(paths, proxy, fault,
         assert storage.read_ranges(paths[0], [(5, 9)]) == [DATA[5:14]] and not went_directly(proxy)
 
 
+def test_a_connection_that_the_server_closed_costs_no_wait(paths, proxy, monkeypatch):
+    monkeypatch.setattr(sending, "RETRY_SECONDS", ())
+    for faults in ([], ["drop"]):
+        proxy.faults.extend(faults)
+        assert storage.read_ranges(paths[0], [(5, 9)]) == [DATA[5:14]] and went_directly(proxy)
+    assert not proxy.faults
+
+
 def test_a_failed_direct_write_is_repeated_by_the_client(paths, proxy):
     proxy.faults.append(503)
     storage.write_bytes(paths[0], b"new")

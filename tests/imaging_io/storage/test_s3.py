@@ -9,6 +9,7 @@ from botocore.httpchecksum import apply_request_checksum
 from werkzeug.serving import make_ssl_devcert
 
 from imaging_io import storage
+from imaging_io.errors import StorageError
 from imaging_io.storage import s3, s3_routes, sending
 from imaging_io.storage.transfers import send_each
 from tests.object_stores import BUCKET, Proxy, object_store, serving
@@ -103,6 +104,17 @@ def test_a_direct_request_checks_the_certificate(secure, path, tmp_path):
     secure.log.clear()
     assert [reply.status for reply in send_each([request._replace(certificates=stranger), request], 1)] == [0, 200]
     assert len(secure.log) == 1
+
+
+def test_a_server_whose_certificate_has_changed_is_refused(secure, path, tmp_path, monkeypatch):
+    monkeypatch.setattr(sending, "RETRY_SECONDS", (0,))
+    assert [went_by_boto3(secure, path) for _ in range(2)] == [True, False]
+    stranger = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)  # a new one, which cannot resume the trusted server's sessions
+    stranger.load_cert_chain(*make_ssl_devcert(str(tmp_path / "stranger"), "localhost"))
+    monkeypatch.setattr(secure.socket, "_context", stranger)
+    secure.faults.extend(["drop"] * 2)  # so that libcurl and boto3 each connect anew
+    with pytest.raises(StorageError, match="CERTIFICATE_VERIFY_FAILED"):
+        storage.read_ranges(path, [(5, 9)])
 
 
 def test_a_server_that_ignores_the_range_gives_the_same_bytes(server, path):
