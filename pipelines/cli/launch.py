@@ -6,14 +6,15 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from imaging_io import storage
 from imaging_io.errors import UsageError, is_environment_fault, is_out_of_memory
 from imaging_io.guard import SHORT_OF_MEMORY
 from pipelines.cli.flags import split_flags
+from pipelines.cli.lean_import import lean_import
 from pipelines.runners.capacity import default_workers
 from pipelines.runners.streams import flush_output, tolerating_closed_output
 from transforms.core.job_settings import JobSettings
@@ -27,13 +28,6 @@ S = TypeVar("S", bound=JobSettings)
 
 EXIT_OK, EXIT_ERROR, EXIT_USAGE, EXIT_SOURCES_FAILED = 0, 1, 2, 3
 _LOCAL_RUNNERS = ("", "direct", "directrunner")
-# A local job needs none of these: `imaging_io.storage` has its own clients for gs:// and s3://.
-_CLOUD_CONNECTORS = (
-    "apache_beam.io.aws.s3filesystem",
-    "apache_beam.io.gcp.bigquery",
-    "apache_beam.io.gcp.gcsfilesystem",
-    "google.cloud.dataflow",
-)
 
 
 @tolerating_closed_output()
@@ -50,7 +44,7 @@ def run_command(
         _own_the_process()
     try:
         is_local_command = is_command and not any(word.startswith("--runner") for word in sys.argv)
-        with _without_cloud_connectors() if is_local_command else nullcontext():
+        with lean_import() if is_local_command else nullcontext():
             settings, options = parse_flags(settings_class, argv, f"python -m pipelines.{name}", description)
         if is_command:
             gc.freeze()
@@ -162,18 +156,6 @@ def _own_the_process() -> None:
     os.environ.setdefault("NUMPY_MADVISE_HUGEPAGE", "0")
     gc.disable()  # Beam's import makes no garbage, but sets off many collections
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-
-
-@contextmanager
-def _without_cloud_connectors() -> Iterator[None]:
-    """Has Beam's import pass over them, as where they are not installed. They would take half of its time."""
-    hidden = [name for name in _CLOUD_CONNECTORS if name not in sys.modules]
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        for name in hidden:
-            del sys.modules[name]
 
 
 def _interrupt(number: int, _: Any) -> None:

@@ -1,4 +1,7 @@
-"""A local command imports Beam without its cloud connectors, which a job in the tests' own process never does."""
+"""A local command imports Beam without its cloud connectors or pandas, which a job in the tests' own process never does."""
+
+import subprocess
+import sys
 
 import pytest
 
@@ -16,3 +19,18 @@ def test_a_local_command_still_reads_and_writes_a_bucket(scheme, tmp_path):
         options = (f"--{name}={value}" for name, value in server.options.items())
         run_command("dicom", f"--input={scans}", f"--output={server.root}/out", "--workers=1", *options)
         assert len(open_dataset(f"{server.root}/out")) == 4
+
+
+def test_pandas_is_imported_only_for_whoever_asks():
+    code = """
+import sys
+from pipelines.cli.lean_import import lean_import
+with lean_import():
+    import apache_beam
+import pyarrow as pa
+table = pa.table({"a": [1, 2]})
+assert not {"pandas", "pymongo"} & sys.modules.keys()
+assert table.to_pandas()["a"].sum() == 3
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")

@@ -1,0 +1,40 @@
+"""Imports Beam without the parts that our local commands never use. They would take three quarters of the time."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# Beam works where any of these is not installed. `imaging_io.storage` has its own clients for gs:// and s3://.
+_UNUSED = (
+    "apache_beam.io.aws.s3filesystem",
+    "apache_beam.io.gcp.bigquery",
+    "apache_beam.io.gcp.gcsfilesystem",
+    "apitools",
+    "bson",
+    "google.cloud.dataflow",
+    "pandas",
+)
+
+
+class _Hider:
+    """Comes before Python's own finders. None in `sys.modules` would not stop an import by compiled code."""
+
+    @staticmethod
+    def find_spec(name: str, *_: object) -> None:
+        if name in _UNUSED:
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
+
+@contextmanager
+def lean_import() -> Iterator[None]:
+    """Within the block they seem not to be installed. Whoever asks for one afterwards gets it."""
+    sys.meta_path.insert(0, _Hider)  # type: ignore[arg-type]
+    logging.getLogger("apache_beam.io.mongodbio").disabled = True  # it warns that bson is missing
+    try:
+        yield
+        import pyarrow as pa
+
+        pa.array([])  # pyarrow looks for pandas once, at its first array, and would import it in every worker
+    finally:
+        sys.meta_path.remove(_Hider)  # type: ignore[arg-type]
