@@ -9,24 +9,27 @@ from collections.abc import Callable, Iterator, Sequence
 from imaging_io import storage
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.path_lists import LIST_SUFFIXES, Line, read_path_list
-from imaging_io.storage import FileInfo
+from imaging_io.storage import FileInfo, Listed, path_of
 from imaging_io.storage.local import CIRCLE, FORBIDDEN, PASSED_OVER
 
 _WILDCARD = re.compile(r"[*?\[]")
 _Wanted = Callable[[str], bool]  # of a path; a folder that is not wanted is not entered
 
 
-def list_files(
-    inputs: Sequence[str], exclude: Sequence[str] = (), output: str | None = None, measures: bool = True
-) -> list[FileInfo]:
+def list_files(inputs: Sequence[str], exclude: Sequence[str] = (), output: str | None = None) -> list[FileInfo]:
     """Every file named, once, sorted by path. What lies in the job's own `output` folder is not input.
 
-    What could not be listed as a file is among them, and `obstacle_error` says why. `measures` is `storage.walk`'s.
+    What could not be listed as a file is among them, and `obstacle_error` says why.
     """
+    return list(map(storage.measured, find_files(inputs, exclude, output)))
+
+
+def find_files(inputs: Sequence[str], exclude: Sequence[str], output: str | None) -> list[Listed]:
+    """As `list_files`, for a caller that has them `measured` later."""
     is_wanted = _wanted(exclude, output)
     entries = _entries(inputs)
-    expanded = storage.map_requests(lambda entry: list(_expand(entry, is_wanted, measures)), entries, entries[0])
-    found = {file.path: file for files in expanded for file in files}
+    expanded = storage.map_requests(lambda entry: list(_expand(entry, is_wanted)), entries, entries[0])
+    found = {path_of(file): file for files in expanded for file in files}
     if not (files := [found[path] for path in sorted(found) if is_wanted(path)]):
         raise UsageError("All files of --input are left out by --exclude or lie inside --output.")
     return files
@@ -81,10 +84,10 @@ def _entries(inputs: Sequence[str]) -> Sequence[str]:
     return [whole] if len(inputs) > 1 and os.path.exists(storage.absolute(whole)) else inputs
 
 
-def _expand(entry: str, is_wanted: _Wanted, measures: bool = True) -> Iterator[FileInfo]:
+def _expand(entry: str, is_wanted: _Wanted) -> Iterator[Listed]:
     path = storage.absolute(entry.strip())
     is_list = path.lower().endswith(LIST_SUFFIXES) and storage.stat(path)
-    files = _listed(path, is_wanted) if is_list else _matches(path, is_wanted, measures)
+    files = _listed(path, is_wanted) if is_list else _matches(path, is_wanted)
     if (first := next(files, None)) is None:
         cause = "lists no file" if is_list else "matches no file"
         raise UsageError(f"--input: {path} {cause}. Give files, folders, globs or a .txt list of them.")
@@ -92,7 +95,7 @@ def _expand(entry: str, is_wanted: _Wanted, measures: bool = True) -> Iterator[F
     yield from files
 
 
-def _listed(list_path: str, is_wanted: _Wanted) -> Iterator[FileInfo]:
+def _listed(list_path: str, is_wanted: _Wanted) -> Iterator[Listed]:
     """A relative entry is looked for beside the list, then in the working folder."""
     lines = read_path_list(list_path)
 
@@ -100,7 +103,7 @@ def _listed(list_path: str, is_wanted: _Wanted) -> Iterator[FileInfo]:
         is_whole = storage.is_remote(line.entry) or line.entry.startswith(("/", "~"))
         return line.entry if is_whole else storage.join(posixpath.dirname(list_path), line.entry)
 
-    def files_of(line: Line) -> list[FileInfo]:
+    def files_of(line: Line) -> list[Listed]:
         paths = (storage.absolute(path) for path in dict.fromkeys((beside(line), line.entry)) if "\0" not in path)
         if found := next(filter(None, (list(_matches(path, is_wanted)) for path in paths)), None):
             return found
@@ -119,12 +122,12 @@ def _listed(list_path: str, is_wanted: _Wanted) -> Iterator[FileInfo]:
             yield from files
 
 
-def _matches(path: str, is_wanted: _Wanted, measures: bool = True) -> Iterator[FileInfo]:
+def _matches(path: str, is_wanted: _Wanted) -> Iterator[Listed]:
     """The file or folder of that very name; failing that, what it matches as a glob."""
     if storage.is_remote(path) and path.endswith("/*") and not _WILDCARD.search(path[:-1]):
         yield from storage.walk(path[:-2])  # one request for a line of a manifest
         return
-    files = iter([file]) if (file := storage.stat(path)) else storage.walk(path, is_wanted, measures=measures)
+    files = iter([file]) if (file := storage.stat(path)) else storage.find(path, is_wanted)
     if first := next(files, None):
         yield first
         yield from files
@@ -132,7 +135,7 @@ def _matches(path: str, is_wanted: _Wanted, measures: bool = True) -> Iterator[F
         yield from _glob(path, is_wanted)
 
 
-def _glob(pattern: str, is_wanted: _Wanted) -> Iterator[FileInfo]:
+def _glob(pattern: str, is_wanted: _Wanted) -> Iterator[Listed]:
     parts = pattern.split("/")
     fixed = 0
     while fixed < len(parts) - 1 and (
@@ -144,8 +147,8 @@ def _glob(pattern: str, is_wanted: _Wanted) -> Iterator[FileInfo]:
         return _parts_match(path.split("/")[fixed:], parts[fixed:], is_folder)
 
     folder, name_start = "/".join(parts[:fixed]) or "/", _WILDCARD.split(parts[fixed])[0]
-    for file in storage.walk(folder, lambda path: is_wanted(path) and matches(path, True), name_start):
-        if matches(file.path, is_folder=file.obstacle in (FORBIDDEN, PASSED_OVER)):
+    for file in storage.find(folder, lambda path: is_wanted(path) and matches(path, True), name_start):
+        if matches(path_of(file), is_folder=isinstance(file, FileInfo) and file.obstacle in (FORBIDDEN, PASSED_OVER)):
             yield file
 
 

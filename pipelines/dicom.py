@@ -13,10 +13,9 @@ if TYPE_CHECKING:
 
 def build(pipeline: "beam.Pipeline", settings: DicomSettings) -> None:
     # Imported here, so that --help does not wait for Beam.
-    from transforms import Embed, HounsfieldRescale, ListInputs, ReadDicom, ReadLabels, Resize, Window, WriteDataset
+    from transforms import Embed, HounsfieldRescale, ReadDicom, ReadLabels, Resize, Window, WriteDataset
 
-    labels = pipeline | ReadLabels(settings)
-    scans = pipeline | ListInputs(settings, measures=False) | ReadDicom(settings, labels)
+    scans = pipeline | ReadDicom(settings, pipeline | ReadLabels(settings))
     samples = scans | HounsfieldRescale(settings) | Resize(settings) | Window(settings)
     (samples | Embed(settings) if settings.encoder else samples) | WriteDataset(settings)
 

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from imaging_io.storage import cache, fetching, local, probes, remote, remote_listing, sending
 from imaging_io.storage.behind import finish_writes, writing_behind
-from imaging_io.storage.local import FileInfo, measured
+from imaging_io.storage.local import FileInfo, Listed, measured, path_of
 from imaging_io.storage.parallel import LARGE_REQUESTS, PARALLEL_REQUESTS, in_parallel
 from imaging_io.storage.ranges import BLOCK, LONGEST_READ_AHEAD
 
@@ -20,12 +20,14 @@ __all__ = [
     "BLOCK",
     "LARGE_REQUESTS",
     "FileInfo",
+    "Listed",
     "absolute",
     "cache_can_hold",
     "configure",
     "create",
     "delete",
     "files_at",
+    "find",
     "finish_writes",
     "is_remote",
     "join",
@@ -36,6 +38,7 @@ __all__ = [
     "measured",
     "open_read",
     "open_through",
+    "path_of",
     "read_bytes",
     "read_if_present",
     "read_into",
@@ -102,16 +105,18 @@ def map_files(function: Callable[[str], R], lengths: Mapping[str, int]) -> Itera
     return map_requests(function, lengths, next(filter(is_remote, lengths), ""))
 
 
-def walk(
-    folder: str, enters: Callable[[str], bool] = lambda _: True, name_start: str = "", measures: bool = True
-) -> Iterator[FileInfo]:
+def walk(folder: str, enters: Callable[[str], bool] = lambda _: True, name_start: str = "") -> Iterator[FileInfo]:
     """Every file below a folder, in no order. Nothing for a folder that does not exist.
 
     On a disk, whatever cannot be listed is yielded too, with the cause in `obstacle`. So is a folder for which
     `enters` is False. An object store lists only the names in the folder that have `name_start`, in any letter case.
-    With `measures` False, a disk is not asked about each file, and `measured` must do that later.
     """
-    return remote_listing.walk(folder, name_start) if is_remote(folder) else local.walk(folder, enters, measures)
+    return remote_listing.walk(folder, name_start) if is_remote(folder) else local.walk(folder, enters)
+
+
+def find(folder: str, enters: Callable[[str], bool] = lambda _: True, name_start: str = "") -> Iterator[Listed]:
+    """As `walk`, but a disk is not asked about each file. See `Listed`."""
+    return walk(folder, enters, name_start) if is_remote(folder) else local.find(folder, enters)
 
 
 def walk_within(folder: str) -> Iterator[FileInfo]:

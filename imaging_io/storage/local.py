@@ -16,7 +16,6 @@ FORBIDDEN, NOT_A_FILE, CIRCLE, PASSED_OVER = "forbidden", "not a file", "circle"
 
 _WRITE_BYTES = 2**20  # writes of this size take the kernel half the time of one for each record
 _LARGE_BYTES = 2**19
-_UNMEASURED = -1
 _large_files: deque[str] = deque(maxlen=4)
 
 
@@ -26,6 +25,11 @@ class FileInfo(NamedTuple):
     modified: float
     checksum: str = ""  # an object store's own
     obstacle: str = ""  # why a listed path is no readable file: FORBIDDEN, NOT_A_FILE, CIRCLE or PASSED_OVER
+
+
+# A plain path is a file on a disk that has only been seen in its folder. Asking for its size takes most of a listing's
+# time, so `measured` can do that later, on any worker.
+Listed = FileInfo | str
 
 
 def stat(path: str) -> FileInfo | None:
@@ -39,9 +43,11 @@ def stat(path: str) -> FileInfo | None:
     return FileInfo(path, found.st_size, found.st_mtime) if S_ISREG(found.st_mode) else None
 
 
-def walk(
-    folder: str, enters: Callable[[str], bool], measures: bool = True, _ancestors: tuple[str, ...] = ()
-) -> Iterator[FileInfo]:
+def walk(folder: str, enters: Callable[[str], bool]) -> Iterator[FileInfo]:
+    return filter(None, (_listed(file) if isinstance(file, str) else file for file in find(folder, enters)))
+
+
+def find(folder: str, enters: Callable[[str], bool], _ancestors: tuple[str, ...] = ()) -> Iterator[Listed]:
     if _ancestors and not os.path.islink(folder):  # realpath would look at every folder above it again
         real = os.path.join(_ancestors[-1], os.path.basename(folder))
     else:
@@ -52,15 +58,15 @@ def walk(
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
-                if not measures and entry.is_file(follow_symlinks=False):
-                    yield FileInfo(entry.path, _UNMEASURED, 0.0)
-                elif file := _listed(entry.path):
+                if entry.is_file(follow_symlinks=False):
+                    yield entry.path
+                elif not entry.is_dir(follow_symlinks=False) and (file := _listed(entry.path)):
                     yield file
                 elif not entry.is_dir():
                     if os.path.lexists(entry.path):
                         yield FileInfo(entry.path, 0, 0.0, obstacle=NOT_A_FILE)
                 elif enters(entry.path):
-                    yield from walk(entry.path, enters, measures, (*_ancestors, real))
+                    yield from find(entry.path, enters, (*_ancestors, real))
                 else:
                     yield FileInfo(entry.path, 0, 0.0, obstacle=PASSED_OVER)
     except PermissionError:
@@ -69,9 +75,13 @@ def walk(
         return
 
 
-def measured(file: FileInfo) -> FileInfo:
-    """With its size and time, if `walk` left those out. One that has gone since then fails when it is opened."""
-    return file if file.size != _UNMEASURED else _listed(file.path) or FileInfo(file.path, 0, 0.0)
+def path_of(file: Listed) -> str:
+    return file if isinstance(file, str) else file.path
+
+
+def measured(file: Listed) -> FileInfo:
+    """With its size and time. One that has gone since it was listed fails when it is opened."""
+    return _listed(file) or FileInfo(file, 0, 0.0) if isinstance(file, str) else file
 
 
 def _listed(path: str) -> FileInfo | None:

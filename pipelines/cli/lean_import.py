@@ -29,7 +29,7 @@ class _Hider:
 @contextmanager
 def lean_import() -> Iterator[None]:
     """Within the block they seem not to be installed. Whoever asks for one afterwards gets it."""
-    sys.meta_path.insert(0, _Hider)  # type: ignore[arg-type]
+    sys.meta_path.insert(0, _Hider)
     logging.getLogger("apache_beam.io.mongodbio").disabled = True  # it warns that bson is missing
     try:
         yield
@@ -37,4 +37,4 @@ def lean_import() -> Iterator[None]:
 
         pa.array([])  # pyarrow looks for pandas once, at its first array, and would import it in every worker
     finally:
-        sys.meta_path.remove(_Hider)  # type: ignore[arg-type]
+        sys.meta_path.remove(_Hider)

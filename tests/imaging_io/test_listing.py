@@ -4,7 +4,7 @@ import pytest
 
 from imaging_io import storage
 from imaging_io.errors import UsageError
-from imaging_io.listing import check_inputs, list_files
+from imaging_io.listing import check_inputs, find_files, list_files
 
 NAMES = ["a.svs", "B.SVS", "notes.xml", "old/c.svs", "old/deep/d [1].svs", "Smith, J/é.svs"]
 
@@ -85,7 +85,7 @@ def test_a_folder_that_cannot_matter_is_not_entered(folder, monkeypatch, entry, 
 def test_files_measured_later_are_the_same(folder):
     (folder / "link.svs").symlink_to(folder / "a.svs")
     (folder / "dangling.svs").symlink_to(folder / "none")
-    at_once, unmeasured = list_files([str(folder)]), list_files([str(folder)], measures=False)
+    at_once, unmeasured = list_files([str(folder)]), find_files([str(folder)], (), None)
     assert unmeasured != at_once and list(map(storage.measured, unmeasured)) == at_once
-    os.remove(unmeasured[0].path)
-    assert storage.measured(unmeasured[0]) == (unmeasured[0].path, 0, 0.0, "", "")
+    os.remove(unmeasured[0])
+    assert storage.measured(unmeasured[0]) == (unmeasured[0], 0, 0.0, "", "")

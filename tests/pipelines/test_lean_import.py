@@ -1,4 +1,4 @@
-"""A local command imports Beam without its cloud connectors or pandas, which a job in the tests' own process never does."""
+"""A local command imports less of Beam than a job in the tests' own process does."""
 
 import subprocess
 import sys

@@ -1,34 +1,42 @@
 """Lists a job's input files."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import apache_beam as beam
 
-from imaging_io.listing import check_inputs, list_files
-from imaging_io.storage import FileInfo, absolute, configure
+from imaging_io.listing import check_inputs, find_files, list_files
+from imaging_io.storage import FileInfo, Listed, absolute, configure
 from transforms.core.job_settings import ScanSettings
 from transforms.core.run import Run
 from transforms.core.step import storage_options
 
 
-class ListInputs(beam.PTransform):
-    """Emits a FileInfo for each file of --input, less --exclude, in order of path and all from one worker.
-
-    `measures=False` is for ReadDicom straight after it, whose workers then look up the files' sizes and times.
-    """
-
-    def __init__(self, settings: ScanSettings, *, measures: bool = True) -> None:
+class _InputTransform(beam.PTransform):
+    def __init__(self, settings: ScanSettings) -> None:
         super().__init__()
-        self._settings, self._measures = settings, measures
+        self._settings = settings
 
-    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection[FileInfo]:
+    def _listed_by(self, begin: beam.pvalue.PBegin, lister: Callable[..., Iterable[Any]]) -> beam.PCollection:
         configure(storage_options(begin.pipeline.options))
         inputs = check_inputs(self._settings.input, self._settings.exclude)
-        run = Run.of(begin.pipeline, self._settings)
-        return (
-            begin | beam.Impulse() | "List" >> run.step(_list, inputs, absolute(self._settings.output), self._measures)
-        )
+        run, output = Run.of(begin.pipeline, self._settings), absolute(self._settings.output)
+        return begin | beam.Impulse() | "List" >> run.step(lambda run, _: lister(inputs, run.settings.exclude, output))
 
 
-def _list(run: Run, _: bytes, inputs: Sequence[str], output: str, measures: bool) -> Iterator[FileInfo]:
-    yield from list_files(inputs, run.settings.exclude, output, measures)
+class ListInputs(_InputTransform):
+    """Emits a FileInfo for each file of --input, less --exclude, in order of path and all from one worker."""
+
+    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection[FileInfo]:
+        return self._listed_by(begin, list_files)
+
+
+class Listing(NamedTuple):
+    files: Sequence[Listed]
+
+
+class FindInputs(_InputTransform):
+    """The same files as one Listing, in a third of the time, for a reader whose workers look up their sizes."""
+
+    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
+        return self._listed_by(begin, lambda *where: [Listing(find_files(*where))])

@@ -7,10 +7,11 @@ import apache_beam as beam
 from apache_beam.pvalue import AsList, AsSingleton
 
 from imaging_io.listing import as_file
-from transforms.cohort.labels import Labels, ReadLabels
+from transforms.cohort.reader import CohortReader
 from transforms.cohort.thin import Thin
 from transforms.core.batch import Batch
 from transforms.core.chain import Reading
+from transforms.core.inputs import FindInputs, Listing
 from transforms.core.run import Run
 from transforms.dicom.annotations.claims import claim_annotations
 from transforms.dicom.annotations.matching import match_annotations
@@ -31,22 +32,18 @@ from transforms.volumes.window import Window
 _READING = Reading("ReadDicom", "stored values", (HounsfieldRescale, Resize, Window, Embed))
 
 
-class ReadDicom(beam.PTransform):
+class ReadDicom(CohortReader[DicomSettings]):
     """Parses each header once, settles series, labels, splits and thinning, and then decodes what is left.
 
-    Takes ListInputs, or paths. `labels` comes from ReadLabels; without it, the table that the settings name is read.
+    Takes ListInputs, or paths. Applied to the pipeline itself it lists --input, which is quicker than ListInputs.
+    `labels` comes from ReadLabels; without it, the table that the settings name is read.
     """
 
-    def __init__(self, settings: DicomSettings, labels: beam.PCollection[Labels] | None = None) -> None:
-        super().__init__()
-        self._settings, self._labels = settings, labels
-
     def expand(self, files: beam.PCollection) -> beam.PCollection[Batch]:
-        settings, run = self._settings, Run.of(files.pipeline, self._settings)
-        labels = AsSingleton(self._labels or files.pipeline | ReadLabels(settings))
+        settings, listings = self._settings, self._listings(files)
+        run, labels = Run.of(files.pipeline, settings), self._labels_in(files.pipeline)
         series = (
-            files
-            | "Find" >> run.step(lambda _, file: [as_file(file)])
+            listings
             | "Chunk" >> beam.ParDo(ChunkFiles(run)).with_output_types(Any)
             | beam.Reshuffle()
             | "ReadHeaders" >> run.step(read_headers, labels, yields=tuple[str, Any])
@@ -72,6 +69,11 @@ class ReadDicom(beam.PTransform):
             plans = (plans, matched | "PlanUnused" >> run.step(plan_unused)) | beam.Flatten()
         units = plans | Thin(settings) | "CutUnits" >> run.step(cut_units)
         return decode_scans(units, settings, functools.partial(decode_unit, run), _READING)
+
+    def _listings(self, files: beam.PCollection | beam.pvalue.PBegin) -> beam.PCollection:
+        if isinstance(files, beam.pvalue.PBegin):
+            return files | FindInputs(self._settings)
+        return files | "Find" >> Run.of(files.pipeline, self._settings).step(lambda _, file: [Listing([as_file(file)])])
 
 
 def _index_annotations(pipeline: beam.Pipeline, run: Run[DicomSettings]) -> AsSingleton:

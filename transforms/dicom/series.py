@@ -25,6 +25,7 @@ from imaging_io.storage import FileInfo
 from imaging_io.tables.labels import LabelTable
 from transforms.cohort.labels import Labels
 from transforms.core.batch import Outcome
+from transforms.core.inputs import Listing
 from transforms.core.packed import Packed
 from transforms.core.run import Run, digest
 from transforms.dicom.content import is_annotation, match_stored, pixel_difference, study_of
@@ -40,8 +41,8 @@ _CHUNK_FILES = 128
 # A trial must not wait for every header of a large archive.
 _TRIAL_FILES_PER_SERIES = 5000
 
-# A listed file, an earlier source, or both at one path. The file is a plain tuple, which pickles five times as fast.
-Chunk = list[tuple[tuple[Any, ...] | None, Settled | None]]
+# A listed file, an earlier source, or both at one path. A FileInfo is a plain tuple, which pickles five times as fast.
+Chunk = list[tuple[tuple[Any, ...] | str | None, Settled | None]]
 
 
 @dataclass
@@ -113,17 +114,20 @@ class ChunkFiles(beam.DoFn):
         self._chunk: Chunk = []
         self._taken, self._folder = 0, ""
 
-    def process(self, file: FileInfo) -> Iterator[Packed[Chunk]]:
+    def process(self, listing: Listing) -> Iterator[Packed[Chunk]]:
         # The best series of a study may lie anywhere in the listing.
-        if (limit := self._run.settings.limit) and not self._run.settings.best_series:
-            folder = posixpath.dirname(file.path)
-            if self._taken >= limit * _TRIAL_FILES_PER_SERIES and folder != self._folder:
-                return
-            self._taken, self._folder = self._taken + 1, folder
-        self._chunk.append((tuple(file), self._unlisted.pop(file.path, None)))
-        if len(self._chunk) == _CHUNK_FILES:
-            yield Packed(self._chunk)
-            self._chunk = []
+        limit = not self._run.settings.best_series and self._run.settings.limit
+        for file in listing.files:
+            path = storage.path_of(file)
+            if limit:
+                folder = posixpath.dirname(path)
+                if self._taken >= limit * _TRIAL_FILES_PER_SERIES and folder != self._folder:
+                    continue
+                self._taken, self._folder = self._taken + 1, folder
+            self._chunk.append((file if isinstance(file, str) else tuple(file), self._unlisted.pop(path, None)))
+            if len(self._chunk) == _CHUNK_FILES:
+                yield Packed(self._chunk)
+                self._chunk = []
 
     def finish_bundle(self) -> Iterator[Packed[Chunk]]:
         rest = [*self._chunk, *((None, settled) for settled in self._unlisted.values())]
@@ -149,7 +153,7 @@ def read_headers(
     run: Run[DicomSettings], packed: Packed[Chunk], labels: Labels
 ) -> Iterator[tuple[str, Packed[_Found]]]:
     settings = run.settings
-    chunk = [(storage.measured(FileInfo(*file)) if file else None, settled) for file, settled in packed.unpack()]
+    chunk = [(_file_info(file) if file else None, settled) for file, settled in packed.unpack()]
     selection = selection_of(settings, keywords(settings, labels.table()))
     found: dict[str, _Found] = defaultdict(_Found)
     files = {file.path: file for file, _ in chunk if file}
@@ -177,6 +181,10 @@ def read_headers(
             study.at_path[file.path] = settled
     for key, study in found.items():
         yield key, Packed(study)
+
+
+def _file_info(file: tuple[Any, ...] | str) -> FileInfo:
+    return storage.measured(file) if isinstance(file, str) else FileInfo(*file)
 
 
 def order_series(run: Run[DicomSettings], grouped: tuple[str, Iterable[Packed[_Found]]]) -> Iterator[Packed[Series]]:

@@ -4,7 +4,7 @@ import functools
 
 import apache_beam as beam
 
-from transforms.cohort.labels import Labels, ReadLabels
+from transforms.cohort.reader import CohortReader
 from transforms.cohort.thin import Thin
 from transforms.core.batch import Batch
 from transforms.core.chain import Reading
@@ -23,19 +23,15 @@ from transforms.volumes.window import Window
 _READING = Reading("ReadNifti", "stored values", (HounsfieldRescale, Resize, Window, Embed))
 
 
-class ReadNifti(beam.PTransform):
+class ReadNifti(CohortReader[NiftiSettings]):
     """Pairs scans with label maps, settles classes, labels, splits and thinning, and then decodes what is left.
 
     Takes ListInputs, or paths. `labels` comes from ReadLabels; without it, the table that the settings name is read.
     """
 
-    def __init__(self, settings: NiftiSettings, labels: beam.PCollection[Labels] | None = None) -> None:
-        super().__init__()
-        self._settings, self._labels = settings, labels
-
     def expand(self, files: beam.PCollection) -> beam.PCollection[Batch]:
         settings, run = self._settings, Run.of(files.pipeline, self._settings)
-        labels = beam.pvalue.AsSingleton(self._labels or files.pipeline | ReadLabels(settings))
+        labels = self._labels_in(files.pipeline)
         units = (
             files
             | "Sort" >> run.gather(sort_listing)
