@@ -14,7 +14,7 @@ from typing import Any
 
 from transforms.core.previews import Preview
 from transforms.dicom import decode
-from transforms.output import commit
+from transforms.output import description
 from transforms.slides import planner
 
 spent = multiprocessing.Value("d", 0.0)
@@ -36,7 +36,7 @@ def main(job: str, *flags: str) -> None:
         (planner, "slide_preview"),
         (decode, "preview_of"),
         (Preview, "save"),
-        (commit, "write_report"),
+        (description, "render_report"),
     ):
         setattr(owner, name, counted(getattr(owner, name)))
     with tempfile.TemporaryDirectory() as output:

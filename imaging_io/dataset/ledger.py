@@ -31,25 +31,9 @@ def join_ledgers(path: str, pieces: Sequence[str]) -> None:
 
 
 def read_ledger(path: str) -> Iterator[Row]:
-    return (row for lines in _read_lines(path) for row in _parse(lines))
-
-
-def read_troubled(path: str) -> Iterator[Row]:
-    """The rows that are not ok, or that have a warning or damage. Where there is none, nothing is parsed."""
-    for lines in _read_lines(path):
-        text = b"".join(lines)
-        if text.count(b'"status": "ok"') < len(lines) or b'"warning"' in text or b'"damaged"' in text:
-            yield from (row for row in _parse(lines) if row["status"] != "ok" or "warning" in row or "damaged" in row)
-
-
-def _read_lines(path: str) -> Iterator[list[bytes]]:
     with storage.open_through(path) as stream:
         while lines := stream.readlines(_READ_BYTES):
-            yield lines
-
-
-def _parse(lines: Sequence[bytes]) -> list[Row]:
-    return json.loads(b"[%b]" % b",".join(lines))  # together, which takes half the time
+            yield from json.loads(b"[%b]" % b",".join(lines))  # together, which takes half the time
 
 
 def write_sources_csv(stream: BinaryIO, names: Sequence[str], blocks: Iterable[Iterable[Sequence[Any]]]) -> None:

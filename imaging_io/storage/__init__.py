@@ -3,6 +3,7 @@
 Beam is imported only for a URL. Disk and network faults surface as StorageError or OSError.
 """
 
+import operator
 import os
 import posixpath
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ from types import ModuleType
 from typing import Any, BinaryIO, TypeVar
 
 from imaging_io.storage import cache, fetching, local, probes, remote, remote_listing, sending
-from imaging_io.storage.behind import finish_writes, writing_behind
+from imaging_io.storage.behind import finish_writes, writing_behind, writing_together
 from imaging_io.storage.local import FileInfo, Listed, measured, path_of
 from imaging_io.storage.parallel import LARGE_REQUESTS, PARALLEL_REQUESTS, in_parallel
 from imaging_io.storage.ranges import BLOCK, LONGEST_READ_AHEAD
@@ -46,10 +47,12 @@ __all__ = [
     "reading_on",
     "stat",
     "swap",
+    "together",
     "walk",
     "walk_within",
     "write_bytes",
     "writing_behind",
+    "writing_together",
 ]
 
 T = TypeVar("T")
@@ -93,6 +96,11 @@ def map_requests(
 ) -> Iterator[R]:
     """`map`, for a function that waits on the filesystem of `path`. An object store gets many requests at once."""
     return in_parallel(function, items, at_once) if is_remote(path) else map(function, items)
+
+
+def together(path: str, *calls: Callable[[], Any]) -> list[Any]:
+    """The results of calls that wait on the filesystem of `path`, and not on each other. The first's error wins."""
+    return list(map_requests(operator.call, calls, path))
 
 
 def map_files(function: Callable[[str], R], lengths: Mapping[str, int]) -> Iterator[R]:

@@ -1,4 +1,4 @@
-"""Uploads that go on while their thread starts its next piece of work."""
+"""Uploads that go on while their thread starts its next piece of work, or that go all at once."""
 
 import io
 import os
@@ -7,7 +7,9 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+
+from imaging_io.storage.parallel import in_parallel
 
 _MOST_HELD = 16  # each upload that waits keeps a file open
 _BLOCKS_AT_ONCE = 3  # a unit of uncompressed CT is made sooner than its shard and its receipt are sent
@@ -36,7 +38,7 @@ class HeldFile(tempfile.SpooledTemporaryFile[bytes]):
 
 class _Uploads(threading.local):
     def __init__(self) -> None:
-        self.waiting: list[tuple[Callable[[], None], HeldFile]] | None = None  # None outside `writing_behind`
+        self.waiting: list[tuple[Callable[[], None], HeldFile]] | None = None  # None outside a block
         self.running = deque[Future[None]]()
         self.senders = ThreadPoolExecutor(_BLOCKS_AT_ONCE, "upload")  # kept, so that their connections stay open
 
@@ -46,7 +48,7 @@ os.register_at_fork(after_in_child=lambda: _Uploads.__init__(_uploads))
 
 
 def upload(send: Callable[[], None], held: HeldFile) -> None:
-    """Calls `send`, now or after the block of `writing_behind`, and then discards the file."""
+    """Calls `send`, now or after the block that it is made in, and then discards the file."""
     if _uploads.waiting is None:
         _send_in_order([(send, held)])
         return
@@ -56,16 +58,28 @@ def upload(send: Callable[[], None], held: HeldFile) -> None:
         finish_writes()  # the block's later files must not overtake these
 
 
-@contextmanager
-def writing_behind() -> Iterator[None]:
+def writing_behind() -> AbstractContextManager[None]:
     """Remote files made within the block are uploaded after it, in order and up to the first that fails.
 
     A few blocks may be under way at once. The same thread must call `finish_writes` before anything relies on them.
     """
+    return _block(_start_waiting)
+
+
+def writing_together() -> AbstractContextManager[None]:
+    """Remote files made within the block are uploaded at its end, all at once, so it cannot read them back."""
+    return _block(lambda: list(in_parallel(_send_in_order, [[one] for one in _uploads.waiting or ()])))
+
+
+@contextmanager
+def _block(end: Callable[[], object]) -> Iterator[None]:
+    if _uploads.waiting is not None:  # within another, which takes these files too
+        yield
+        return
     _uploads.waiting = []
     try:
         yield
-        _start_waiting()
+        end()
     finally:
         for _, held in _uploads.waiting:
             held.discard()

@@ -29,14 +29,19 @@ class _Route(NamedTuple):
     region: str | None  # to sign for; None for unsigned requests
 
 
+# By bucket, for each kind of client. A forked worker makes its own client, but keeps what the launcher has learnt.
+_learnt: dict[tuple[str, bool, bool], dict[str, _Route]] = {}
+
+
 class Routes:
     """`verify` is as in boto3: True, False or a file of certificates."""
 
     def __init__(self, client: Any, credentials: Any, verify: bool | str) -> None:
         self._credentials, self._verify, self._certificates = credentials, verify, get_cert_path(verify or True)
         self._config = client.meta.config
-        self._routes: dict[str, _Route] = {}  # by bucket
-        for operation in ("GetObject", "HeadObject"):
+        endpoint = client.meta.endpoint_url
+        self._routes = _learnt.setdefault((endpoint, credentials is None, self._is_direct(endpoint)), {})
+        for operation in ("GetObject", "HeadObject", "PutObject"):
             client.meta.events.register(f"request-created.s3.{operation}", self._note_request)
             client.meta.events.register(f"after-call.s3.{operation}", self._learn_route)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from imaging_io import storage
 from imaging_io.dataset.manifest import Manifest
 from imaging_io.errors import JobError
 from pipelines.cli import launch
@@ -41,6 +42,7 @@ def run(build: Build[S], settings: S, options: "PipelineOptions | Sequence[str]"
     from pipelines.cli.summary import print_plan, print_summary
     from transforms.core.run import DatasetExistsError, Run
     from transforms.output.report import page_template
+    from transforms.output.troubles import Troubles
 
     started = time.monotonic()
     pipeline = launch.new_pipeline(settings, beam_options(options) if isinstance(options, Sequence) else options)
@@ -61,8 +63,9 @@ def run(build: Build[S], settings: S, options: "PipelineOptions | Sequence[str]"
     if settings.plan_only:
         print_plan(this_run)
         return launch.EXIT_OK
-    manifest = Manifest.read(this_run.folder)
+    folder = this_run.folder
+    manifest, troubles = storage.together(folder, lambda: Manifest.read(folder), lambda: Troubles.read(this_run))
     if manifest is None or manifest.generation < this_run.generation:
-        raise JobError(f"The job left no dataset in {this_run.folder}. Every worker must see that same folder.")
-    print_summary(this_run, manifest, time.monotonic() - started)
+        raise JobError(f"The job left no dataset in {folder}. Every worker must see that same folder.")
+    print_summary(this_run, manifest, troubles, time.monotonic() - started)
     return launch.EXIT_SOURCES_FAILED if manifest.too_many_failed else launch.EXIT_OK

@@ -34,31 +34,33 @@ def show_progress(pipeline: beam.Pipeline, run: Run) -> Iterator[None]:
     if not isinstance(pipeline.runner, LocalRunner) or run.settings.plan_only:
         yield
         return
-    storage.delete([Totals.path(run)])  # an earlier attempt's
-    stop = threading.Event()
-    watcher = threading.Thread(target=_watch, args=(run, stop), daemon=True)
+    stop, finished = threading.Event(), threading.Event()
+    watcher = threading.Thread(target=_watch, args=(run, stop, finished), daemon=True)
     watcher.start()
     try:
         yield
+        finished.set()
     finally:
         stop.set()
         watcher.join(5)
 
 
-def _watch(run: Run, stop: threading.Event) -> None:
+def _watch(run: Run, stop: threading.Event, finished: threading.Event) -> None:
     # The job itself reports a storage fault; the bar just ends.
     with suppress(OSError, StorageError):
         with _Bar(bar_format="Planning, {elapsed}", leave=False, miniters=0, disable=None) as bar:
             while (plan := Totals.read(run)) is None:
-                if stop.wait(2 if storage.is_remote(run.folder) else 0.1):
+                if stop.wait(0.5 if storage.is_remote(run.folder) else 0.1):
                     break
                 bar.update(0)
         if (plan := plan or Totals.read(run)) and (plan.records or plan.unplanned):
-            _follow(run, plan, stop)
+            _follow(run, plan, stop, finished)
 
 
-def _follow(run: Run, plan: Totals, stop: threading.Event) -> None:
+def _follow(run: Run, plan: Totals, stop: threading.Event, finished: threading.Event) -> None:
     def done() -> int:
+        if finished.is_set() and not plan.unplanned:
+            return plan.records
         units = sum(1 for _ in storage.walk(receipt_folder(run)))
         return units if plan.unplanned else min(plan.records, plan.records * units // plan.units)
 

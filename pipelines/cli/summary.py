@@ -1,13 +1,13 @@
 """What a command prints when it ends."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from imaging_io.dataset.ledger import SOURCES_NAME, STATUSES, read_troubled
+from imaging_io.dataset.ledger import SOURCES_NAME, STATUSES
 from imaging_io.dataset.manifest import Manifest
-from transforms.core.dispatch import PROBLEMS_SHOWN, Totals, worst_problems
+from transforms.core.dispatch import PROBLEMS_SHOWN, Totals
 from transforms.core.run import Run
 from transforms.output.report import REPORT_NAME, readable_size
+from transforms.output.troubles import Troubles
 
 
 def print_plan(run: Run) -> None:
@@ -21,21 +21,13 @@ def print_plan(run: Run) -> None:
     _print_problems(plan.problems, plan.sources)
 
 
-def print_summary(run: Run, manifest: Manifest, seconds: float) -> None:
+def print_summary(run: Run, manifest: Manifest, troubles: Troubles, seconds: float) -> None:
     size = sum(shard.bytes for shards in manifest.splits.values() for shard in shards)
     print(f"{run.folder} holds {manifest.records():,} records ({readable_size(size)}), after {seconds:,.1f} s")
-    problems, skipped, damaged, warned = list[list[str]](), Counter[str](), 0, 0
-    for row in read_troubled(run.path(manifest.ledger)):
-        warned += bool(row.get("warning"))
-        if row["status"] == "skipped":
-            skipped[row["reason"]] += 1
-        elif row["status"] == "ok":
-            damaged += row.get("damaged", 0)
-        else:
-            problems = worst_problems([*problems, [row["status"], row["source"], row["detail"]]])
+    skipped, warned, damaged = troubles.skipped, troubles.warned, troubles.damaged
     print(f"  sources   {_statuses(manifest.sources)}")
     if skipped:
-        print(f"  skipped   {', '.join(f'{count:,} {reason}' for reason, count in skipped.most_common())}")
+        print(f"  skipped   {', '.join(f'{count:,} {reason}' for reason, count in skipped.items())}")
     if warned:
         print(f"  warnings  {warned:,} source{' has' if warned == 1 else 's have'} a warning in {SOURCES_NAME}")
     if manifest.splits:
@@ -43,7 +35,7 @@ def print_summary(run: Run, manifest: Manifest, seconds: float) -> None:
     _print_notes(
         [*manifest.facts["notes"], *([f"{damaged:,} samples on damaged tiles were dropped."] if damaged else [])]
     )
-    _print_problems(problems, manifest.sources)
+    _print_problems(troubles.problems, manifest.sources)
     print(f"See {run.path(REPORT_NAME)} and {SOURCES_NAME}.")
     if manifest.too_many_failed:
         mode = "overwrite" if "repacked_from" in manifest.facts else "append"

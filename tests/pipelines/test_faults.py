@@ -19,7 +19,7 @@ from tests.cohorts import Series, Slides
 from tests.commands import contents, started, wait_for
 from tests.object_stores import object_store, upload
 from tests.slide_files import picture, write_mrxs
-from transforms.output import commit, write
+from transforms.output import description, write
 
 
 @pytest.fixture(params=[Slides, Series])
@@ -74,7 +74,7 @@ def test_bundles_that_run_twice_leave_no_duplicates(cohort, monkeypatch):
 
 
 def test_a_dead_worker_ends_the_job_which_then_resumes(cohort, capsys):
-    with worker_dies_in(commit, "write_report"):
+    with worker_dies_in(description, "render_report"):
         cohort.run(expect=1)
     assert "error: A worker was killed" in capsys.readouterr().err
     assert not cohort.is_finished
@@ -86,7 +86,7 @@ def test_a_dead_worker_ends_the_job_which_then_resumes(cohort, capsys):
 
 @pytest.mark.parametrize("change", ["settings", "file"])
 def test_a_change_never_mixes_with_old_shards(cohort, change):
-    with worker_dies_in(commit, "write_report"):
+    with worker_dies_in(description, "render_report"):
         cohort.run(expect=1)
     old, flags = cohort.shards(), [cohort.other_settings] if change == "settings" else []
     if change == "file":
@@ -100,7 +100,7 @@ def test_a_change_never_mixes_with_old_shards(cohort, change):
 def test_a_changed_companion_file_never_mixes_with_old_shards(tmp_path):
     cohort = Slides(tmp_path)
     write_mrxs(cohort.scans / "a.mrxs")
-    with worker_dies_in(commit, "write_report"):
+    with worker_dies_in(description, "render_report"):
         cohort.run("--stain=none", expect=1)  # a new stain fit would give the change away
     write_mrxs(tmp_path / "a.mrxs", picture(768, 512, seed=1))
     shutil.copytree(tmp_path / "a", cohort.scans / "a", dirs_exist_ok=True)
@@ -138,7 +138,7 @@ def test_a_failed_change_leaves_the_earlier_dataset(cohort, mode):
     for fault in (
         files_limited_to(20_000),
         worker_dies_in(write, "write_unit"),
-        worker_dies_in(commit, "write_report"),
+        worker_dies_in(description, "render_report"),
     ):
         with fault:
             cohort.run(f"--mode={mode}", expect=1)

@@ -23,6 +23,7 @@ from transforms.core.run import Run
 from transforms.core.split_names import UNLABELLED
 
 PROBLEMS_SHOWN = 20
+_PLAN_NAME = "plan.json"
 UNSURE_SPLITS = "unsure_splits"  # a note to the commit: the splits that only unplanned sources can fill
 # Encoded bytes for each byte of pixels, as measured on H&E. Only for estimates.
 _ENCODED_SHARE = {"jpeg": 0.25, "png": 0.7, "raw": 1.0, "vector": 1.0}
@@ -54,13 +55,14 @@ class Totals:
             _added(self.unplanned, other.unplanned),
         )
 
-    @staticmethod
-    def path(run: Run) -> str:
-        return run.work_path("plan.json")
+    def write(self, run: Run) -> None:
+        storage.write_bytes(run.work_path(_PLAN_NAME), json.dumps({run.launch: vars(self)}).encode())
 
     @classmethod
     def read(cls, run: Run) -> "Totals | None":
-        return cls(**json.loads(data)) if (data := storage.read_if_present(cls.path(run))) else None
+        """None until this launch has planned. The file may be an earlier attempt's."""
+        stored = json.loads(storage.read_if_present(run.work_path(_PLAN_NAME)) or "{}")
+        return cls(**stored[run.launch]) if run.launch in stored else None
 
 
 class DispatchUnits(beam.PTransform):
@@ -146,7 +148,7 @@ def _plan_of(unit: Unit, settings: DatasetSettings) -> Totals:
 
 def _check_plan(run: Run, totals: Iterable[Totals]) -> Iterator[bool]:
     plan = sum(totals, Totals())
-    storage.write_bytes(Totals.path(run), json.dumps(vars(plan)).encode())
+    plan.write(run)
     if (plan.units or plan.unplanned) and not run.settings.plan_only:
         _check_splits(run, plan)
         _check_disk(run, plan)

@@ -27,8 +27,9 @@ class Preview:
 
     def save(self, run: Run, source: str) -> None:
         """Files the card under one of its sources. That source's row decides whether the report shows it."""
-        for writer, _ in () if run.settings.plan_only else run.branches():
-            storage.write_bytes(writer.work_path("previews", preview_name(source)), json.dumps(vars(self)).encode())
+        with storage.writing_behind():  # the step waits for it at the end of its bundle
+            for writer, _ in () if run.settings.plan_only else run.branches():
+                storage.write_bytes(writer.work_path("previews", preview_name(source)), json.dumps(vars(self)).encode())
 
     @classmethod
     def load(cls, path: str) -> "Preview":

@@ -80,7 +80,7 @@ def _began_without_receipts(folder: str, _launch: str) -> bool:
 
 
 def _has_receipt(run: Run, unit: str) -> bool:
-    if guard.is_first_attempt() and _began_without_receipts(receipt_folder(run), run.launch):
+    if guard.is_first_attempt() and (run.began_empty or _began_without_receipts(receipt_folder(run), run.launch)):
         return False  # without asking, which a bucket would make each unit wait for
     if (data := storage.read_if_present(_path(run, unit))) is None:
         return False

@@ -11,7 +11,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -26,6 +26,7 @@ from imaging_io.storage.local import locked
 from transforms.core.folder import refuse_foreign_files
 from transforms.core.job_settings import DatasetSettings
 from transforms.core.step import Gather, Step, storage_options
+from transforms.core.writers import Writers
 
 S = TypeVar("S", bound=DatasetSettings)
 PACKAGES = ("pipelines", "transforms", "imaging_io")
@@ -49,6 +50,8 @@ class Run(Generic[S]):
     appending: bool
     launch: str = ""  # unique to one launch of a pipeline, and shared by the runner's retries of its steps
     base: str | None = None  # the launch that made the standing dataset; None where there was none
+    began_empty: bool = False  # so that no earlier attempt has left work
+    writers: Writers = field(default_factory=Writers, compare=False, repr=False)
 
     @staticmethod
     def of(pipeline: beam.Pipeline, settings: S) -> "Run[S]":
@@ -127,17 +130,11 @@ class Run(Generic[S]):
 
     def branches(self) -> list["Branch"]:
         """For workers: the writers that follow this run's reader. In repack, which has none, the run itself."""
-        listed = _read_final_branches(self._branches_path())
-        return [Branch(replace(self, **run), tuple(steps)) for run, steps in listed] or [Branch(self, ())]
+        return [Branch(replace(self, **run), steps) for run, steps in self.writers.listed()] or [Branch(self, ())]
 
     def add_branch(self, branch: "Branch") -> None:
-        """Writers join the graph after the reader, so its workers learn of them through a file."""
-        run = {name: getattr(branch.run, name) for name in ("folder", "generation", "fingerprint")}
-        listed = [*_read_branches(self._branches_path()), [run, branch.steps]]
-        storage.write_bytes(self._branches_path(), json.dumps(listed).encode())
-
-    def _branches_path(self) -> str:
-        return self.work_path(f"branches-{self.launch}.json")
+        run = {name: getattr(branch.run, name) for name in ("folder", "generation", "fingerprint", "began_empty")}
+        self.writers.add((run, branch.steps))
 
     def note(self, topic: str, facts: Mapping[str, Any]) -> None:
         """Leaves facts for dataset.json. The sentences under `notes` also reach the summary and the report."""
@@ -174,13 +171,6 @@ class Branch(NamedTuple):
         return self.run.unit_name(self.steps, unit)
 
 
-def _read_branches(path: str) -> list[Any]:
-    return json.loads(storage.read_if_present(path) or "[]")
-
-
-_read_final_branches = functools.lru_cache(maxsize=8)(_read_branches)  # the graph is complete before any worker asks
-
-
 def digest(*values: Any) -> str:
     return hashlib.blake2b(json.dumps(values, sort_keys=True).encode(), digest_size=10).hexdigest()
 
@@ -192,9 +182,12 @@ def _lies_in(folder: str, inner: str, _launch: str) -> bool:
 
 
 def _start(settings: S, output: str, launch: str) -> Run[S]:
-    standing = Manifest.read(output)
+    standing, *found = storage.together(
+        output, lambda: Manifest.read(output), lambda: storage.stat(output), lambda: any(storage.walk_within(output))
+    )
     if standing is None:
-        _check_is_ours(output)
+        if any(found):
+            _check_is_ours(output)
     elif settings.mode not in ("overwrite", "append") and not settings.plan_only:
         raise DatasetExistsError(
             f"{output} already holds a finished dataset. Use another --output, or --mode=overwrite, append or ignore."
@@ -206,7 +199,7 @@ def _start(settings: S, output: str, launch: str) -> Run[S]:
     fingerprint = f"{generation}_{digest(settings.values('records', 'remedy'), _code_version(), recipe)}"
     folder = tempfile.mkdtemp(prefix="microtome-plan-") if settings.plan_only else output
     appending = standing is not None and settings.mode == "append"
-    run = Run(settings, folder, generation, fingerprint, appending, launch, base)
+    run = Run(settings, folder, generation, fingerprint, appending, launch, base, began_empty=not any(found))
     try:
         storage.write_bytes(run.path(MARKER), b"This folder holds a Microtome dataset, or part of one.\n")
     except (PermissionError, NotADirectoryError) as error:

@@ -4,22 +4,15 @@ import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import apache_beam as beam
 
 from imaging_io import storage
 from imaging_io.annotations.tally import LEFT_OUT, left_out_notes
-from imaging_io.dataset.ledger import (
-    COLUMNS,
-    SOURCES_NAME,
-    STATUSES,
-    Row,
-    join_ledgers,
-    read_ledger,
-    write_ledger,
-    write_sources_csv,
-)
+from imaging_io.dataset.ledger import SOURCES_NAME, STATUSES, Row, join_ledgers, read_ledger, write_ledger
+from imaging_io.dataset.link import Link
 from imaging_io.dataset.manifest import MANIFEST_NAME, Manifest, Shard, merge_features
 from imaging_io.errors import StorageError, UsageError
 from transforms.core.dispatch import UNSURE_SPLITS
@@ -29,10 +22,9 @@ from transforms.core.run import COMMIT_LOCK, Run
 from transforms.core.split_names import in_order
 from transforms.output.append.carry_over import CarriedOver
 from transforms.output.copies import Copies
+from transforms.output.description import Description
 from transforms.output.parts import Part, Written, finish_part
 from transforms.output.provenance import Provenance
-from transforms.output.readme import write_readme
-from transforms.output.report import write_report
 from transforms.output.sheets import Sheet, read_sheets
 from transforms.output.shortcuts import with_shortcuts
 from transforms.output.sweep import sweep, sweep_late
@@ -69,7 +61,7 @@ def _commit(run: Run, parts: list[Part], provenance: Provenance, accounts: Accou
         standing = Manifest.read(run.folder)
         if standing:
             # This run may have written its own account over the other's.
-            _describe(run, standing, read_sheets(run.path(standing.ledger)))
+            Description(run, standing, read_sheets(run.path(standing.ledger))).write()
             sweep_late(run)
         if not standing or standing.launch != run.launch:  # otherwise this very step ran before
             raise run.overtaken()
@@ -79,17 +71,22 @@ def _commit(run: Run, parts: list[Part], provenance: Provenance, accounts: Accou
 def _try_commit(run: Run, parts: Sequence[Part], provenance: Provenance, accounts: Accounts | None) -> bool:
     """False where the folder no longer holds the dataset that this run builds on."""
     path = run.path(MANIFEST_NAME)
-    seen = storage.read_if_present(path)
+    seen, noted, link = storage.together(path, lambda: storage.read_if_present(path), run.noted, run.noted_link)
     standing = None if seen is None else Manifest.parse(seen, path)
     if not run.builds_on(standing):
         return False
-    manifest, sheets = _assemble(run, parts, provenance, accounts)
-    if standing and not run.appending:
-        _check_replaces(run, standing, manifest)
-    # Listed before the commit, so that none of these files can belong to a job that builds on it.
-    present = list_files(run.folder)
-    _check_present(run, manifest.files() - present)
-    _describe(run, manifest, sheets)
+    manifest, sheets, writes = _assemble(run, parts, provenance, accounts, noted, link)
+
+    def list_and_check() -> set[str]:
+        # Listed before the commit, so that none of these files can belong to a job that builds on it.
+        present, *_ = storage.together(path, lambda: list_files(run.folder), *writes)
+        if standing and not run.appending:
+            _check_replaces(run, standing, manifest)
+        _check_present(run, manifest.files() - present - {manifest.ledger})
+        return present
+
+    present, description = storage.together(path, list_and_check, lambda: Description(run, manifest, sheets))
+    description.write()
     if not storage.swap(path, seen, manifest.to_bytes(), run.path(COMMIT_LOCK)):
         return False
     sweep(run, manifest, present)
@@ -97,15 +94,19 @@ def _try_commit(run: Run, parts: Sequence[Part], provenance: Provenance, account
 
 
 def _assemble(
-    run: Run, parts: Sequence[Part], provenance: Provenance, accounts: Accounts | None
-) -> tuple[Manifest, list[Sheet]]:
-    """Writes all that the manifest will list, and returns it with the ledger's rows."""
+    run: Run,
+    parts: Sequence[Part],
+    provenance: Provenance,
+    accounts: Accounts | None,
+    noted: dict[str, Any],
+    link: Link | None,
+) -> tuple[Manifest, list[Sheet], list[Callable[[], None]]]:
+    """The manifest, the ledger's rows, and the calls that write those of its files that are still to be written."""
     carried = CarriedOver(run, parts)
     base = carried.manifest()
     splits = defaultdict[str, list[Shard]](list, {name: list(s) for name, s in base.splits.items()} if base else {})
     for split, shard in (entry for part in parts for entry in part.shards):
         splits[split].append(shard)
-    link = run.noted_link()
     manifest = Manifest(
         kind=run.settings.kind,
         format=run.settings.format,
@@ -117,7 +118,7 @@ def _assemble(
         index=(*(base.index if base else ()), *(part.index for part in parts if part.index)),
         ledger=f"index/_sources-{run.name(run.launch)}.jsonl",
         generation=run.generation,
-        facts=_facts(run, base.facts if base else {}, splits),
+        facts=_facts(run, noted, base.facts if base else {}, splits),
         launch=run.launch,
         steps=tuple(provenance.steps),
         pixels=provenance.pixels,
@@ -132,16 +133,15 @@ def _assemble(
         manifest, rows, link = copies.manifest(), copies.rows(rows), link and copies.link(link)
         manifest.facts["notes"].extend(copies.notes())
         are_rewritten |= bool(copies.notes())
-    if link:
-        link.write(run.path(str(manifest.link)))
+    writes: list[Callable[[], None]] = [partial(link.write, run.path(str(manifest.link)))] if link else []
     ledger = run.path(manifest.ledger)
     if are_rewritten:
         write_ledger(ledger, rows)
         sheets = read_sheets(ledger)
     else:
-        join_ledgers(ledger, [part.ledger for part in parts])
+        writes.append(partial(join_ledgers, ledger, [part.ledger for part in parts]))
         sheets = [sheet for part in parts for sheet in part.sheets]
-    return with_shortcuts(run.folder, _with_accounts(run, manifest, sheets), link, sheets), sheets
+    return with_shortcuts(run.folder, _with_accounts(run, manifest, sheets), link, sheets), sheets, writes
 
 
 def _with_accounts(run: Run, manifest: Manifest, sheets: Sequence[Sheet]) -> Manifest:
@@ -160,24 +160,13 @@ def _with_accounts(run: Run, manifest: Manifest, sheets: Sequence[Sheet]) -> Man
     )
 
 
-def _facts(run: Run, earlier: Mapping[str, Any], splits: Container[str]) -> dict[str, Any]:
-    noted = run.noted()
+def _facts(run: Run, noted: dict[str, Any], earlier: Mapping[str, Any], splits: Container[str]) -> dict[str, Any]:
     noted["notes"] += [
         f"The split {split} has no records: none of its sources gave any. See {SOURCES_NAME} for why."
         for split in noted.pop(UNSURE_SPLITS, ())
         if split not in splits
     ]
     return {**earlier, **noted, "runs": [*earlier.get("runs", ()), run.fingerprint]}
-
-
-def _describe(run: Run, manifest: Manifest, sheets: Sequence[Sheet]) -> None:
-    """Writes the files for people."""
-    names = list(dict.fromkeys([*COLUMNS, *(name for sheet in sheets for name in sheet.names)]))
-    # Neither replaces the standing dataset's until both are written, so that a failure leaves that one true.
-    with storage.create(run.path(SOURCES_NAME)) as stream:
-        write_sources_csv(stream, names, (map(sheet.column, names) for sheet in sheets))
-        write_report(run, manifest, sheets)
-    write_readme(run, manifest)
 
 
 def _check_present(run: Run, unseen: Iterable[str]) -> None:

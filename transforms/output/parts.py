@@ -58,10 +58,11 @@ def finish_part(run: Run, grouped: tuple[int, Iterable[Written]]) -> Iterator[Pa
     ledger = run.launch_path("parts", f"{number}.jsonl")
     moves = ({"was": one.was, "source": one.source, "stamp": one.stamp} for one in without_units if one.was)
     verdicts = [rows[source] for source in sorted(rows)]
-    write_ledger(ledger, itertools.chain(verdicts, moves))
     features = merge_features(*(receipt.features for receipt in kept))
     tables = [receipt.index for receipt in kept]
-    index = write_index(run, pa.concat_tables(tables, promote_options="default")) if kept else None
+    with storage.writing_together():
+        write_ledger(ledger, itertools.chain(verdicts, moves))
+        index = write_index(run, pa.concat_tables(tables, promote_options="default")) if kept else None
     shards = [(receipt.split, shard) for receipt in kept for shard in receipt.shards]
     yield Part(number, ledger, index, shards, features, list(sheets_of(verdicts)))
 

@@ -7,13 +7,14 @@ from imaging_io.dataset.manifest import Manifest, array_features
 from imaging_io.dataset.shards import SHARD_FORMATS
 from transforms.core.run import Run
 
+README_NAME = "README.md"
 _MARK = "<!-- Microtome writes this file anew with each run. Delete this line to keep changes of your own. -->"
 
 
-def write_readme(run: Run, manifest: Manifest) -> None:
-    path = run.path("README.md")
-    if (old := storage.read_if_present(path)) is not None and _MARK.encode() not in old:
-        return
+def render_readme(run: Run, manifest: Manifest) -> bytes | None:
+    """None where the folder has one that its owner has made their own."""
+    if (old := storage.read_if_present(run.path(README_NAME))) is not None and _MARK.encode() not in old:
+        return None
     lines, taken = ["---", "configs:", "- config_name: default", "  data_files:"], {"all", *manifest.splits}
     for split in manifest.splits:
         name = split.replace("-", "_")  # Hugging Face allows no hyphen, and keeps `all` for itself
@@ -24,4 +25,4 @@ def write_readme(run: Run, manifest: Manifest) -> None:
         lines += [f"  - split: {json.dumps(name)}", f"    path: {json.dumps(pattern)}"]
     arrays = ", ".join(f"`{name}`" for name in array_features(manifest.features)) or "none"
     about = f"A Microtome dataset of {manifest.records():,} records. Arrays: {arrays}. `dataset.json` describes it."
-    storage.write_bytes(path, "\n".join([*lines, "---", _MARK, "", about, ""]).encode())
+    return "\n".join([*lines, "---", _MARK, "", about, ""]).encode()

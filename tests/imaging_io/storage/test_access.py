@@ -82,7 +82,7 @@ def test_a_write_stays_signed_after_anonymous_reads(signing):
     for change in (lambda path: storage.write_bytes(path, b"a"), lambda path: storage.delete([path])):
         with pytest.raises(StorageError, match="the credentials"):
             change(f"{signing.root}/in/a.svs")
-    assert ["Authorization" in headers for headers in signing.proxy.sent_headers] == [True, True]
+    assert {"Authorization" in headers for headers in signing.proxy.sent_headers} == {True}
 
 
 def test_a_private_bucket_says_that_credentials_are_missing(server):

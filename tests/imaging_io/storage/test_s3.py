@@ -23,11 +23,17 @@ def server():
         yield running
 
 
+def forget_routes(server):
+    s3_routes._learnt.clear()
+    storage.configure({})
+    storage.configure(server.options)
+
+
 @pytest.fixture
 def path(server):
-    storage.configure({})  # a new client, which knows no route
-    storage.configure(server.options)
+    forget_routes(server)
     storage.write_bytes(path := f"{server.root}/a [1] é+%20#?~.dcm", DATA)
+    forget_routes(server)
     return path
 
 
@@ -90,6 +96,14 @@ def test_a_direct_write_is_signed_as_by_boto3(server, path, one_moment, request,
         assert ours.get(name) == boto.get(name)
     assert ("x-amz-checksum-crc32" in ours) == (checksums == "when_supported")
     assert storage.read_bytes(path) == DATA[::-1]
+
+
+def test_a_route_is_learnt_from_a_write_and_outlives_a_fork(server, path):
+    storage.write_bytes(path, DATA)
+    if not (child := os.fork()):
+        os._exit(storage.read_bytes(path) != DATA)
+    assert os.waitpid(child, 0)[1] == 0
+    assert ["amz-sdk-request" in headers for headers in list(server.proxy.sent_headers)[-2:]] == [True, False]
 
 
 def test_a_direct_request_never_goes_round_a_proxy(server, path, monkeypatch):

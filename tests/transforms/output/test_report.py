@@ -14,7 +14,7 @@ from tests.jobs import run_job
 from tests.slide_files import picture, write_svs
 from transforms.core.previews import preview_name
 from transforms.core.run import Run
-from transforms.output.report import write_report
+from transforms.output.report import render_report
 from transforms.output.sheets import sheets_of
 
 MARKUP = "<img src=x onerror=document.title=1>"
@@ -80,8 +80,8 @@ def test_a_large_cohort_gets_a_bounded_page_with_the_worst_in_it(dataset, tmp_pa
     rows[7777]["eosin"] *= 3
     for row in rows:
         os.link(*(run.work_path("previews", preview_name(one["source"])) for one in (model, row)))
-    write_report(run, replace(manifest, sources=manifest.sources | {"ok": len(rows)}), list(sheets_of(rows)))
-    page = (folder / "report.html").read_text()
+    manifest = replace(manifest, sources=manifest.sources | {"ok": len(rows)})
+    page = render_report(run, manifest, list(sheets_of(rows))).decode()
     shown = re.findall(r'<h3 title="/slides/(\d+)', page)
     assert len(shown) == 120 and shown[0] == "7777" and int(shown[-1]) > 9900
     assert len(page) < 25e6

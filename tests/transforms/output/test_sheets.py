@@ -1,12 +1,12 @@
 from types import SimpleNamespace
 
-from imaging_io.dataset.ledger import read_troubled, write_ledger
 from transforms.output.report.sources import MAX_LISTED, review_sources
 from transforms.output.sheets import sheets_of
+from transforms.output.troubles import Troubles
 
 ROWS = [{"source": f"/scans/{n}", "status": "ok", "reason": "", "stamp": [n]} for n in range(10_000)]
 for row in ROWS[3990::20]:
-    row.update(status="failed", reason="truncated", dropped_blur=100)
+    row.update(status="failed", reason="truncated", detail="Cut", damaged=9, dropped_blur=100)
 ROWS[1].update(warning="Tilted")
 ROWS[1501].update(damaged=2, dropped_blur=3)
 ROWS[5001].update(status="skipped", reason="localizer")
@@ -24,6 +24,6 @@ def test_a_review_spans_sheets_whose_columns_differ():
     }
 
 
-def test_every_troubled_row_is_read_and_no_other(tmp_path):
-    write_ledger(path := str(tmp_path / "ledger"), ROWS)
-    assert list(read_troubled(path)) == [ROWS[n] for n in sorted([1, 1501, 5001, 9001, *range(3990, 10_000, 20)])]
+def test_troubles_are_counted_over_all_sheets():
+    problems = sorted(["failed", row["source"], "Cut"] for row in ROWS[3990::20])[:20]
+    assert Troubles.of(sheets_of(ROWS)) == Troubles({"localizer": 2}, warned=1, damaged=2, problems=problems)

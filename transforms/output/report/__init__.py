@@ -31,15 +31,14 @@ def page_template() -> "jinja2.Template":
     return environment.from_string(files.joinpath("report.html").read_text("utf-8"), {"style": style})
 
 
-def write_report(run: Run, manifest: Manifest, sheets: Sequence[Sheet]) -> None:
-    page = page_template().render(
-        name=run.folder.rpartition("/")[2],
-        manifest=manifest,
-        stored=_stored(manifest),
-        sources=review_sources(run, manifest, sheets),
-        splits=review_splits(run.folder, manifest),
+def render_report(run: Run, manifest: Manifest, sheets: Sequence[Sheet]) -> bytes:
+    sources, splits = storage.together(
+        run.folder, lambda: review_sources(run, manifest, sheets), lambda: review_splits(run.folder, manifest)
     )
-    storage.write_bytes(run.path(REPORT_NAME), page.encode(errors="backslashreplace"))
+    page = page_template().render(
+        name=run.folder.rpartition("/")[2], manifest=manifest, stored=_stored(manifest), sources=sources, splits=splits
+    )
+    return page.encode(errors="backslashreplace")
 
 
 def readable_size(size: float) -> str:
