@@ -43,11 +43,11 @@ def run_command(job, *flags, expect=0, **how):
 
 
 def survivors(command):
-    """The live processes of a command's session, orphans included."""
+    """The live processes of a command's session, orphans included. One that has given up its memory runs no more."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.NoSuchProcess, ProcessLookupError):
-            if os.getsid(process.pid) == command.pid and process.status() != psutil.STATUS_ZOMBIE:
+            if os.getsid(process.pid) == command.pid and process.memory_info().vms:
                 found.append(process)
     return found
 

@@ -3,6 +3,7 @@
 import functools
 import gc
 import os
+import select
 import signal
 import threading
 import time
@@ -25,8 +26,9 @@ class Nursery:
     def __init__(self, work: Callable[[int, Connection], None]) -> None:
         self._pipe, theirs = Pipe()
         self._lock = threading.RLock()
+        self._workers: dict[int, Connection] = {}
         pid = start_process(functools.partial(_serve, work), self._pipe, theirs)
-        self._close = weakref.finalize(self, _close, self._pipe, pid)
+        self._close = weakref.finalize(self, _close, self._pipe, pid, self._workers)
 
     def start(self, number: int) -> Connection:
         """The pipe to a new worker. Does not wait for it."""
@@ -37,6 +39,7 @@ class Nursery:
                 send_handle(self._pipe, theirs.fileno(), 0)
             except OSError:
                 raise _lost() from None
+            self._workers[number] = ours
         return ours
 
     def wait(self, number: int) -> int:
@@ -58,11 +61,21 @@ def _lost() -> JobError:
     return JobError("A worker was killed, and so was the process that starts workers.")
 
 
-def _close(pipe: Connection, pid: int) -> None:
+def _close(pipe: Connection, pid: int, workers: dict[int, Connection]) -> None:
     with suppress(OSError), pipe:
         pipe.send(None)
     with suppress(ChildProcessError):
-        os.waitpid(pid, 0)
+        if os.waitpid(pid, 0)[1]:  # the nursery was killed, so it has not waited for its workers
+            for worker in workers.values():
+                _wait_for_orphan(worker)
+
+
+def _wait_for_orphan(pipe: Connection) -> None:
+    """Such a worker leaves by itself. It is no child of ours, so only its pipe tells when it has."""
+    if not pipe.closed:
+        hang_up = select.poll()
+        hang_up.register(pipe, select.POLLHUP)
+        hang_up.poll(_GRACE_SECONDS * 1000)
 
 
 def _serve(work: Callable[[int, Connection], None], launcher: Connection) -> None:

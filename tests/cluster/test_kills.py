@@ -64,8 +64,9 @@ def test_killing_the_process_that_starts_the_workers_ends_the_job(cohort):
     with started(cohort.name, *cohort.flags(), held=True) as job:
         wait_for(cohort.receipts)
         job.children()[0].kill()
-        assert "error: A worker was killed" in finish(job, expect=1, seconds=10)
+        job.wait(10)
         assert survivors(job) == []
+        assert "error: A worker was killed" in finish(job, expect=1)
     assert not cohort.is_finished
 
 
