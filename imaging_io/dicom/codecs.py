@@ -12,6 +12,7 @@ import imagecodecs
 import numpy as np
 from pydicom import uid
 
+from imaging_io.compiled.jpeg import decode_lossless
 from imaging_io.dicom.frames import PixelFormat
 from imaging_io.errors import SourceError
 
@@ -54,6 +55,8 @@ def _rle(stream: bytes, format: PixelFormat) -> np.ndarray:
 
 def _jpeg(stream: bytes, format: PixelFormat) -> np.ndarray:
     at = _frame_header(stream, format)
+    if (pixels := decode_lossless(stream)) is not None:
+        return pixels
     try:
         if band := _ROWS_AT_A_TIME.get(stream[at + 1]):
             return _decode_all_of(stream, at, format.rows, band)

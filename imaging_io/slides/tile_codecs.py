@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 import simplejpeg
 
+from imaging_io.compiled.jpeg import decode_baseline
 from imaging_io.slides.planes import Size
 
 # From a tile's bytes and a reduction of 1, 2, 4 or 8 to uint8 or uint16 pixels with 1, 3 or 4 (RGBA) channels.
@@ -113,7 +114,8 @@ def jpeg_decoder(tile: Size, rgb: bool, tables: bytes | None = None) -> Decoder:
 def _decode_jpeg(stream: bytes, size: Size, subsampling: str, reduction: int) -> np.ndarray:
     # libjpeg picks its scale by the size wanted, which for a tiny image fits several.
     scale = max(1, reduction // _LOPSIDED_CHROMA.get(subsampling, 1)) if max(size) >= 8 else 1
-    pixels = simplejpeg.decode_jpeg(stream, min_width=-(-size[0] // scale), min_height=-(-size[1] // scale))
+    if (pixels := decode_baseline(stream, scale)) is None:
+        pixels = simplejpeg.decode_jpeg(stream, min_width=-(-size[0] // scale), min_height=-(-size[1] // scale))
     return shrink(pixels, reduction // scale)
 
 

@@ -29,7 +29,7 @@ def downloaded(files: Mapping[str, FileInfo], download: Download) -> Iterator[Pa
     with ExitStack() as in_use:
         try:
             entry = _reserve(name, size, in_use)
-            with _locked(entry / "downloading", fcntl.LOCK_EX):
+            with locked(entry / "downloading", fcntl.LOCK_EX):
                 if not _is_whole(entry, files):
                     _fill(entry, files, download)
         except FileNotFoundError:
@@ -57,42 +57,43 @@ def _fill(entry: Path, files: Mapping[str, FileInfo], download: Download) -> Non
 
 def can_hold(size: int) -> bool:
     """Whether this many bytes fit within the bound, and with room to spare on the disk."""
-    return size <= min(_bound(), shutil.disk_usage(_root()).free / 2)
+    return size <= min(_bound(), shutil.disk_usage(root()).free / 2)
 
 
 def _reserve(name: str, size: int, in_use: ExitStack) -> Path:
-    root = _root()
-    entry = root / name
-    with _locked(root / "lock", fcntl.LOCK_EX):
+    folder = root()
+    entry = folder / name
+    with locked(folder / "lock", fcntl.LOCK_EX):
         if not entry.exists():
-            _make_room(root, size)
+            _make_room(folder, size)
             entry.mkdir()
-        in_use.enter_context(_locked(entry / "in-use", fcntl.LOCK_SH))
+        in_use.enter_context(locked(entry / "in-use", fcntl.LOCK_SH))
         os.utime(entry)
     return entry
 
 
-def _make_room(root: Path, needed: int) -> None:
+def _make_room(folder: Path, needed: int) -> None:
     """Evicts the entries that have lain unused for longest. Those in use stay, even past the bound."""
-    entries = {entry: int(entry.name.rpartition("-")[2]) for entry in root.glob("*-*")}
-    excess = max(sum(entries.values()) + needed - _bound(), needed - shutil.disk_usage(root).free)
+    entries = {entry: int(entry.name.rpartition("-")[2]) for entry in folder.glob("*-*")}
+    excess = max(sum(entries.values()) + needed - _bound(), needed - shutil.disk_usage(folder).free)
     for entry in sorted(entries, key=os.path.getmtime):
         if excess <= 0:
             return
         try:
-            with _locked(entry / "in-use", fcntl.LOCK_EX | fcntl.LOCK_NB):
+            with locked(entry / "in-use", fcntl.LOCK_EX | fcntl.LOCK_NB):
                 shutil.rmtree(entry)
         except BlockingIOError:
             continue
         excess -= entries[entry]
 
 
-def _root() -> Path:
-    root = Path(os.environ.get("MICROTOME_CACHE") or tempfile.gettempdir(), f"microtome-cache-{os.getuid()}")
-    root.mkdir(mode=0o700, parents=True, exist_ok=True)  # scans are not for a shared machine's other users
-    if root.lstat().st_uid != os.getuid():
-        raise StorageError(f"The download cache {root} belongs to another user. Set MICROTOME_CACHE to another folder.")
-    return root
+def root() -> Path:
+    """This user's folder. Compiled decoders lie there too, in a folder that is no entry."""
+    folder = Path(os.environ.get("MICROTOME_CACHE") or tempfile.gettempdir(), f"microtome-cache-{os.getuid()}")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # scans are not for a shared machine's other users
+    if folder.lstat().st_uid != os.getuid():
+        raise StorageError(f"The cache {folder} belongs to another user. Set MICROTOME_CACHE to another folder.")
+    return folder
 
 
 def _bound() -> float:
@@ -104,7 +105,7 @@ def _bound() -> float:
 
 
 @contextmanager
-def _locked(path: Path, kind: int) -> Iterator[None]:
+def locked(path: Path, kind: int) -> Iterator[None]:
     with open(path, "a+") as lock:
         fcntl.flock(lock, kind)
         yield

@@ -1,0 +1,102 @@
+"""Baseline JPEG of three components in one scan (ITU-T T.81 annex F), `LANES` MCUs at a time.
+
+An MCU is one block of each component, or 2 x 2 blocks of luma and one of each chroma.
+"""
+
+import numpy as np
+
+from imaging_io.compiled.huffman import END_OF_BLOCK, END_OF_IMAGE, FIRST_RESTART, fill_table, look_up, peek, unstuff
+from imaging_io.compiled.idct import PLANE_WIDTH, inverse_dct, rgb
+from imaging_io.compiled.lanes import LANES, load, store_pixels
+from imaging_io.compiled.layout import AC, DC, ZIGZAG
+from imaging_io.compiled.primitives import Bytes, Longs, Shorts, Tables, inlined, offset, on_stack
+
+__all__ = ["decode", "fill_table"]
+
+_STRIP, _PLANE = 65 * LANES, 8 * PLANE_WIDTH
+_STRIPS, _PLANES, _ROW_BYTES = 6 * _STRIP, 3 * _PLANE, 3 * PLANE_WIDTH
+# Where in a strip the nth coefficient goes, counting from 1. What lies past the block goes to a spare row.
+_PLACES = np.array([64, *ZIGZAG, *[64] * 191], np.uint16) * LANES
+
+
+def decode(
+    data: Bytes,
+    start: int,
+    size: int,
+    coded: Bytes,
+    out: Bytes,
+    height: int,
+    width: int,
+    tables: Tables,
+    quantisers: Bytes,
+    luma_blocks: int,
+    luma_side: int,
+    is_ycbcr: int,
+    restart_interval: int,
+) -> int:
+    """Returns whether the stream is sound. Sizes are those of the output; each component has a DC and an AC table."""
+    strips, planes, means = on_stack(_STRIPS, np.int16), on_stack(_PLANES, np.uint8), on_stack(3, np.int64)
+    side, lumas = luma_blocks * luma_side, luma_blocks**2
+    bit, end, marker, restarts, until_restart = 0, 0, start - 1, 0, 0
+    for down in range(-(-height // side)):
+        for across in range(-(-width // (LANES * side))):
+            top, left = down * side, across * LANES * side
+            columns = min(width - left, LANES * side)
+            for at in range((lumas + 2) * _STRIP):
+                strips[at] = 0
+            for lane in range(-(-columns // side)):
+                if not until_restart:
+                    if restarts and not (end - bit < 8 and data[marker] == FIRST_RESTART + (restarts - 1) % 8):
+                        return False
+                    end, marker = unstuff(data, marker + 1, size, coded)
+                    bit, restarts, until_restart = 0, restarts + 1, restart_interval or -1
+                    means[0] = means[1] = means[2] = 0
+                until_restart -= 1
+                for number in range(lumas + 2):
+                    component = max(number - lumas + 1, 0)
+                    place = number * LANES + lane
+                    if number < lumas:  # a row of luma blocks fills one strip before the next
+                        place = (number & 2) * LANES + lane * luma_blocks + (number & 1)
+                    block = offset(strips, place // LANES * _STRIP + place % LANES)
+                    bit = _read_block(coded, bit, tables[2 * component], tables[2 * component + 1], block)
+                    if not 0 < bit <= end:
+                        return False
+                    block[0] = means[component] = means[component] + block[0]
+            for number in range(lumas + 2):
+                component = max(number - lumas + 1, 0)
+                corner = component * _PLANE if component else (number >> 1) * 4 * PLANE_WIDTH + (number & 1) * 4 * LANES
+                strip, steps = offset(strips, number * _STRIP), offset(quantisers, 64 * component)
+                if not inverse_dct(strip, steps, side if component else luma_side, offset(planes, corner)):
+                    return False
+            for row in range(min(height - top, side)):
+                pixels = offset(out, 3 * ((top + row) * width + left))
+                _interleave(offset(planes, row * PLANE_WIDTH), columns, is_ycbcr, pixels)
+    return end - bit < 8 and data[marker] == END_OF_IMAGE
+
+
+@inlined
+def _read_block(coded: Bytes, bit: int, dc_table: Longs, ac_table: Longs, block: Shorts) -> int:
+    """Returns the bit after the block, or 0 for a bad code or a run of zeros past the block's end."""
+    window = peek(coded, bit)
+    _, _, _, bits, count, block[0] = look_up(dc_table, DC, window)
+    while bits:
+        window, bit = peek(coded, bit) << np.uint64(bits), bit + bits
+        first_bits, first_advance, first_value, bits, advance, value = look_up(ac_table, AC, window)
+        block[_PLACES[np.uint64(count + first_advance)]] = first_value
+        block[_PLACES[np.uint64(count + advance)]] = value
+        if count + advance >= 64:
+            if count + first_advance >= 64:  # what follows belongs to the next block
+                bits, advance = first_bits, first_advance
+            return 0 if 64 < count + advance < END_OF_BLOCK else bit + bits
+        count += advance
+    return 0
+
+
+@inlined
+def _interleave(planes: Bytes, columns: int, is_ycbcr: int, pixels: Bytes) -> None:
+    row = on_stack(_ROW_BYTES, np.uint8)  # the last lanes may reach past the image
+    for at in range(0, columns, LANES):
+        values = load(offset(planes, at)), load(offset(planes, _PLANE + at)), load(offset(planes, 2 * _PLANE + at))
+        store_pixels(offset(row, 3 * at), rgb(*values) if is_ycbcr else values)
+    for at in range(3 * columns):
+        pixels[at] = row[at]

@@ -1,0 +1,59 @@
+"""The child process that compiles: `python -m imaging_io.compiled.compiling MODULE OBJECT_FILE`."""
+
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import numba
+
+from imaging_io.compiled.loading import this_machine
+from imaging_io.compiled.primitives import OPTIONS
+
+_OF_THE_C_LIBRARY = ("llvm.", "mem")  # all that a worker can link to
+
+
+def machine_code(module: str) -> bytes:
+    source = importlib.import_module(module)
+    whole, *others = (_entry(getattr(source, name)) for name in source.__all__)
+    for other in others:
+        whole.link_in(other)
+    machine = this_machine()
+    for is_last in (False, True):  # only the second round sees that no function can fail
+        tuning = llvm.create_pipeline_tuning_options(speed_level=3)
+        tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = is_last
+        passes = llvm.create_pass_builder(machine, tuning)
+        passes.getModulePassManager().run(whole, passes)
+    needed = [one.name for one in whole.functions if one.is_declaration and not one.name.startswith(_OF_THE_C_LIBRARY)]
+    if needed:
+        raise TypeError(f"{module} allocates or raises, and so needs {', '.join(needed)}")
+    return machine.emit_object(whole)
+
+
+def _entry(function: Callable[..., int]) -> llvm.ModuleRef:
+    """A function's code with all else made private, so that what only Python would call is dropped."""
+    kinds = [one.annotation for one in inspect.signature(function).parameters.values()]
+    entry = numba.cfunc(numba.int64(*[numba.int64 if kind is int else kind for kind in kinds]), **OPTIONS)(function)
+    code = llvm.parse_assembly(entry.inspect_llvm())
+    for one in (*code.functions, *code.global_variables):
+        if one.name == entry.native_name:
+            one.name = function.__name__
+        elif not one.is_declaration:
+            one.linkage = "internal"
+    return code
+
+
+def main(module: str, path: str) -> None:
+    partial = Path(f"{path}.{os.getpid()}")
+    with partial.open("wb") as file:
+        file.write(machine_code(module))
+        file.flush()
+        os.fsync(file)
+    partial.replace(path)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,41 @@
+"""Lossless JPEG of one component, each value predicted from the one to its left (ITU-T T.81 annex H)."""
+
+import numpy as np
+
+from imaging_io.compiled.huffman import END_OF_IMAGE, fill_table, look_up, peek, unstuff
+from imaging_io.compiled.layout import LOSSLESS
+from imaging_io.compiled.primitives import Bytes, Longs, Shorts, inlined, offset
+
+__all__ = ["decode", "fill_table"]
+
+
+def decode(
+    data: Bytes, start: int, size: int, coded: Bytes, out: Shorts, rows: int, columns: int, table: Longs, precision: int
+) -> int:
+    """Returns whether the coded data ends where the image does. `out` has room for one value more."""
+    end, marker = unstuff(data, start, size, coded)
+    bit, done, total, window = 0, 0, 0, peek(coded, 0)
+    while done < rows * columns and bit <= end:
+        first_bits, _, first_value, bits, advance, value = look_up(table, LOSSLESS, window)
+        if not bits:
+            return 0
+        out[done] = total + first_value
+        total, done = total + first_value + value, done + advance
+        out[done - 1] = total
+        window, bit = peek(coded, bit) << np.uint64(bits), bit + bits
+    if done > rows * columns:
+        bit -= bits - first_bits
+    _start_rows_from_above(out, rows, columns, 1 << precision - 1)
+    return done >= rows * columns and 0 <= end - bit < 8 and data[marker] == END_OF_IMAGE
+
+
+@inlined
+def _start_rows_from_above(out: Shorts, rows: int, columns: int, grey: int) -> None:
+    """`out` holds running totals. A row's first value is predicted from the one above it instead (H.1.2.1)."""
+    above, total = grey, 0
+    for number in range(rows):
+        row = offset(out, number * columns)
+        change, total = above - total, row[columns - 1]
+        for column in range(columns):
+            row[column] += change
+        above = row[0]
