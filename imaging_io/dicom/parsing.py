@@ -4,6 +4,7 @@ pydicom's own walk spends a microsecond or two on each element that it passes ov
 So it gets only the wanted sequences to parse.
 """
 
+import functools
 import io
 import struct
 import zlib
@@ -16,6 +17,7 @@ from pydicom.filereader import data_element_generator
 from pydicom.valuerep import EXPLICIT_VR_LENGTH_16, EXPLICIT_VR_LENGTH_32
 
 from imaging_io.dicom.elements import Elements, Found, as_found
+from imaging_io.dicom.header_shapes import HeaderShape, RecentShapes, Span
 from imaging_io.dicom.keywords import TAGS
 from imaging_io.errors import SourceError
 
@@ -26,7 +28,7 @@ _PIXELS = TAGS["FloatPixelData"]  # the first of their tags
 _DELIMITERS, _ITEM = 0xFFFE, 0xE000
 LONG_VRS = frozenset(vr.encode() for vr in EXPLICIT_VR_LENGTH_32)
 _SHORT_VRS = frozenset(vr.encode() for vr in EXPLICIT_VR_LENGTH_16)
-_READ_BYTES = 8192
+_READ_BYTES = 2**14  # few headers of CT are longer
 _MAX_META_BYTES = 2**24
 _MAX_INFLATED_BYTES = 2**31
 
@@ -89,16 +91,23 @@ def _walk(
 
     Leaves the stream at that element.
     """
-    implicit = _is_implicit(stream)  # writers do mislabel this, so it goes by the bytes, as in pydicom
+    origin, shapes = stream.tell(), _recent_shapes(little_endian, within, frozenset(wanted))
+    data = stream.read(_READ_BYTES)
+    if shape := shapes.fitting(data):
+        (tag, length), (at, value_at) = shape.stopped_by, shape.last_head
+        stream.seek(origin + at)
+        return Elements(shape.found_in(data), little_endian), (tag, origin + value_at, length)
+    implicit = not is_explicit(data[4:6])  # writers do mislabel this, so it goes by the bytes, as in pydicom
     order = "<" if little_endian else ">"
     unpack_head, unpack_length = struct.Struct(f"{order}HH2sH").unpack_from, struct.Struct(f"{order}L").unpack_from
     found: dict[int, Found] = {}
     usual_vrs = () if implicit else _SHORT_VRS
-    data, start, at, depth = b"", stream.tell(), 0, 0  # `data` begins at `start`; `at` is within it
-    last_head, lowest, beyond = -1, within.start, within.stop  # not asked for anew at each of a hundred elements
+    heads, starts, is_plain = list[Span](), dict[int, int](), True  # plain: every value is bytes of the first read
+    start, at, depth = origin, 0, 0  # `data` begins at `start`; `at` is within it
+    last_head, lowest, beyond = len(data) - 12, within.start, within.stop  # not asked for at each element
     while True:
         if at > last_head:
-            start, at = stream.seek(start + at), 0
+            start, at, is_plain = stream.seek(start + at), 0, False
             if len(data := stream.read(max(_READ_BYTES - start % _READ_BYTES, 12))) < 8:
                 return Elements(found, little_endian), (0, start, 0)
             last_head = len(data) - 12
@@ -110,9 +119,13 @@ def _walk(
             vr, (length,) = None, unpack_length(data, at + 4)
         elif vr in LONG_VRS:
             value_at, (length,) = at + 12, unpack_length(data, at + 8)
+        if is_plain:
+            heads.append((at, value_at))
         if depth:  # in a sequence of undefined length, which only a delimiter ends (PS3.5 7.5)
             depth += (length == UNDEFINED_LENGTH) - (group == _DELIMITERS and number != _ITEM)
         elif not lowest <= tag < beyond or size < length != UNDEFINED_LENGTH:
+            if is_plain and tag not in within:
+                shapes.add(HeaderShape(data, heads, (tag, length), found, starts))
             stream.seek(start + at)
             return Elements(found, little_endian), (tag, start + value_at, length)
         elif tag not in wanted:
@@ -120,23 +133,24 @@ def _walk(
         elif length == UNDEFINED_LENGTH:
             stream.seek(start + at)
             found[tag] = as_found(next(data_element_generator(stream, implicit, little_endian)))
-            value_at = stream.tell() - start
+            value_at, is_plain = stream.tell() - start, False
         else:
             if len(value := data[value_at : value_at + length]) < length:
                 stream.seek(start + value_at)
                 value = stream.read(length)
-            found[tag] = value, vr and vr.decode(), implicit, little_endian
+            found[tag], starts[tag] = (value, vr and vr.decode(), implicit, little_endian), value_at
         at = value_at if length == UNDEFINED_LENGTH else value_at + length
+
+
+@functools.lru_cache(maxsize=16)
+def _recent_shapes(little_endian: bool, within: range, wanted: frozenset[int]) -> RecentShapes:
+    return RecentShapes()
 
 
 def _peek(stream: BinaryIO, size: int) -> bytes:
     found = stream.read(size)
     stream.seek(-len(found), io.SEEK_CUR)
     return found
-
-
-def _is_implicit(stream: BinaryIO) -> bool:
-    return not is_explicit(_peek(stream, 6)[4:])
 
 
 def is_explicit(vr: bytes) -> bool:

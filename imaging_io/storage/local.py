@@ -14,6 +14,7 @@ from typing import BinaryIO, NamedTuple
 TEMPORARY_SUFFIX = ".partial"
 FORBIDDEN, NOT_A_FILE, CIRCLE, PASSED_OVER = "forbidden", "not a file", "circle", "passed over"
 
+_READ_BYTES = 2**15  # a parser can go back and forth in most headers with one request to the kernel
 _WRITE_BYTES = 2**20  # writes of this size take the kernel half the time of one for each record
 _LARGE_BYTES = 2**19
 _large_files: deque[str] = deque(maxlen=4)
@@ -92,7 +93,7 @@ def _listed(path: str) -> FileInfo | None:
 
 
 def open_read(path: str) -> BinaryIO:
-    return open(path, "rb")
+    return open(path, "rb", _READ_BYTES)
 
 
 def read_bytes(path: str) -> bytes:
