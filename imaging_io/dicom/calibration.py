@@ -1,5 +1,7 @@
 """What a header says of its pixels: how they are stored, and what their values mean."""
 
+import functools
+
 import numpy as np
 
 from imaging_io.dicom.codecs import is_supported
@@ -9,6 +11,10 @@ from imaging_io.errors import SourceError
 from imaging_io.volumes.calibration import Calibration, Curve
 
 MAX_SIDE = 8192
+
+# The frames of a series share one object of each, which is then pickled once at each of planning's shuffles.
+_shared_format = functools.lru_cache(maxsize=64)(PixelFormat)
+_shared_calibration = functools.lru_cache(maxsize=64)(Calibration)
 
 
 def pixel_format(elements: Elements, syntax: str) -> PixelFormat:
@@ -30,7 +36,7 @@ def pixel_format(elements: Elements, syntax: str) -> PixelFormat:
         )
     low_bit = (elements.word("HighBit") or 0) + 1 - stored
     low_bit = low_bit if 0 <= low_bit <= allocated - stored else 0
-    return PixelFormat(syntax, rows, columns, allocated, stored, low_bit, elements.word("PixelRepresentation") == 1)
+    return _shared_format(syntax, rows, columns, allocated, stored, low_bit, elements.word("PixelRepresentation") == 1)
 
 
 def calibration(
@@ -46,7 +52,7 @@ def calibration(
         elements.code("PhotometricInterpretation") == "MONOCHROME1"
         or elements.code("PresentationLUTShape") == "INVERSE"
     )
-    found = Calibration(is_ct, slope, intercept, lut, _padding(elements, format), window, inverted, function)
+    found = _shared_calibration(is_ct, slope, intercept, lut, _padding(elements, format), window, inverted, function)
     lowest = -(2 ** (format.bits_stored - 1)) if format.signed else 0
     return found._replace(stored_range=(lowest, lowest + 2**format.bits_stored - 1)) if inverted else found
 

@@ -14,7 +14,8 @@ def stays_whole(stored: np.ndarray, slope: float, intercept: float, floor: float
     if not _only_shifts(stored, slope, intercept) or floor is None or floor % 1:
         return False
     fits = all(_INT16.min <= value <= _INT16.max for value in (intercept, floor, floor - intercept))
-    return fits and int(stored.max()) + max(intercept, 0) <= _INT16.max
+    cannot_overflow = stored.dtype == np.int16 and intercept <= 0  # known without a pass over the pixels
+    return fits and (cannot_overflow or int(stored.max()) + max(intercept, 0) <= _INT16.max)
 
 
 def rescale(

@@ -74,4 +74,6 @@ class Window(VolumeStep):
 
 
 def _merge(channels: list[np.ndarray]) -> np.ndarray:
+    if len(channels) == 3 and channels[0] is channels[1] is channels[2]:
+        return cv2.cvtColor(channels[0], cv2.COLOR_GRAY2RGB)  # in a third of the time
     return cv2.merge(channels) if len(channels) > 1 else channels[0][..., None]
