@@ -10,12 +10,13 @@ from pydicom.encaps import generate_frames
 
 from benchmarks.measure import least_ms
 from imaging_io import open_dataset
+from imaging_io.compiled.jpeg import decode_lossless, lossless_decoder
 from imaging_io.dataset.encodings import encode_image
 
 _TIMED = 200
 _DECODERS = {
     uid.RLELossless: lambda data: imagecodecs.dicomrle_decode(data, np.int16),
-    uid.JPEGLosslessSV1: imagecodecs.jpeg8_decode,
+    uid.JPEGLosslessSV1: decode_lossless,
     uid.JPEGLSLossless: imagecodecs.jpegls_decode,
     uid.JPEG2000Lossless: imagecodecs.jpeg2k_decode,
     uid.HTJ2KLossless: imagecodecs.jpeg2k_decode,
@@ -24,6 +25,7 @@ _DECODERS = {
 
 def floor_ms(scans: Path, output: Path) -> float:
     """CPU time a slice."""
+    lossless_decoder.load()
     files, dataset = sorted(scans.rglob("*.dcm")), open_dataset(output)
     images = [record["image"] for record in dataset[:: max(1, len(dataset) // _TIMED)]]
     encoding = least_ms(lambda image: encode_image(image, dataset.features["image"].encoding), images)

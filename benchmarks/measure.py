@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 K = TypeVar("K")
+from imaging_io.compiled.jpeg import baseline_decoder, lossless_decoder
+
 ROOT = Path(__file__).resolve().parent.parent
 _ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1"
@@ -112,7 +114,12 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
 
 
 def _warm(command: list[str]) -> None:
-    """Reads the files and folders that a command names, so that every tool finds them in the page cache."""
+    """Reads the files and folders that a command names, so that every tool finds them in the page cache.
+
+    Also compiles our decoders, as a machine does only once.
+    """
+    for decoder in (baseline_decoder, lossless_decoder):
+        decoder.machine_code()
     for path in (Path(word.rpartition("=")[2]) for word in command if "/" in word):
         for file in filter(Path.is_file, [path, *path.rglob("*")]):
             with file.open("rb") as stream:

@@ -11,6 +11,7 @@ import tifffile
 
 from benchmarks.measure import least_ms
 from imaging_io import open_dataset
+from imaging_io.compiled.jpeg import baseline_decoder, decode_baseline
 from imaging_io.dataset.encodings import encode_image
 from imaging_io.slides import Slide, open_slide
 from imaging_io.slides.jpeg2000 import without_finest
@@ -25,6 +26,7 @@ def floor_ms(slide: Path, output: Path) -> float:
 
     Each tile is decoded once, from the smallest level and at the smallest scale that will serve.
     """
+    baseline_decoder.load()
     dataset = open_dataset(output)
     index = dataset.index.select(["slide_id", "x", "y", "mpp", "width"]).to_pylist()
     index = [row for row in index if row["slide_id"] == index[0]["slide_id"]]
@@ -76,7 +78,8 @@ def _openslide_ms(slide: Path, samples: list[dict], footprint: int) -> float:
 
 
 def _decode_jpeg(data: bytes, side: int, halvings: int) -> None:
-    simplejpeg.decode_jpeg(data, min_width=side >> halvings, min_height=side >> halvings)
+    if decode_baseline(data, 1 << halvings) is None:
+        simplejpeg.decode_jpeg(data, min_width=side >> halvings, min_height=side >> halvings)
 
 
 def _decode_jpeg2000(data: bytes, _: int, halvings: int) -> None:

@@ -49,8 +49,11 @@ def warm_workers():
     """Loads once what each job's forked worker would load again."""
     import threadpoolctl
 
+    from imaging_io.compiled import jpeg
     from transforms.output.report import page_template
 
+    jpeg.baseline_decoder.load()  # or inputs this small would all go to the library
+    jpeg.lossless_decoder.load()
     threadpoolctl.threadpool_info()  # it remembers where each library lies
     page_template()
 

@@ -5,18 +5,17 @@ An MCU is one block of each component, or 2 x 2 blocks of luma and one of each c
 
 import numpy as np
 
-from imaging_io.compiled.huffman import END_OF_BLOCK, END_OF_IMAGE, FIRST_RESTART, fill_table, look_up, peek, unstuff
+from imaging_io.compiled.huffman import END_OF_BLOCK, END_OF_IMAGE, FIRST_RESTART, fill_table, look_up, unstuff
 from imaging_io.compiled.idct import PLANE_WIDTH, inverse_dct, rgb
 from imaging_io.compiled.lanes import LANES, load, store_pixels
-from imaging_io.compiled.layout import AC, DC, ZIGZAG
+from imaging_io.compiled.layout import AC, DC
 from imaging_io.compiled.primitives import Bytes, Longs, Shorts, Tables, inlined, offset, on_stack
 
 __all__ = ["decode", "fill_table"]
 
-_STRIP, _PLANE = 65 * LANES, 8 * PLANE_WIDTH
+_STRIP = 65 * LANES  # a spare row takes what lies past a block's end
+_PLANE = 8 * PLANE_WIDTH
 _STRIPS, _PLANES, _ROW_BYTES = 6 * _STRIP, 3 * _PLANE, 3 * PLANE_WIDTH
-# Where in a strip the nth coefficient goes, counting from 1. What lies past the block goes to a spare row.
-_PLACES = np.array([64, *ZIGZAG, *[64] * 191], np.uint16) * LANES
 
 
 def decode(
@@ -77,18 +76,20 @@ def decode(
 @inlined
 def _read_block(coded: Bytes, bit: int, dc_table: Longs, ac_table: Longs, block: Shorts) -> int:
     """Returns the bit after the block, or 0 for a bad code or a run of zeros past the block's end."""
-    window = peek(coded, bit)
-    _, _, _, bits, count, block[0] = look_up(dc_table, DC, window)
+    _, _, _, bits, _, block[0] = look_up(dc_table, DC, coded, bit, 0)
+    last = 0
     while bits:
-        window, bit = peek(coded, bit) << np.uint64(bits), bit + bits
-        first_bits, first_advance, first_value, bits, advance, value = look_up(ac_table, AC, window)
-        block[_PLACES[np.uint64(count + first_advance)]] = first_value
-        block[_PLACES[np.uint64(count + advance)]] = value
-        if count + advance >= 64:
-            if count + first_advance >= 64:  # what follows belongs to the next block
+        symbols, bit = look_up(ac_table, AC, coded, bit, bits), bit + bits
+        first_bits, first_advance, first_value, bits, advance, value = symbols
+        if last + advance >= 63:
+            block[min(last + first_advance, 64) * LANES] = first_value
+            block[min(last + advance, 64) * LANES] = value
+            if last + first_advance >= 63:  # the second symbol belongs to the next block
                 bits, advance = first_bits, first_advance
-            return 0 if 64 < count + advance < END_OF_BLOCK else bit + bits
-        count += advance
+            return 0 if 63 < last + advance < END_OF_BLOCK else bit + bits
+        block[(last + first_advance) * LANES] = first_value
+        last += advance
+        block[last * LANES] = value
     return 0
 
 

@@ -25,26 +25,30 @@ def unstuff(data: Bytes, start: int, size: int, coded: Bytes) -> tuple[int, int]
             break
         start, copied = start + count, copied + count
         if data[start]:
+            while data[start] == 0xFF and start < size - 1:  # a marker may be padded (B.1.1.2)
+                start += 1
             return 8 * (copied - 1), start
         start += 1
     return -1, 0
 
 
 @inlined
-def peek(coded: Bytes, bit: int) -> np.uint64:
+def _peek(coded: Bytes, bit: int) -> np.uint64:
     """At least 57 bits from there on."""
     return big_endian(coded, bit >> 3) << np.uint64(bit & 7)
 
 
 @inlined
-def look_up(table: Longs, kind: int, window: np.uint64) -> tuple[int, int, int, int, int, int]:
+def look_up(table: Longs, kind: int, coded: Bytes, bit: int, skipped: int) -> tuple[int, int, int, int, int, int]:
     """The bits, advance and value of a slot's first symbol; then those of both, and the last one's value.
 
     A symbol that is alone is given twice, with 0 as its first value. Only a value's lower 16 bits count.
-    All is 0 for a bad code.
+    All is 0 for a bad code. They begin `skipped` bits after `bit`, so that reading need not wait for the last look-up.
     """
+    window = _peek(coded, bit) << np.uint64(skipped)  # leaves 26 bits or more, and no slot takes over 25
     slot = table[_top(window, SLOT_BITS)]
     if rarely(not slot):
+        window = _peek(coded, bit + skipped)
         slot = _long_code(table, kind, window)
     first_value, last_value = slot >> 32, _top(window, slot) + (slot >> 48)
     return slot >> 16 & 255, slot >> 24 & 255, first_value, slot & 255, slot >> 8 & 255, last_value

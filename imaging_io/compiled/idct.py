@@ -12,6 +12,8 @@ PLANE_WIDTH = 8 * LANES
 _ROW, _BLOCKS = 8 * LANES, 64 * LANES
 _FRACTION, _KEPT = 13, 2  # bits after the point: in the constants, and between the two passes
 _LIMIT_BITS = 13  # No encoder of 8-bit pixels comes near such a value. Past it, libjpeg's 16-bit sums overflow.
+# When each coefficient of a block's rows is coded: by diagonals, up and down in turn (ITU-T T.81 figure A.6).
+_ZIGZAG = np.argsort(sorted(range(64), key=lambda at: (diagonal := at // 8 + at % 8, at if diagonal % 2 else -at)))
 
 
 @inlined
@@ -20,7 +22,8 @@ def inverse_dct(strip: Shorts, steps: Bytes, side: int, plane: Bytes) -> bool:
     values, between, reach = on_stack(_ROW, np.int32), on_stack(_BLOCKS, np.int32), load(strip) * 0
     for column in range(8):
         for row in range(8):
-            value = load(offset(strip, row * _ROW + column * LANES)) * steps[row * 8 + column]
+            number = _ZIGZAG[row * 8 + column]
+            value = load(offset(strip, number * LANES)) * steps[number]
             store(offset(values, row * LANES), value)
             reach = reach | value + (1 << _LIMIT_BITS)
         kept = offset(between, column * LANES)

@@ -1,12 +1,12 @@
 """Lossless JPEG of one component, each value predicted from the one to its left (ITU-T T.81 annex H)."""
 
-import numpy as np
-
-from imaging_io.compiled.huffman import END_OF_IMAGE, fill_table, look_up, peek, unstuff
+from imaging_io.compiled.huffman import END_OF_IMAGE, fill_table, look_up, unstuff
 from imaging_io.compiled.layout import LOSSLESS
 from imaging_io.compiled.primitives import Bytes, Longs, Shorts, inlined, offset
 
 __all__ = ["decode", "fill_table"]
+
+_PADDING = 16  # bits: some encoders fill up a word, or add a byte
 
 
 def decode(
@@ -14,19 +14,18 @@ def decode(
 ) -> int:
     """Returns whether the coded data ends where the image does. `out` has room for one value more."""
     end, marker = unstuff(data, start, size, coded)
-    bit, done, total, window = 0, 0, 0, peek(coded, 0)
-    while done < rows * columns and bit <= end:
-        first_bits, _, first_value, bits, advance, value = look_up(table, LOSSLESS, window)
-        if not bits:
-            return 0
+    bit, bits, first_bits, done, total = 0, 0, 0, 0, 0
+    while done < rows * columns:
+        symbols, bit = look_up(table, LOSSLESS, coded, bit, bits), bit + bits
+        first_bits, _, first_value, bits, advance, value = symbols
+        if not bits or bit > end:
+            return False
         out[done] = total + first_value
         total, done = total + first_value + value, done + advance
         out[done - 1] = total
-        window, bit = peek(coded, bit) << np.uint64(bits), bit + bits
-    if done > rows * columns:
-        bit -= bits - first_bits
+    bit += first_bits if done > rows * columns else bits
     _start_rows_from_above(out, rows, columns, 1 << precision - 1)
-    return done >= rows * columns and 0 <= end - bit < 8 and data[marker] == END_OF_IMAGE
+    return 0 <= end - bit <= _PADDING and data[marker] == END_OF_IMAGE
 
 
 @inlined
