@@ -11,9 +11,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-K = TypeVar("K")
 from imaging_io.compiled.jpeg import baseline_decoder, lossless_decoder
 
+K = TypeVar("K")
 ROOT = Path(__file__).resolve().parent.parent
 _ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1"
