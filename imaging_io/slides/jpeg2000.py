@@ -1,4 +1,4 @@
-"""JPEG 2000 tiles, in full or from the stream's lower resolutions. Sections are those of ITU-T T.800."""
+"""JPEG 2000 tiles: by our compiled decoder as scanners write them, else by OpenJPEG. Sections are ITU-T T.800's."""
 
 import io
 import re
@@ -7,6 +7,7 @@ import struct
 import cv2
 import numpy as np
 
+from imaging_io.compiled.jpeg2000.plan import plan_for
 from imaging_io.slides.planes import Size
 from imaging_io.slides.tile_codecs import END_OF_IMAGE, Decoder, check_size, portable, shrink, ycbcr_to_rgb
 
@@ -27,7 +28,7 @@ _CENTRING = {  # the taps, and what is added
 def jpeg2000_decoder(tile: Size, ycbcr: bool) -> Decoder:
     """`ycbcr` says that the container calls the components Y, Cb and Cr. A stream's own colour transform beats it.
 
-    Only a rough reduction uses the stream's lower resolutions.
+    Only a rough reduction leaves out any of the stream: its faintest bit planes, or its finest resolutions.
     """
     import imagecodecs
 
@@ -36,6 +37,10 @@ def jpeg2000_decoder(tile: Size, ycbcr: bool) -> Decoder:
         right, bottom, left, top = struct.unpack_from(">4I", data, start + 8)  # the SIZ segment, A.5.1
         check_size(right - left, bottom - top, tile)
         _check_codestream(data, start)
+        # A stream in RGB costs little more at full size, from which the mean is exact.
+        halved = reduction > 1 and (rough or not has_colour_transform(data))
+        if not (rough and reduction > 2) and (pixels := _decode_plain(data, ycbcr, halved, rough)) is not None:
+            return shrink(pixels[: bottom >> halved, : right >> halved], reduction >> halved)
         pixels = _low_resolution(data, reduction) if rough and reduction > 1 and not (left or top) else None
         if pixels is None:
             pixels = np.atleast_3d(imagecodecs.jpeg2k_decode(data))
@@ -51,7 +56,7 @@ def jpeg2000_decoder(tile: Size, ycbcr: bool) -> Decoder:
 
 @portable
 def from_half_resolution(decoder: Decoder) -> Decoder:
-    """Makes every reduction from the stream's half resolution, which spares decoding its finest detail."""
+    """Makes every reduction from the rough one by half, which spares decoding the detail that matters least."""
 
     def decode(data: bytes, reduction: int, rough: bool) -> np.ndarray:
         if rough or reduction == 1:
@@ -89,6 +94,21 @@ def _check_codestream(data: bytes, start: int) -> None:
     marker = _STRAY_MARKER.search(data, body + 2, end)
     if marker and not data.startswith(_START_OF_TILE, marker.start()):
         raise ValueError("A JPEG 2000 tile is corrupt")
+
+
+def _decode_plain(data: bytes, ycbcr: bool, halved: bool, rough: bool) -> np.ndarray | None:
+    """By the compiled decoder. None for a stream that it leaves to the library, which depends on the bytes alone."""
+    header = _main_header(data)
+    first_tile, end = 2 + sum(map(len, header)), data.rindex(END_OF_IMAGE)
+    settings = tuple(sorted(segment for segment in header if not segment.startswith(_COMMENT)))
+    if not data.startswith(_START_OF_CODESTREAM) or [segment[:2] for segment in settings] != [_SIZ, _COD, _QCD]:
+        return None
+    whole_tile = _START_OF_TILE + struct.pack(">HIB", 0, max(end - first_tile, 0), 0)  # in its first part (A.4.2)
+    starts = tuple(whole_tile + parts + _START_OF_DATA for parts in (b"\0", b"\1"))  # an unstated number, or one
+    if not data.startswith(starts, first_tile):
+        return None
+    plan = plan_for(settings, ycbcr, halved, rough)
+    return plan.decode(data[first_tile + len(starts[0]) : end]) if plan else None
 
 
 def _low_resolution(data: bytes, reduction: int) -> np.ndarray | None:

@@ -1,7 +1,9 @@
-"""Reductions of JPEG 2000 from the stream's half resolution, against the mean of the full pixels."""
+"""Reductions of JPEG 2000 that leave out part of the stream, against the mean of the full pixels."""
 
 import io
 import pickle
+from functools import partial
+from unittest import mock
 
 import cv2
 import imagecodecs
@@ -10,6 +12,7 @@ import pytest
 import tifffile
 from PIL import Image
 
+from benchmarks import aperio_jpeg2000
 from imaging_io.slides import open_slide
 from imaging_io.slides.jpeg2000 import from_half_resolution, jpeg2000_decoder
 from tests.slide_files import picture, psnr, reduced, whole, write_dicom_slide, write_svs
@@ -51,7 +54,15 @@ def test_a_stream_with_no_usable_half_resolution_is_decoded_in_full(options):
     assert np.array_equal(halved(encoded(SOFT[:128, :128], **options)), reduced(SOFT[:128, :128], 2))
 
 
+def write_as_aperio(folder, pixels, mpp, codec, encode):
+    """With the streams that the compiled decoder takes. The other writers use the 5/3 wavelet."""
+    with mock.patch("tests.slide_files.encode", lambda tile, _: encode(tile)):
+        return [write_svs(folder / "a.svs", pixels, mpp=mpp, codec=codec)]
+
+
 WRITERS = {
+    "Aperio's 33005": partial(write_as_aperio, codec="jpeg2000", encode=aperio_jpeg2000.rgb),
+    "Aperio's 33003": partial(write_as_aperio, codec="jpeg2000_ycbcr", encode=aperio_jpeg2000.ycbcr),
     "33005": lambda folder, pixels, mpp: [write_svs(folder / "a.svs", pixels, mpp=mpp, codec="jpeg2000")],
     "33003": lambda folder, pixels, mpp: [write_svs(folder / "a.svs", pixels, mpp=mpp, codec="jpeg2000_ycbcr")],
     "dicom": lambda folder, pixels, mpp: write_dicom_slide(folder, pixels, mpp=mpp, codec="jpeg2000"),
@@ -77,6 +88,17 @@ def test_other_slides_are_decoded_in_full(tmp_path, pixels, mpp):
         assert np.array_equal(whole(slide, slide.planes[1]), reduced(whole(slide), 2))
 
 
+@pytest.mark.parametrize(("kind", "least"), [("Aperio's 33005", 70), ("Aperio's 33003", 48)])
+def test_all_of_a_20x_slides_bit_planes_are_decoded(tmp_path, kind, least):
+    with open_slide(WRITERS[kind](tmp_path, SHARP, 0.5)) as slide:
+        assert psnr(whole(slide, slide.planes[1]), reduced(whole(slide), 2)) > least
+
+
+def test_ycbcr_with_full_chroma_is_converted_once():
+    data = encoded(cv2.cvtColor(SOFT, cv2.COLOR_RGB2YCrCb)[..., [0, 2, 1]], mct=0, irreversible=True)
+    assert psnr(jpeg2000_decoder((384, 256), ycbcr=True)(data, 2, False), reduced(SOFT, 2)) > 48
+
+
 def test_aperios_subsampled_ycbcr_keeps_its_colours(sample_data):
     with tifffile.TiffFile(sample_data / "slides/luna_aperio_j2k33003.svs") as tiff:
         page = tiff.pages.first
@@ -84,7 +106,7 @@ def test_aperios_subsampled_ycbcr_keeps_its_colours(sample_data):
         data = tiff.filehandle.read(page.databytecounts[heaviest])
     decoder = jpeg2000_decoder((512, 512), ycbcr=True)
     found, mean = from_half_resolution(decoder)(data, 2, False), decoder(data, 2, False)
-    assert 34 < psnr(found, mean) < 70  # a sharp scan at 20x, and its most detailed tile
+    assert 39 < psnr(found, mean) < 70  # a sharp scan at 20x, and its most detailed tile
     assert np.abs(found.mean(axis=(0, 1)) - mean.mean(axis=(0, 1))).max() < 0.3
 
 
