@@ -13,9 +13,9 @@ from typing import BinaryIO, NamedTuple
 
 TEMPORARY_SUFFIX = ".partial"
 FORBIDDEN, NOT_A_FILE, CIRCLE, PASSED_OVER = "forbidden", "not a file", "circle", "passed over"
+WRITE_BYTES = 2**19  # writes of this size take the kernel half the time of one for each record
 
 _READ_BYTES = 2**15  # a parser can go back and forth in most headers with one request to the kernel
-_WRITE_BYTES = 2**20  # writes of this size take the kernel half the time of one for each record
 _LARGE_BYTES = 2**19
 _large_files: deque[str] = deque(maxlen=4)
 
@@ -120,7 +120,7 @@ def create(path: str, private: bool = False) -> Iterator[BinaryIO]:
     os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
     temporary = f"{path}.{uuid.uuid4().hex[:8]}{TEMPORARY_SUFFIX}"
     try:
-        with open(temporary, "wb", _WRITE_BYTES, opener=_open_private if private else None) as stream:
+        with open(temporary, "wb", WRITE_BYTES, opener=_open_private if private else None) as stream:
             yield stream
         os.replace(temporary, path)
     except BaseException:

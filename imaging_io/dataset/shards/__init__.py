@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from imaging_io import storage
 from imaging_io.dataset.manifest import Features
-from imaging_io.dataset.shards.base import EncodedRecord, Sink, format_checksum
+from imaging_io.dataset.shards.base import EncodedRecord, Location, Sink, format_checksum
 from imaging_io.dataset.shards.parquet import PARQUET, arrow_schema
 from imaging_io.dataset.shards.tfrecord import TFRECORD
 from imaging_io.dataset.shards.webdataset import WEBDATASET
@@ -31,8 +31,6 @@ SHARD_FORMATS = {"tfrecord": TFRECORD, "parquet": PARQUET, "webdataset": WEBDATA
 # A protobuf message and a Parquet page both end at 2 GiB.
 MAX_RECORD_BYTES = 2000 * 2**20
 
-Location = tuple[int, int, int]  # an encoded array's offset, length and checksum
-
 
 class WrittenShard(NamedTuple):
     bytes: int
@@ -50,11 +48,7 @@ def write_shard(format_name: str, path: str, records: Sequence[EncodedRecord], f
             )
     with storage.create(path) as stream:
         sink = Sink(stream)
-        spans = SHARD_FORMATS[format_name].write(sink, records, features)
-    locations = {
-        name: [(*span, crc32c(record.arrays[name].data)) for span, record in zip(spans[name], records, strict=True)]
-        for name in spans
-    }
+        locations = SHARD_FORMATS[format_name].write(sink, records, features)
     return WrittenShard(sink.size, format_checksum(sink.crc), locations)
 
 

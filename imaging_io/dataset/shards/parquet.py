@@ -9,7 +9,8 @@ import pyarrow.parquet as pq
 
 from imaging_io.dataset.encodings import PICTURE_ENCODINGS, Encoded, stored_dtype
 from imaging_io.dataset.manifest import Feature, Features, array_features, indexed_features
-from imaging_io.dataset.shards.base import EncodedRecord, Lengths, ShardFormat, Sink, Span, Values, content_bound
+from imaging_io.dataset.shards.base import EncodedRecord, Lengths, Location, ShardFormat, Sink, Values, content_bound
+from imaging_io.storage.probes import crc32c
 
 _ROW_GROUP_BYTES = 4 * 2**20
 _ROW_GROUP_RECORDS = 4096  # well under the 20,000 rows at which pyarrow starts another page
@@ -65,18 +66,19 @@ def _row_groups(records: Sequence[EncodedRecord]) -> Iterator[Sequence[EncodedRe
             start, size = end, 0
 
 
-def _spans(records: Sequence[EncodedRecord], name: str, group: pq.RowGroupMetaData) -> list[Span]:
+def _locations(records: Sequence[EncodedRecord], name: str, group: pq.RowGroupMetaData) -> list[Location]:
     """A row group's arrays of one name are the values of one uncompressed PLAIN page, so they end with the column."""
     columns = map(group.column, range(group.num_columns))
     column = next(column for column in columns if column.path_in_schema.partition(".")[0] == name)
     gap = 4 if column.physical_type == "BYTE_ARRAY" else 0  # each byte array follows its length
-    lengths = np.array([len(record.arrays[name].data) for record in records])
+    arrays = [record.arrays[name].data for record in records]
+    lengths = np.array(list(map(len, arrays)))
     ends = np.cumsum(lengths + gap)
     ends += column.data_page_offset + column.total_compressed_size - ends[-1]
-    return list(zip((ends - lengths).tolist(), lengths.tolist(), strict=True))
+    return list(zip((ends - lengths).tolist(), lengths.tolist(), map(crc32c, arrays), strict=True))
 
 
-def _write(sink: Sink, records: Sequence[EncodedRecord], features: Features) -> dict[str, list[Span]]:
+def _write(sink: Sink, records: Sequence[EncodedRecord], features: Features) -> dict[str, list[Location]]:
     arrays = array_features(features)
     schema = _with_hugging_face_types(arrow_schema(arrays | indexed_features(features)))
     columns = [
@@ -100,7 +102,9 @@ def _write(sink: Sink, records: Sequence[EncodedRecord], features: Features) -> 
             writer.write_table(table.slice(start, len(group)))
             start += len(group)
     return {
-        name: [span for n, group in enumerate(groups) for span in _spans(group, name, footers[0].row_group(n))]
+        name: [
+            location for n, group in enumerate(groups) for location in _locations(group, name, footers[0].row_group(n))
+        ]
         for name in arrays
     }
 

@@ -8,14 +8,15 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
+from imaging_io.dataset.checksums import continued_crc32c
 from imaging_io.dataset.manifest import Features, array_features, indexed_features
 from imaging_io.dataset.shards.base import (
     LIST_TYPES,
     EncodedRecord,
     Lengths,
+    Location,
     ShardFormat,
     Sink,
-    Span,
     Values,
     content_bound,
 )
@@ -77,13 +78,13 @@ def _masked(crc: int) -> bytes:
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
-def _write(sink: Sink, records: Sequence[EncodedRecord], features: Features) -> dict[str, list[Span]]:
+def _write(sink: Sink, records: Sequence[EncodedRecord], features: Features) -> dict[str, list[Location]]:
     kinds = {name: feature.type for name, feature in indexed_features(features).items()}
     # The content of a float list is little-endian float32, which is just what an encoded vector is.
     array_kinds = {name: "float" if f.role == "vector" else "bytes" for name, f in array_features(features).items()}
     # Most values repeat from one record to the next.
     single_entry = functools.cache(lambda name, value: _list_entry(name, kinds[name], (value,)))
-    spans: dict[str, list[Span]] = {name: [] for name in array_kinds}
+    locations: dict[str, list[Location]] = {name: [] for name in array_kinds}
     for record in records:
         entries = [
             _list_entry(name, kind, value) if isinstance(value, LIST_TYPES) else single_entry(name, value)
@@ -100,10 +101,10 @@ def _write(sink: Sink, records: Sequence[EncodedRecord], features: Features) -> 
         for name, header in headers.items():
             data = record.arrays[name].data
             sink.write(header)
-            spans[name].append(sink.write_array(data))
-            crc = crc32c(data, crc32c(header, crc))
+            locations[name].append(location := sink.write_array(data))
+            crc = continued_crc32c(crc32c(header, crc), data, location[2])
         sink.write(_masked(crc))
-    return spans
+    return locations
 
 
 def _size_bound(values: Values, lengths: Lengths) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 
 from imaging_io.dataset.encodings import Encoded, stored_dtype, stored_shape
 from imaging_io.dataset.manifest import IMAGE, Feature, Features, array_features
-from imaging_io.dataset.shards.base import EncodedRecord, Lengths, ShardFormat, Sink, Span, Values
+from imaging_io.dataset.shards.base import EncodedRecord, Lengths, Location, ShardFormat, Sink, Values
 
 _BLOCK = tarfile.BLOCKSIZE
 _MEMBER_BOUND = 2 * _BLOCK  # a header, and less than a block of padding
@@ -47,29 +47,29 @@ def _json(values: Values) -> bytes:
     return json.dumps(values).encode()
 
 
-def _write_member(sink: Sink, name: str, data: Encoded, start: bytes = b"") -> Span:
+def _write_member(sink: Sink, name: str, data: Encoded, start: bytes = b"") -> Location:
     """Writes a file that holds `start` and then `data`. Returns where `data` lies."""
     member = tarfile.TarInfo(name)
     member.size = len(start) + len(data)
     sink.write(member.tobuf(tarfile.USTAR_FORMAT) + start)
-    span = sink.write_array(data)
+    location = sink.write_array(data)
     sink.write(bytes(-sink.size % _BLOCK))
-    return span
+    return location
 
 
-def _write(sink: Sink, records: Sequence[EncodedRecord], features: Features) -> dict[str, list[Span]]:
+def _write(sink: Sink, records: Sequence[EncodedRecord], features: Features) -> dict[str, list[Location]]:
     suffixes = {name: _suffix(name, feature) for name, feature in array_features(features).items()}
     longest = max(map(len, (".json", *suffixes.values())))
-    spans: dict[str, list[Span]] = {name: [] for name in suffixes}
+    locations: dict[str, list[Location]] = {name: [] for name in suffixes}
     for record in records:
         key = _key(record.values["id"], longest)
         _write_member(sink, f"{key}.json", _json(record.values))
         for name, suffix in suffixes.items():
             data, feature = record.arrays[name]
             start = _npy_header(feature) if suffix.endswith(".npy") else b""
-            spans[name].append(_write_member(sink, key + suffix, data, start))
+            locations[name].append(_write_member(sink, key + suffix, data, start))
     sink.write(bytes(2 * _BLOCK))
-    return spans
+    return locations
 
 
 def _size_bound(values: Values, lengths: Lengths) -> int:
