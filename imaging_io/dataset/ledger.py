@@ -1,9 +1,10 @@
 """The account of a dataset's inputs: a row per source, as JSON lines for programs and sources.csv for people."""
 
 import csv
-import io
+import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 from imaging_io import storage
@@ -12,6 +13,7 @@ SOURCES_NAME = "sources.csv"
 STATUSES = ("ok", "empty", "skipped", "failed")  # from best to worst
 COLUMNS = ("source", "status", "records", "reason", "detail")
 _READ_BYTES = 2**16
+_LINE_END = csv.excel.lineterminator
 
 # COLUMNS, then `stamp` (by which an append recognises the source), then whatever the readers counted or measured.
 Row = dict[str, Any]
@@ -36,14 +38,19 @@ def read_ledger(path: str) -> Iterator[Row]:
             yield from json.loads(b"[%b]" % b",".join(lines))  # together, which takes half the time
 
 
-def write_sources_csv(stream: BinaryIO, names: Sequence[str], blocks: Iterable[Iterable[Sequence[Any]]]) -> None:
-    """Each block has some rows, as a column for each name."""
-    text = io.TextIOWrapper(stream, encoding="utf-8", errors="backslashreplace", newline="")
-    writer = csv.writer(text)
-    writer.writerow(names)
-    for columns in blocks:
-        writer.writerows(zip(*map(_as_cells, columns), strict=True))
-    text.detach()  # flushes, and leaves closing to the caller
+def csv_pieces(*columns: Sequence[Any]) -> list[str]:
+    """For each row, these columns' cells as CSV, each after a comma. Pieces can be joined into longer rows."""
+    lines: list[str] = []
+    rows = zip([None] * len(columns[0]), *map(_as_cells, columns), strict=True)
+    csv.writer(SimpleNamespace(write=lines.append)).writerows(rows)
+    return [line.removesuffix(_LINE_END) for line in lines]
+
+
+def write_sources_csv(stream: BinaryIO, names: Sequence[str], blocks: Iterable[Iterable[Sequence[str]]]) -> None:
+    """Each block has some rows, as `csv_pieces` from left to right."""
+    for pieces in itertools.chain([[csv_pieces(*([name] for name in names))]], blocks):
+        lines = ["".join(row)[1:] for row in zip(*pieces, strict=True)]
+        stream.write(_LINE_END.join([*lines, ""]).encode(errors="backslashreplace"))
 
 
 def _as_cells(column: Sequence[Any]) -> Iterable[Any]:

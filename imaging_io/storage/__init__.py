@@ -127,9 +127,9 @@ def find(folder: str, enters: Callable[[str], bool] = lambda _: True, name_start
     return walk(folder, enters, name_start) if is_remote(folder) else local.find(folder, enters)
 
 
-def walk_within(folder: str) -> Iterator[FileInfo]:
-    """As `walk`, but a link to a folder is not followed. For a folder whose files may be deleted."""
-    return walk(folder, lambda path: not os.path.islink(path))
+def walk_within(folder: str) -> Iterator[Listed]:
+    """As `find`, but a link to a folder is not followed. For a folder whose files may be deleted."""
+    return find(folder, lambda path: not os.path.islink(path))
 
 
 def files_at(path: str) -> Iterator[FileInfo]:

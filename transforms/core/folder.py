@@ -27,18 +27,19 @@ def refuse_foreign_files(folder: str, is_ours: Callable[[str], bool]) -> None:
     """Raises UsageError unless `is_ours` accepts each file's path within the folder. The folder need not exist."""
     if storage.stat(folder):
         raise UsageError(f"--output: {folder} is a file. Name a new or empty folder.")
-    for file in storage.walk_within(folder):
-        name = file.path.removeprefix(f"{folder}/")
+    for path in map(storage.path_of, storage.walk_within(folder)):
+        name = path.removeprefix(f"{folder}/")
         if name != "lost+found" and not is_ours(name):  # an empty disk has a lost+found
             raise UsageError(
-                f"--output: {folder} holds files that this job did not write, such as {file.path}. "
+                f"--output: {folder} holds files that this job did not write, such as {path}. "
                 "Name a new or empty folder."
             )
 
 
 def list_files(folder: str) -> set[str]:
     """Paths within the folder. Links to other folders are not followed, so these are safe to delete."""
-    return {file.path.removeprefix(f"{folder}/") for file in storage.walk_within(folder) if not file.obstacle}
+    files = (file for file in storage.walk_within(folder) if isinstance(file, str) or not file.obstacle)
+    return {storage.path_of(file).removeprefix(f"{folder}/") for file in files}
 
 
 def delete_files(paths: Sequence[str]) -> None:

@@ -28,7 +28,7 @@ class Description:
             Troubles.of(sheets).write(run)
             # Neither replaces the standing dataset's until both are written, so that a failure leaves that one true.
             with storage.create(run.path(SOURCES_NAME)) as stream:
-                write_sources_csv(stream, names, (map(sheet.column, names) for sheet in sheets))
+                write_sources_csv(stream, names, (sheet.as_csv(names) for sheet in sheets))
                 storage.write_bytes(run.path(REPORT_NAME), self._report)
             if self._readme:
                 storage.write_bytes(run.path(README_NAME), self._readme)

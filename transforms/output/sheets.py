@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from imaging_io.dataset.ledger import Row, read_ledger
+from imaging_io.dataset.ledger import COLUMNS, Row, csv_pieces, read_ledger
 from transforms.core.packed import Packed
 from transforms.core.previews import preview_name
 
@@ -17,12 +17,22 @@ class Sheet:
     def __init__(self, rows: Sequence[Row]) -> None:
         self.names = [name for name in dict.fromkeys(itertools.chain.from_iterable(rows)) if name != "stamp"]
         self._length = len(rows)
-        self._columns = {name: Packed([row.get(name) for row in rows]) for name in self.names}
+        columns = {name: [row.get(name) for row in rows] for name in (*COLUMNS, *self.names)}
+        self._columns = {name: Packed(columns[name]) for name in self.names}
+        # Only the commit knows all the columns of sources.csv, but the parts can spell their cells.
+        self._csv_start = Packed(csv_pieces(*map(columns.pop, COLUMNS)))
+        self._csv_others = {name: Packed(csv_pieces(cells)) for name, cells in columns.items()}
         self.preview_names = Packed([preview_name(row.get("moved_from") or row["source"]) for row in rows])
 
     def column(self, name: str) -> list[Any]:
         """With None for each row that lacks it."""
         return self._columns[name].unpack() if name in self._columns else [None] * self._length
+
+    def as_csv(self, names: Sequence[str]) -> Iterator[list[str]]:
+        """The `csv_pieces` for these columns, which begin with COLUMNS."""
+        yield self._csv_start.unpack()
+        for name in names[len(COLUMNS) :]:
+            yield self._csv_others[name].unpack() if name in self._csv_others else [","] * self._length
 
     def rows(self, numbers: Sequence[int]) -> list[Row]:
         columns = {name: self.column(name) for name in self.names} if numbers else {}

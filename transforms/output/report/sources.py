@@ -47,7 +47,8 @@ class SourceReview:
 
 def review_sources(run: Run, manifest: Manifest, sheets: Sequence[Sheet]) -> SourceReview:
     folders = (run.path(WORK_FOLDER, fingerprint, "previews") for fingerprint in manifest.facts["runs"])
-    previews = {file.path.rpartition("/")[2]: file.path for folder in folders for file in storage.walk(folder)}
+    found = (storage.path_of(file) for folder in folders for file in storage.find(folder))
+    previews = {path.rpartition("/")[2]: path for path in found}
     review, cards = SourceReview(), []
     for sheet in sheets:
         _tally(review, sheet)
