@@ -48,7 +48,7 @@ class Bucket:
         self._listener = socket.create_server((address, 0), backlog=1024)
         self.folder, self._delay, self.url = folder, delay, f"http://{address}:{self._listener.getsockname()[1]}"
         self.log: list[Request] = []
-        self._listings: dict[str, list[str]] = {}  # by prefix, for the pages after the first
+        self._listings: dict[tuple[str, bool], list[str]] = {}  # for the pages after the first
 
     @contextmanager
     def serving(self) -> Iterator["Bucket"]:
@@ -136,20 +136,31 @@ class Bucket:
         os.replace(held, path)
 
     def _page(self, query: dict[str, str]) -> bytes:
-        root, prefix, start = self.folder, query.get("prefix", ""), int(query.get("continuation-token", 0))
+        prefix, start = query.get("prefix", ""), int(query.get("continuation-token", 0))
+        name = prefix, "delimiter" in query
         if not start:
-            walked = os.walk(root / prefix.rpartition("/")[0])
-            keys = (f"{folder}/{name}".removeprefix(f"{root}/") for folder, _, names in walked for name in names)
-            self._listings[prefix] = sorted(key for key in keys if key.startswith(prefix))
-        keys, stop = self._listings[prefix], start + int(query.get("max-keys", _PAGE))
-        items = "".join(
-            f"<Contents><Key>{escape(key)}</Key><Size>{found.st_size}</Size><ETag>{_etag(found)}</ETag>"
-            f"<LastModified>{datetime.fromtimestamp(found.st_mtime, UTC).isoformat()}</LastModified></Contents>"
-            for key in keys[start:stop]
-            for found in [os.stat(f"{root}/{key}")]
-        )
+            self._listings[name] = sorted(self._keys(*name))
+        keys, stop = self._listings[name], start + int(query.get("max-keys", _PAGE))
+        items = "".join(map(self._item, keys[start:stop]))
         more = f"<NextContinuationToken>{stop}</NextContinuationToken>" if stop < len(keys) else ""
         return f"<ListBucketResult>{items}{more}</ListBucketResult>".encode()
+
+    def _keys(self, prefix: str, stops_at_folders: bool) -> Iterator[str]:
+        folder = prefix[: prefix.rfind("/") + 1]
+        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(f"{self.folder}/{folder}") as entries:
+            for key, is_folder in [(folder + entry.name, entry.is_dir()) for entry in entries]:
+                if key.startswith(prefix):
+                    key += "/" * is_folder
+                    yield from self._keys(key, False) if is_folder and not stops_at_folders else [key]
+
+    def _item(self, key: str) -> str:
+        if key.endswith("/"):
+            return f"<CommonPrefixes><Prefix>{escape(key)}</Prefix></CommonPrefixes>"
+        found = os.stat(f"{self.folder}/{key}")
+        return (
+            f"<Contents><Key>{escape(key)}</Key><Size>{found.st_size}</Size><ETag>{_etag(found)}</ETag>"
+            f"<LastModified>{_iso_date(int(found.st_mtime))}</LastModified></Contents>"
+        )
 
 
 def _moved(event: int, move: Callable[..., T], *arguments: object) -> Steps[T]:
@@ -190,6 +201,7 @@ def _send_file(connection: socket.socket, path: str, span: re.Match[bytes] | Non
 
 
 _date = functools.cache(functools.partial(formatdate, usegmt=True))
+_iso_date = functools.cache(lambda seconds: datetime.fromtimestamp(seconds, UTC).isoformat())
 
 
 def _etag(found: os.stat_result) -> str:

@@ -41,7 +41,7 @@ class BeamStore:
         found = self._system.metadata(path)
         return FileInfo(path, found.size_in_bytes, found.last_updated_in_seconds)
 
-    def list_page(self, prefix: str, token: str | None, most: int | None = None) -> Page:
+    def list_page(self, prefix: str, token: str | None, most: int | None = None, deep: bool = True) -> Page:
         absent = self._system.has_dirs() and not self._system.exists(prefix[: prefix.rindex("/") + 1])
         return [] if absent else self._match(f"{glob.escape(prefix)}**"), None
 

@@ -77,15 +77,17 @@ class GcsStore:
     def stat(self, path: str) -> FileInfo:
         return self._info(path, self._loaded(path))
 
-    def list_page(self, prefix: str, token: str | None, most: int | None = None) -> Page:
+    def list_page(self, prefix: str, token: str | None, most: int | None = None, deep: bool = True) -> Page:
         bucket, key = bucket_and_key(prefix)
-        fields = "items(name,size,timeCreated,crc32c,contentEncoding),nextPageToken"
+        fields = "items(name,size,timeCreated,crc32c,contentEncoding),prefixes,nextPageToken"
         listing = self._client.list_blobs(
-            self._client.bucket(bucket, self._payer), most, token, key, fields=fields, **_ONCE
+            self._client.bucket(bucket, self._payer), most, token, key, None if deep else "/", fields=fields, **_ONCE
         )
-        blobs = list(next(listing.pages))
+        blobs = list(page := next(listing.pages))
         each: Any = in_parallel if any(blob.content_encoding for blob in blobs) else map
-        return list(each(lambda blob: self._info(f"gs://{bucket}/{blob.name}", blob), blobs)), listing.next_page_token
+        files = each(lambda blob: self._info(f"gs://{bucket}/{blob.name}", blob), blobs)
+        folders = (FileInfo(f"gs://{bucket}/{folder}", 0, 0) for folder in page.prefixes)
+        return [*files, *folders], listing.next_page_token
 
     def read(self, path: str, start: int, stop: int | None) -> bytes:
         try:

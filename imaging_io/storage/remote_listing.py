@@ -1,5 +1,6 @@
 """Which objects there are, seen as the files and folders of a disk."""
 
+import itertools
 import os
 import posixpath
 from collections import defaultdict
@@ -8,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 from imaging_io.errors import UsageError
 from imaging_io.storage.local import FileInfo
-from imaging_io.storage.parallel import in_parallel
+from imaging_io.storage.parallel import PARALLEL_REQUESTS, in_parallel, is_one_of_many
 from imaging_io.storage.sending import RefusedError, request
 from imaging_io.storage.stores import Page
 
@@ -16,6 +17,7 @@ from imaging_io.storage.stores import Page
 _FOLDER_MARKS = ("/", "_$folder$")
 _FEWEST_TO_LIST = 8  # files wanted of one folder, from which one listing beats a request for each
 _WANTED_PER_PAGE = 100  # a page of 1,000 names takes about as long to parse as this many requests to make
+_FEW_FOLDERS = 10  # in a full page: each then holds enough to be worth a request of its own
 
 
 @contextmanager
@@ -46,7 +48,7 @@ def stat(path: str) -> FileInfo | None:
 def walk(folder: str, name_start: str = "") -> Iterator[FileInfo]:
     folders, empty = set[str](), []
     for start in _spellings(folder.rstrip("/") + "/", name_start):
-        for file in (file for files in _pages(start) for file in files):
+        for file in _objects(start, 1 if is_one_of_many() else PARALLEL_REQUESTS):
             _add_folders(file.path, folders)
             if file.size and not file.path.endswith("/"):
                 yield file
@@ -96,14 +98,32 @@ def _has_objects(prefix: str) -> bool:
     return any(_pages(prefix, most=1))
 
 
-def _pages(prefix: str, most: int | None = None) -> Iterator[Sequence[FileInfo]]:
-    files, token = _page(prefix, None, most)
-    yield files
-    while token:
-        files, token = _page(prefix, token, most)
+def _objects(prefix: str, at_once: int) -> Iterator[FileInfo]:
+    """Each page must wait for the one before it. So where there are more, large folders are listed side by side."""
+    first, token = _page(prefix, None)
+    yield from first
+    if not token:
+        return
+    if at_once < 2 or len({file.path.removeprefix(prefix).partition("/")[0] for file in first}) > _FEW_FOLDERS:
+        yield from itertools.chain.from_iterable(_pages(prefix, token))
+        return
+    entries = list(itertools.chain.from_iterable(_pages(prefix, deep=False)))
+    folders = [entry.path for entry in entries if entry.path.endswith("/") and entry.path != prefix]
+    within = in_parallel(lambda folder: list(_objects(folder, at_once // len(folders))), folders, at_once)
+    given = {file.path for file in first}
+    yield from (file for files in itertools.chain([entries], within) for file in files if file.path not in given)
+
+
+def _pages(
+    prefix: str, token: str | None = None, most: int | None = None, deep: bool = True
+) -> Iterator[Sequence[FileInfo]]:
+    while True:
+        files, token = _page(prefix, token, most, deep)
         yield files
+        if not token:
+            return
 
 
-def _page(prefix: str, token: str | None, most: int | None) -> Page:
+def _page(prefix: str, token: str | None, most: int | None = None, deep: bool = True) -> Page:
     with needing_bucket(prefix):
-        return request("list", prefix, lambda store: store.list_page(prefix, token, most))
+        return request("list", prefix, lambda store: store.list_page(prefix, token, most, deep))

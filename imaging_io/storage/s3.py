@@ -77,14 +77,16 @@ class S3Store:
         found = self._client.head_object(**self._object(path))
         return self._info(path, found["ContentLength"], found["LastModified"], found["ETag"])
 
-    def list_page(self, prefix: str, token: str | None, most: int | None = None) -> Page:
+    def list_page(self, prefix: str, token: str | None, most: int | None = None, deep: bool = True) -> Page:
         bucket, key = bucket_and_key(prefix)
-        paging = {name: value for name, value in (("ContinuationToken", token), ("MaxKeys", most)) if value}
+        asked = {"ContinuationToken": token, "MaxKeys": most, "Delimiter": "" if deep else "/"}
+        paging = {name: value for name, value in asked.items() if value}
         page = self._client.list_objects_v2(Bucket=bucket, Prefix=key, **paging, **self._payer)
         files = [
             self._info(f"s3://{bucket}/{o['Key']}", o["Size"], o["LastModified"], o["ETag"])
             for o in page.get("Contents", ())
         ]
+        files += (FileInfo(f"s3://{bucket}/{folder['Prefix']}", 0, 0) for folder in page.get("CommonPrefixes", ()))
         return files, page.get("NextContinuationToken")
 
     def read(self, path: str, start: int, stop: int | None) -> bytes:

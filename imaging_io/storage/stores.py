@@ -34,8 +34,11 @@ class Store(Protocol):
 
     def stat(self, path: str) -> FileInfo: ...
 
-    def list_page(self, prefix: str, token: str | None, most: int | None = None) -> Page:
-        """Objects whose paths start with `prefix`, which need not end at a folder."""
+    def list_page(self, prefix: str, token: str | None, most: int | None = None, deep: bool = True) -> Page:
+        """Objects whose paths start with `prefix`, which need not end at a folder.
+
+        Unless `deep`, a store may give a whole folder as one empty object, whose path ends in a slash.
+        """
 
     def read(self, path: str, start: int, stop: int | None) -> bytes: ...
 

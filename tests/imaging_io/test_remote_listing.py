@@ -11,6 +11,7 @@ from imaging_io import storage
 from imaging_io.errors import UsageError
 from imaging_io.listing import check_inputs, list_files
 from imaging_io.path_lists import names_remote_files, read_path_list
+from imaging_io.storage import sending
 from tests.object_stores import object_store
 
 HEADER = "# To download the files in this manifest, run:\n# s5cmd --no-sign-request --endpoint-url {} run a.s5cmd\n"
@@ -73,6 +74,25 @@ def test_a_glob_lists_only_its_prefix_in_any_letter_case(server, folder):
     assert listed(folder, f"{folder}/abc*/x/*.svs") == ["aBC2/x/b.SVS", "abc1/x/a.svs"]
     asked = [path.lower().replace("%2f", "/") for _, path, _ in server.proxy.log]
     assert all(f"{folder[-32:]}/a" in path for path in asked)
+
+
+def test_large_folders_are_listed_side_by_side_and_each_file_once(server, folder, monkeypatch):
+    names = sorted(["0.txt", "z.txt", *(f"a é+/{n // 3}/{n}.dcm" for n in range(9)), "a é+/empty/", "a é+/x.dcm"])
+    put(server, folder, names)
+    put(server, folder, ["", "a é+/1"], b"")  # these stand for folders
+    expected, store = list(storage.walk(folder)), type(sending._store(folder))
+    list_page, threads = store.list_page, {}
+
+    def short_page(self, prefix, token, most, deep):
+        """The GCS emulator has no pages."""
+        threads[prefix.removeprefix(folder)] = threading.current_thread()
+        files, at = list_page(self, prefix, None, None, deep)[0], int(token or 0)
+        return files[at : at + 4], str(at + 4) if at + 4 < len(files) else None
+
+    monkeypatch.setattr(store, "list_page", short_page)
+    assert len(expected) == 12 and sorted(storage.walk(folder)) == sorted(expected)
+    assert sorted(storage.walk(f"{folder}/a é+")) == sorted(expected)[1:-1]
+    assert threading.current_thread() not in [threads[f"/a é+/{n}/"] for n in range(3)]
 
 
 def test_a_manifest_takes_one_request_for_each_series(server, folder, tmp_path):
