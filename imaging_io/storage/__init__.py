@@ -13,15 +13,19 @@ from typing import Any, BinaryIO, TypeVar
 
 from imaging_io.storage import cache, fetching, local, probes, remote, remote_listing, sending
 from imaging_io.storage.behind import finish_writes, writing_behind, writing_together
+from imaging_io.storage.direct import Piece, ReadAhead
 from imaging_io.storage.local import FileInfo, Listed, measured, path_of
 from imaging_io.storage.parallel import LARGE_REQUESTS, PARALLEL_REQUESTS, in_parallel
 from imaging_io.storage.ranges import BLOCK, LONGEST_READ_AHEAD
+from imaging_io.storage.remote import pieces_for
 
 __all__ = [
     "BLOCK",
     "LARGE_REQUESTS",
     "FileInfo",
     "Listed",
+    "Piece",
+    "ReadAhead",
     "absolute",
     "cache_can_hold",
     "configure",
@@ -40,6 +44,7 @@ __all__ = [
     "open_read",
     "open_through",
     "path_of",
+    "pieces_for",
     "read_bytes",
     "read_if_present",
     "read_into",

@@ -4,10 +4,13 @@ The store only says what to send. Whatever is out of the ordinary is left to its
 """
 
 import itertools
+import math
+import os
+import threading
 import time
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing, suppress
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import NamedTuple, TypeVar
 
 from imaging_io.storage import sending
 from imaging_io.storage.stores import (
@@ -20,10 +23,13 @@ from imaging_io.storage.stores import (
     bucket_and_key,
     range_header,
 )
-from imaging_io.storage.transfers import send_each
+from imaging_io.storage.transfers import Reply, give_up, send_each, send_early
+
+T = TypeVar("T")
 
 PAUSE_SECONDS = 10  # after a request that the client had to repeat, so that this stays rare
 _LONGEST_ERROR = 64 << 10
+_EARLY_BYTES, _EARLY_PIECES = 32 << 20, 64  # of one ReadAhead, at most
 
 _paused_until: dict[tuple[Store, str], float] = {}  # by store and bucket
 
@@ -34,9 +40,42 @@ class Piece(NamedTuple):
     stop: int | None  # None for the object's end
 
 
+class ReadAhead:
+    """Asks now for the first of these pieces, which the same thread will read later. A fault shows only then."""
+
+    def __init__(self, pieces: Iterable[Piece]) -> None:
+        first = list(itertools.islice(pieces, _EARLY_PIECES))
+        totals = itertools.accumulate(stop - start if stop else math.inf for _, start, stop in first)
+        fitting = (piece for piece, total in zip(first, totals, strict=True) if total <= _EARLY_BYTES)
+        self._replies = dict(zip(first, send_early(_while_given(map(_read_request, fitting))), strict=False))
+
+    def __bool__(self) -> bool:
+        return bool(self._replies)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Within the block, the first read of just such a piece takes its reply. The rest are then dropped."""
+        outer, _early.replies = _early.replies, self._replies
+        try:
+            yield
+        finally:
+            _early.replies = outer
+            give_up(self._replies.values())
+            self._replies.clear()
+
+
+class _Early(threading.local):
+    def __init__(self) -> None:
+        self.replies: dict[Piece, Reply] = {}
+
+
+_early = _Early()
+os.register_at_fork(after_in_child=lambda: _Early.__init__(_early))
+
+
 def read_each(pieces: Sequence[Piece], at_once: int) -> Generator[bytes | None, None, None]:
     """The bytes of each, or None where there is no such object. It ends early, at the first that needs the client."""
-    requests = filter(None, itertools.takewhile(bool, map(_read_request, pieces)))
+    requests = _while_given(_early.replies.pop(piece, None) or _read_request(piece) for piece in pieces)
     with closing(send_each(requests, at_once)) as replies:
         for piece, reply in zip(pieces, replies, strict=False):
             is_zipped = b"\ncontent-encoding: gzip" in b"".join(reply.headers).lower()  # which GcsStore undoes
@@ -58,6 +97,10 @@ def write(path: str, data: bytes) -> bool:
     if reply.status != OK:
         _pause("write", path)
     return reply.status == OK
+
+
+def _while_given(items: Iterable[T | None]) -> Iterator[T]:
+    return filter(None, itertools.takewhile(bool, items))
 
 
 def _read_request(piece: Piece) -> Request | None:

@@ -46,10 +46,14 @@ def read_if_present(path: str) -> bytes | None:
         return None
 
 
+def pieces_for(path: str, ranges: Sequence[tuple[int, int]]) -> list[Piece]:
+    """What `read_ranges` asks for."""
+    return [Piece(path, *span) for span in coalesce((at, at + length) for at, length in ranges if length > 0)]
+
+
 def read_ranges(path: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-    requests = coalesce((at, at + length) for at, length in ranges if length > 0)
-    replies = list(fetch_each([Piece(path, *span) for span in requests]))
-    starts = [start for start, _ in requests]
+    pieces = pieces_for(path, ranges)
+    replies, starts = list(fetch_each(pieces)), [piece.start for piece in pieces]
 
     def cut(at: int, length: int) -> bytes:
         index = bisect.bisect_right(starts, at) - 1

@@ -62,15 +62,19 @@ class _Session:
         self._awaited[handle] = reply
         return reply
 
+    def move_on(self) -> None:
+        """Sends and receives all that it can without waiting."""
+        self._multi.perform()
+        _, whole, broken = self._multi.info_read()
+        for handle in whole:
+            self._end(handle, handle.getinfo(self._curl.RESPONSE_CODE))
+        for handle, *_ in broken:
+            self._end(handle, 0)
+
     def wait_for(self, reply: Reply) -> None:
         """Moves all transfers on, even if this one is complete."""
         while True:
-            self._multi.perform()
-            _, whole, broken = self._multi.info_read()
-            for handle in whole:
-                self._end(handle, handle.getinfo(self._curl.RESPONSE_CODE))
-            for handle, *_ in broken:
-                self._end(handle, 0)
+            self.move_on()
             if reply.status is not None:
                 return
             # This does not see libcurl's timers, nor sockets numbered past 1,023, and then may not wait at all.
@@ -97,12 +101,16 @@ os.register_at_fork(
 )
 
 
-def send_each(requests: Iterable[Request], at_once: int) -> Generator[Reply, None, None]:
-    """The replies in order, with `at_once` requests under way meanwhile. For one thread, which must close it."""
+def send_each(requests: Iterable[Request | Reply], at_once: int) -> Generator[Reply, None, None]:
+    """The replies in order, with `at_once` requests under way meanwhile. For one thread, which must close it.
+
+    A reply from `send_early` takes the place of its request.
+    """
     requests, started = iter(requests), deque[Reply]()
 
     def start(count: int) -> None:
-        started.extend(_own_session().start(request) for request in itertools.islice(requests, count))
+        some = itertools.islice(requests, count)
+        started.extend(one if isinstance(one, Reply) else _own_session().start(one) for one in some)
 
     try:
         start(min(at_once, _MOST_FOR_ONE_OF_MANY) if is_one_of_many() else at_once)
@@ -111,8 +119,19 @@ def send_each(requests: Iterable[Request], at_once: int) -> Generator[Reply, Non
             start(1)
             yield started.popleft()
     finally:
-        if started:
-            _own_session().give_up(started)
+        give_up(started)
+
+
+def send_early(requests: Iterable[Request]) -> list[Reply]:
+    """Does not wait. The replies gather in the sockets' buffers until this thread next turns to any transfer."""
+    if replies := [_own_session().start(request) for request in requests]:
+        _own_session().move_on()
+    return replies
+
+
+def give_up(replies: Collection[Reply]) -> None:
+    if replies:
+        _own_session().give_up(replies)
 
 
 def _own_session() -> _Session:

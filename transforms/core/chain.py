@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
@@ -10,6 +10,7 @@ import apache_beam as beam
 
 from imaging_io.errors import SourceError, UsageError
 from imaging_io.guard import within_memory
+from imaging_io.storage import Piece
 from transforms.core.batch import Batch
 from transforms.core.job_settings import DatasetSettings
 from transforms.core.run import Run
@@ -29,6 +30,7 @@ class Reading:
     name: str
     gives: Pixels
     steps: tuple[type["PixelStep"], ...]
+    remote_reads: Callable[[Any], Iterable[Piece]] | None = None  # what a unit's work will ask of an object store
 
 
 class ChainStart(beam.PTransform):

@@ -3,8 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import apache_beam as beam
@@ -12,15 +11,15 @@ from apache_beam.transforms.window import GlobalWindows
 
 from imaging_io import storage
 from imaging_io.dataset.manifest import EMBEDDING, IMAGE
-from imaging_io.errors import SourceError, UsageError
-from imaging_io.guard import working_on
+from imaging_io.errors import UsageError
 from transforms.core.batch import Batch, Unit
 from transforms.core.chain import ChainStart, Reading
-from transforms.core.deferred import Deferred
+from transforms.core.decoder import Decoder
 from transforms.core.job_settings import DatasetSettings
 from transforms.core.receipts import is_written, receipt_folder
 from transforms.core.run import Run
 from transforms.core.split_names import UNLABELLED
+from transforms.core.step import Step
 
 PROBLEMS_SHOWN = 20
 _PLAN_NAME = "plan.json"
@@ -100,7 +99,8 @@ class DecodeUnits(ChainStart):
 
     def expand(self, units: beam.PCollection[Unit]) -> beam.PCollection[Batch]:
         run = Run.of(units.pipeline, self.settings)
-        return units | "Decode" >> run.step(_decode_unit, self.decode, self._is_done, yields=Batch)
+        decoder = Decoder(run, self.decode, self._is_done, self.reading and self.reading.remote_reads)
+        return units | "Decode" >> Step(run.folder, decoder, yields=Batch)
 
 
 def worst_problems(problems: list[list[str]]) -> list[list[str]]:
@@ -188,32 +188,3 @@ def _check_disk(run: Run, plan: Totals) -> None:
             f"The dataset needs about {needed / 1e6:,.0f} MB, but the disk of {run.folder} has {free / 1e6:,.0f} MB "
             "free. Free some space, or use another --output."
         )
-
-
-def _decode_unit(
-    run: Run, unit: Unit, decode: Callable[[Batch, Any], Batch], is_done: Callable[[Run, str], bool]
-) -> Iterator[Batch]:
-    if unit.followers:
-        for one in (replace(unit, followers=()), *unit.followers):
-            yield from _decode_unit(run, one, decode, is_done)
-    elif unit.work is None:
-        yield unit.batch
-    elif is_done(run, unit.batch.unit):
-        yield replace(unit.batch, replayed=True)
-    else:
-        try:
-            # The fused steps run while this waits at `yield`, so a worker that dies in one has this unit in hand.
-            with _working_on_unit(unit.batch):
-                batch = decode(unit.batch, unit.work)
-                if isinstance(batch.samples, Deferred) and len(run.branches()) > 1:
-                    batch.samples.keep()  # or each writer would have them decoded anew
-                yield batch
-            return
-        except SourceError as error:
-            stopped = unit.batch.stopped(error)
-        yield stopped
-
-
-def _working_on_unit(batch: Batch) -> AbstractContextManager[None]:
-    """Guards a unit as a whole. One of repack's has no source to fail, and must stop the job or lose records."""
-    return working_on(f"unit {batch.unit} of {batch.outcomes[0].source}") if batch.outcomes else nullcontext()

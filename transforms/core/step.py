@@ -113,7 +113,8 @@ class _HoldingFn(_StepFn):
     _fn: Holder
 
     def finish_bundle(self) -> Iterator[Any]:
-        return map(GlobalWindows.windowed_value, self._results(self._fn.release))
+        yield from map(GlobalWindows.windowed_value, self._results(self._fn.release))
+        storage.finish_writes()
 
 
 @functools.cache

@@ -42,7 +42,7 @@ def read_block(
                 mended[row] = values
         return [probe for probe in probes[path] if probe.offset >= own[0].offset][:_PIXEL_PROBES]
 
-    found = try_each(read, {frame.path: _bytes_read(frame) for frame in frames})
+    found = try_each(read, {frame.path: bytes_read(frame) for frame in frames})
     if mended:
         block = block.astype(np.promote_types(dtype, np.int32))
         block[list(mended)] = list(mended.values())
@@ -60,6 +60,6 @@ def read_block(
     return replace(batch, outcomes=tuple(map(updated, batch.outcomes))), block, failed
 
 
-def _bytes_read(frame: Frame) -> int:
+def bytes_read(frame: Frame) -> int:
     """From the start of a file with one frame. One more is asked for, to show where a deflated file ends."""
     return frame.offset + frame.length + 1 if frame.instance.frames == 1 else 0

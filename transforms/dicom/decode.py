@@ -13,13 +13,14 @@ from imaging_io.dataset.manifest import BOX_CLASSES, Feature
 from imaging_io.dicom.frames import Frame
 from imaging_io.dicom.keywords import tag_value
 from imaging_io.errors import SourceError
+from imaging_io.storage import Piece, is_remote
 from imaging_io.volumes.scan import Scan
 from transforms.cohort.boxes import corners_of, declared_box_classes
 from transforms.core.batch import Batch
 from transforms.core.run import Run
 from transforms.core.sample import Sample
 from transforms.dicom.annotations.painting import Painting, painted
-from transforms.dicom.block import read_block
+from transforms.dicom.block import bytes_read, read_block
 from transforms.dicom.boxes import turned_boxes
 from transforms.dicom.geometry import slice_affine, volume_scan
 from transforms.dicom.preview import preview_of
@@ -60,6 +61,12 @@ def decode_unit(run: Run[DicomSettings], batch: Batch, work: Work) -> Batch:
         boxes = {one.features["slice_index"]: _shown_boxes(one, batch) for one in batch.samples if settings.box_columns}
         preview_of(planes, work.preview, settings, masks, classes, boxes).save(run, batch.samples[0].source)
     return batch
+
+
+def remote_reads(work: Work) -> list[Piece]:
+    """As `read_block` will ask for them."""
+    lengths = {frame.path: bytes_read(frame) for frame in work.frames.values() if is_remote(frame.path)}
+    return [Piece(path, 0, length) for path, length in lengths.items()] if all(lengths.values()) else []
 
 
 def _shown_boxes(sample: Sample, batch: Batch) -> ShownBoxes:

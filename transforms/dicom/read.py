@@ -17,7 +17,7 @@ from transforms.dicom.annotations.claims import claim_annotations
 from transforms.dicom.annotations.matching import match_annotations
 from transforms.dicom.annotations.survey import index_annotations, list_annotations, survey
 from transforms.dicom.best import choose_best, keep_best, list_candidates
-from transforms.dicom.decode import decode_unit
+from transforms.dicom.decode import decode_unit, remote_reads
 from transforms.dicom.plan import plan_series, plan_unused
 from transforms.dicom.series import ChunkFiles, order_series, read_headers
 from transforms.dicom.settings import DicomSettings
@@ -29,7 +29,7 @@ from transforms.volumes.rescale import HounsfieldRescale
 from transforms.volumes.resize import Resize
 from transforms.volumes.window import Window
 
-_READING = Reading("ReadDicom", "stored values", (HounsfieldRescale, Resize, Window, Embed))
+_READING = Reading("ReadDicom", "stored values", (HounsfieldRescale, Resize, Window, Embed), remote_reads)
 
 
 class ReadDicom(CohortReader[DicomSettings]):

@@ -15,7 +15,7 @@ import numpy as np
 from imaging_io.errors import SourceError
 from imaging_io.guard import working_on
 from imaging_io.slides import downloaded, must_download, open_slide
-from imaging_io.storage import FileInfo, is_remote
+from imaging_io.storage import FileInfo, Piece, is_remote, pieces_for
 from transforms.cohort.thin import keep_fraction
 from transforms.core.batch import Unit
 from transforms.core.receipts import is_written
@@ -53,6 +53,16 @@ def with_excerpt(plan: SlidePlan, settings: SlideSettings) -> SlidePlan:
     with suppress(SourceError), open_slide(plan.files, settings.icc, plan.excerpt) as slide:
         return replace(plan, excerpt=slide.excerpt(plan.scale.plane, boxes))
     return plan
+
+
+def remote_reads(plan: SlidePlan) -> Iterator[Piece]:
+    """What decoding a unit will ask for, where its excerpt tells."""
+    if plan.excerpt and plan.scale:
+        level = plan.scale.plane.level
+        table = plan.excerpt.tiles[level].spread(plan.excerpt.levels[level])
+        for number, path in enumerate(table.paths):
+            own = table.ranges if table.file_numbers is None else table.ranges[table.file_numbers == number]
+            yield from pieces_for(path, own[own[..., 1] > 0].tolist())
 
 
 def plan_or_postpone(

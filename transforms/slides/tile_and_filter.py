@@ -19,11 +19,11 @@ from transforms.slides.decode import decode_samples
 from transforms.slides.plan import SlidePlan
 from transforms.slides.planner import plan_slide
 from transforms.slides.read import SlideSource
-from transforms.slides.remote import at_worker, cut_for_dispatch, plan_or_postpone, with_excerpt
+from transforms.slides.remote import at_worker, cut_for_dispatch, plan_or_postpone, remote_reads, with_excerpt
 from transforms.slides.settings import SlideSettings
 from transforms.slides.stain import StainNormalize, check_stain_target
 
-_READING = Reading("TileAndFilter", "RGB", (StainNormalize, Embed))
+_READING = Reading("TileAndFilter", "RGB", (StainNormalize, Embed), remote_reads)
 
 
 class TileAndFilter(beam.PTransform):

@@ -119,11 +119,33 @@ def test_once_a_reader_needs_more_the_other_files_get_threads(paths):
     assert [thread is threading.current_thread() for thread in threads] == [True, False, False, False]
 
 
+def test_a_reply_that_was_asked_for_early_serves_one_read(paths, proxy):
+    ahead = storage.ReadAhead(storage.pieces_for(paths[0], [(5, 9)]))
+    while not proxy.traffic(".dcm")[0]:
+        transfers._own_session().move_on()
+    storage.write_bytes(paths[0], DATA[::-1])
+    with ahead.in_use():
+        assert [storage.read_ranges(paths[0], [(5, 9)]) for _ in range(2)] == [[DATA[5:14]], [DATA[::-1][5:14]]]
+
+
+def test_reading_ahead_is_bounded_and_what_goes_unread_is_dropped(paths, monkeypatch):
+    monkeypatch.setattr(direct, "_EARLY_BYTES", 25)
+    awaited = transfers._own_session()._awaited
+    with monkeypatch.context() as patch:
+        patch.setattr(transfers._Session, "move_on", lambda _: None)
+        ahead = storage.ReadAhead(storage.Piece(path, 0, 10) for path in paths)
+    with ahead.in_use():
+        assert len(awaited) == 2
+    assert not awaited and not storage.ReadAhead([storage.Piece(paths[0], 0, None)])
+
+
+@pytest.mark.parametrize("is_early", [False, True])
 @pytest.mark.parametrize("fault", [None, "cut", 503])
-def test_a_missing_file_or_a_fault_spoils_no_other_file(paths, proxy, fault):
+def test_a_missing_file_or_a_fault_spoils_no_other_file(paths, proxy, fault, is_early):
     storage.delete([paths[1]])
     proxy.faults.extend([None, None, fault])
-    found = [data for data, _ in storage.map_files(read_with_thread(50_000), dict.fromkeys(paths, 50_000))]
+    with storage.ReadAhead(storage.Piece(path, 0, 50_000) for path in paths if is_early).in_use():
+        found = [data for data, _ in storage.map_files(read_with_thread(50_000), dict.fromkeys(paths, 50_000))]
     assert found == [None if number == 1 else DATA[number:][20:50_000] for number in range(4)]
 
 
