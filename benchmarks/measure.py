@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from imaging_io.compiled.jpeg import baseline_decoder, lossless_decoder
+from imaging_io.compiled.jpeg2000.plan import plain_decoder
 
 K = TypeVar("K")
 ROOT = Path(__file__).resolve().parent.parent
@@ -118,7 +119,7 @@ def _warm(command: list[str]) -> None:
 
     Also compiles our decoders, as a machine does only once.
     """
-    for decoder in (baseline_decoder, lossless_decoder):
+    for decoder in (baseline_decoder, lossless_decoder, plain_decoder):
         decoder.machine_code()
     for path in (Path(word.rpartition("=")[2]) for word in command if "/" in word):
         for file in filter(Path.is_file, [path, *path.rglob("*")]):

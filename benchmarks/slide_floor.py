@@ -3,7 +3,6 @@
 from itertools import islice
 from pathlib import Path
 
-import imagecodecs
 import numpy as np
 import openslide
 import simplejpeg
@@ -13,9 +12,8 @@ from benchmarks.measure import least_ms
 from imaging_io import open_dataset
 from imaging_io.compiled.jpeg import baseline_decoder, decode_baseline
 from imaging_io.dataset.encodings import encode_image
-from imaging_io.slides import Slide, open_slide
-from imaging_io.slides.jpeg2000 import without_finest
-from imaging_io.slides.tile_codecs import shrink
+from imaging_io.slides import open_slide
+from imaging_io.slides.jpeg2000 import jpeg2000_decoder
 from transforms.kernels.tissue import overview_downsample
 
 _TIMED = 400  # tiles and samples; the rest are taken to cost the same
@@ -34,8 +32,6 @@ def floor_ms(slide: Path, output: Path) -> float:
         downsample = index[0]["mpp"] / opened.mpp[0]
         footprint = index[0]["width"] * downsample
         for_mask = opened.overview(overview_downsample(opened.size, opened.mpp[0], footprint)).downsample[0]
-        if "jpeg2000" in slide.name and _is_averaged(opened, index[0]["x"], index[0]["y"]):
-            downsample = 1
     if slide.suffix == ".ndpi":
         decoding = _openslide_ms(slide, index[:_TIMED], round(footprint))
     else:
@@ -45,12 +41,6 @@ def floor_ms(slide: Path, output: Path) -> float:
     images = [record["image"] for record in islice(dataset, _TIMED)]
     encoding = dataset.features["image"].encoding
     return decoding + least_ms(lambda image: encode_image(image, encoding), images)
-
-
-def _is_averaged(slide: Slide, x: int, y: int) -> bool:
-    """Whether the slide is decoded in full, as it is when its half resolution is not faithful."""
-    box = np.array([[x // 2, y // 2, 64, 64]])
-    return np.array_equal(slide.read(slide.planes[1], box)[0], shrink(slide.read(slide.planes[0], 2 * box)[0], 2))
 
 
 def _decoding_ms(slide: Path, downsample: float, boxes: list[tuple]) -> float:
@@ -82,5 +72,5 @@ def _decode_jpeg(data: bytes, side: int, halvings: int) -> None:
         simplejpeg.decode_jpeg(data, min_width=side >> halvings, min_height=side >> halvings)
 
 
-def _decode_jpeg2000(data: bytes, _: int, halvings: int) -> None:
-    imagecodecs.jpeg2k_decode(without_finest(data, halvings) or data)
+def _decode_jpeg2000(data: bytes, side: int, halvings: int) -> None:
+    jpeg2000_decoder((side, side), ycbcr=False)(data, 1 << halvings, True)

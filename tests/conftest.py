@@ -50,10 +50,12 @@ def warm_workers():
     import threadpoolctl
 
     from imaging_io.compiled import jpeg
+    from imaging_io.compiled.jpeg2000.plan import plain_decoder
     from transforms.output.report import page_template
 
     jpeg.baseline_decoder.load()  # or inputs this small would all go to the library
     jpeg.lossless_decoder.load()
+    plain_decoder.load()
     threadpoolctl.threadpool_info()  # it remembers where each library lies
     page_template()
 

@@ -116,7 +116,7 @@ def _low_resolution(data: bytes, reduction: int) -> np.ndarray | None:
     import imagecodecs
 
     halvings = reduction.bit_length() - 1
-    if smaller := without_finest(data, halvings):
+    if smaller := _without_finest(data, halvings):
         return np.atleast_3d(imagecodecs.jpeg2k_decode(smaller))
     from PIL import Jpeg2KImagePlugin
 
@@ -129,7 +129,7 @@ def _low_resolution(data: bytes, reduction: int) -> np.ndarray | None:
     return np.atleast_3d(np.asarray(image))
 
 
-def without_finest(data: bytes, halvings: int) -> bytes | None:
+def _without_finest(data: bytes, halvings: int) -> bytes | None:
     """The stream under a header that leaves out its finest resolutions. None unless their packets come last.
 
     imagecodecs cannot be asked for a lower resolution. It is a fifth faster than Pillow, which can.

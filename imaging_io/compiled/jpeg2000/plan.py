@@ -20,7 +20,7 @@ _ENERGY, _ENERGY_IN_MEANS = (1.966, 0.520), (0.807, 0.2)
 # A rough picture leaves out each bit plane that changes it by less: in grey levels, as the root of a sum of squares.
 _NEGLIGIBLE = 4
 
-_decoder = Compiled("jpeg2000.decoder")
+plain_decoder = Compiled("jpeg2000.decoder")
 
 
 class DecodingPlan(NamedTuple):
@@ -34,10 +34,10 @@ class DecodingPlan(NamedTuple):
         """RGB pixels. None if the packets' headers do not fit their data, which is a sign of damage."""
         words, values = np.empty(len(packets) // 4 + 2, np.int64), np.zeros(self.values, np.float32)
         layout = self.bands, len(self.bands), *self.block
-        if not _decoder.call("decode_bands", packets, len(packets), *layout, words, values):
+        if not plain_decoder.call("decode_bands", packets, len(packets), *layout, words, values):
             return None
         pixels = np.empty((*self.shape, 3), np.uint8)
-        _decoder.call("make_pixels", values, self.levels, len(self.levels), pixels, pixels.size // 3)
+        plain_decoder.call("make_pixels", values, self.levels, len(self.levels), pixels, pixels.size // 3)
         return pixels
 
 

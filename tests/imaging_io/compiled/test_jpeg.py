@@ -1,9 +1,7 @@
 """The compiled JPEG decoders give libjpeg's very values, or leave the stream to it."""
 
-import ctypes
 import io
 import itertools
-import mmap
 import random
 import struct
 from types import SimpleNamespace
@@ -19,6 +17,7 @@ from pydicom.encaps import generate_frames
 
 from imaging_io.compiled import jpeg
 from imaging_io.compiled.jpeg import decode_baseline, decode_lossless
+from tests.fences import fenced
 
 KINDS = {"rgb": {"keep_rgb": True, "subsampling": 0}, "444": {"subsampling": 0}, "420": {"subsampling": 2}}
 TAKEN = [("rgb", 1), ("rgb", 2), ("444", 1), ("444", 2), ("420", 2)]
@@ -115,15 +114,6 @@ def test_padding_does_not_cost_a_scan_the_fast_decoder(end):
 def test_other_kinds_of_scan_are_left_to_the_library(how):
     values = scan(9, 20, 8).astype(np.uint8 if "precision" in how else np.uint16)
     assert decode_lossless(lossless(values, **how)) is None
-
-
-def fenced(shape, dtype):
-    """An array that ends where its memory does, so that a step past it kills the process."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    end = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), np.uint8)
-    assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory[end:].ctypes.data), mmap.PAGESIZE, 0)
-    return memory[end - size : end].view(dtype).reshape(shape)
 
 
 def damaged(stream, count):

@@ -1,8 +1,6 @@
 """The compiled JPEG 2000 decoder against OpenJPEG, and on damaged tiles."""
 
-import ctypes
 import io
-import mmap
 
 import cv2
 import imagecodecs
@@ -14,6 +12,7 @@ from PIL import Image
 from benchmarks import aperio_jpeg2000
 from imaging_io.compiled.jpeg2000 import plan
 from imaging_io.slides.jpeg2000 import _decode_plain
+from tests.fences import fenced
 from tests.slide_files import picture, psnr, reduced
 
 TISSUE = cv2.add(picture(384, 256) // 4 * 3, np.random.default_rng(0).integers(0, 40, (256, 384, 3), np.uint8))
@@ -117,18 +116,6 @@ def test_aperios_own_tiles(sample_data, name):
         assert_as_the_library(tiles[0])
 
 
-def fenced(values, at_the_end):
-    """A copy between pages that may not be touched, flush with one of them."""
-    page = mmap.PAGESIZE
-    room = -(-values.nbytes // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
-    for fence in 0, page + room:
-        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + fence), page, 0)
-    copy = memory[page + at_the_end * (room - values.nbytes) :][: values.nbytes].view(values.dtype)
-    copy[:] = values.ravel()
-    return copy
-
-
 def damaged(data, random):
     """With a few bytes changed, most often in the headers, or with all changed from some point on."""
     changed, start = np.frombuffer(data, np.uint8).copy(), data.index(b"\xff\x93") + 2
@@ -144,19 +131,24 @@ def damaged(data, random):
 
 def test_no_damage_leads_outside_the_buffers(monkeypatch):
     """A step outside them ends the process."""
-    random, call, results = np.random.default_rng(0), plan._decoder.call, []
+    random, call, results = np.random.default_rng(0), plan.plain_decoder.call, []
+
+    def fenced_copy(array):
+        copy = fenced(array.shape, array.dtype, at_the_end=random.integers(2))
+        copy[:] = array
+        return copy
 
     def fenced_call(entry, *arguments):
         arrays = [np.frombuffer(bytearray(one), np.uint8) if isinstance(one, bytes) else one for one in arguments]
-        copies = [fenced(one, random.integers(2)) if isinstance(one, np.ndarray) else one for one in arrays]
+        copies = [fenced_copy(one) if isinstance(one, np.ndarray) else one for one in arrays]
         result = call(entry, *copies)
         for array, copy in zip(arrays, copies, strict=True):
             if isinstance(array, np.ndarray):
-                array.ravel()[:] = copy
+                array[:] = copy
         results.append((entry, result))
         return result
 
-    monkeypatch.setattr(plan._decoder, "call", fenced_call)
+    monkeypatch.setattr(plan.plain_decoder, "call", fenced_call)
     tiles = encoded(TISSUE[:67, :133], codeblock_size=(32, 32)), aperio_jpeg2000.ycbcr(TISSUE[:64, :80])
     for number in range(400):
         ours(damaged(tiles[number % 2], random), halved=number % 4 > 0, rough=number % 8 > 3)
