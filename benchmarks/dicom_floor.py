@@ -10,7 +10,7 @@ from pydicom.encaps import generate_frames
 
 from benchmarks.measure import least_ms
 from imaging_io import open_dataset
-from imaging_io.compiled.jpeg import decode_lossless, lossless_decoder
+from imaging_io.compiled.jpeg.decoding import decode_lossless
 from imaging_io.dataset.encodings import encode_image
 
 _TIMED = 200
@@ -25,7 +25,6 @@ _DECODERS = {
 
 def floor_ms(scans: Path, output: Path) -> float:
     """CPU time a slice."""
-    lossless_decoder.load()
     files, dataset = sorted(scans.rglob("*.dcm")), open_dataset(output)
     images = [record["image"] for record in dataset[:: max(1, len(dataset) // _TIMED)]]
     encoding = least_ms(lambda image: encode_image(image, dataset.features["image"].encoding), images)

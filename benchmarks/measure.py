@@ -11,9 +11,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from imaging_io.compiled.jpeg import baseline_decoder, lossless_decoder
+from imaging_io.compiled.jpeg.decoding import baseline_decoder, lossless_decoder
+from imaging_io.compiled.jpeg.encoding import encoder
 from imaging_io.compiled.jpeg2000.plan import plain_decoder
 
+COMPILED = (baseline_decoder, lossless_decoder, encoder, plain_decoder)
 K = TypeVar("K")
 ROOT = Path(__file__).resolve().parent.parent
 _ONE_THREAD = dict.fromkeys(
@@ -80,6 +82,8 @@ def _median(runs: Sequence[Cost]) -> Cost:
 
 def least_ms(action: Callable[[Any], object], items: Sequence[Any]) -> float:
     """CPU time for each item, in the best of three passes."""
+    for codec in COMPILED:
+        codec.load()
     times = []
     for _ in range(3):
         started = time.process_time()
@@ -117,10 +121,10 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
 def _warm(command: list[str]) -> None:
     """Reads the files and folders that a command names, so that every tool finds them in the page cache.
 
-    Also compiles our decoders, as a machine does only once.
+    Also compiles our codecs, as a machine does only once.
     """
-    for decoder in (baseline_decoder, lossless_decoder, plain_decoder):
-        decoder.machine_code()
+    for codec in COMPILED:
+        codec.machine_code()
     for path in (Path(word.rpartition("=")[2]) for word in command if "/" in word):
         for file in filter(Path.is_file, [path, *path.rglob("*")]):
             with file.open("rb") as stream:

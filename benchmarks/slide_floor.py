@@ -10,7 +10,7 @@ import tifffile
 
 from benchmarks.measure import least_ms
 from imaging_io import open_dataset
-from imaging_io.compiled.jpeg import baseline_decoder, decode_baseline
+from imaging_io.compiled.jpeg.decoding import decode_baseline
 from imaging_io.dataset.encodings import encode_image
 from imaging_io.slides import open_slide
 from imaging_io.slides.jpeg2000 import jpeg2000_decoder
@@ -24,7 +24,6 @@ def floor_ms(slide: Path, output: Path) -> float:
 
     Each tile is decoded once, from the smallest level and at the smallest scale that will serve.
     """
-    baseline_decoder.load()
     dataset = open_dataset(output)
     index = dataset.index.select(["slide_id", "x", "y", "mpp", "width"]).to_pylist()
     index = [row for row in index if row["slide_id"] == index[0]["slide_id"]]

@@ -49,13 +49,11 @@ def warm_workers():
     """Loads once what each job's forked worker would load again."""
     import threadpoolctl
 
-    from imaging_io.compiled import jpeg
-    from imaging_io.compiled.jpeg2000.plan import plain_decoder
+    from benchmarks.measure import COMPILED
     from transforms.output.report import page_template
 
-    jpeg.baseline_decoder.load()  # or inputs this small would all go to the library
-    jpeg.lossless_decoder.load()
-    plain_decoder.load()
+    for codec in COMPILED:  # or inputs this small would go to the libraries
+        codec.load()
     threadpoolctl.threadpool_info()  # it remembers where each library lies
     page_template()
 

@@ -22,11 +22,10 @@ def machine_code(module: str) -> bytes:
     for other in others:
         whole.link_in(other)
     machine = this_machine()
-    for is_last in (False, True):  # only the second round sees that no function can fail
-        tuning = llvm.create_pipeline_tuning_options(speed_level=3)
-        tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = is_last
-        passes = llvm.create_pass_builder(machine, tuning)
-        passes.getModulePassManager().run(whole, passes)
+    tuning = llvm.create_pipeline_tuning_options(speed_level=3)
+    tuning.loop_vectorization = tuning.slp_vectorization = True
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(whole, passes)
     needed = [one.name for one in whole.functions if one.is_declaration and not one.name.startswith(_OF_THE_C_LIBRARY)]
     if needed:
         raise TypeError(f"{module} allocates or raises, and so needs {', '.join(needed)}")
@@ -37,7 +36,8 @@ def _entry(function: Callable[..., int]) -> llvm.ModuleRef:
     """A function's code with all else made private, so that what only Python would call is dropped."""
     kinds = [one.annotation for one in inspect.signature(function).parameters.values()]
     entry = numba.cfunc(numba.int64(*[numba.int64 if kind is int else kind for kind in kinds]), **OPTIONS)(function)
-    code = llvm.parse_assembly(entry.inspect_llvm())
+    # numba keeps a function apart from the wrapper that reports its errors. Joined, LLVM sees that there are none.
+    code = llvm.parse_assembly(entry.inspect_llvm().replace("{ noinline }", "{ alwaysinline }"))
     for one in (*code.functions, *code.global_variables):
         if one.name == entry.native_name:
             one.name = function.__name__

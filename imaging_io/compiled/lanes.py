@@ -46,7 +46,9 @@ for _pair in {
     operator.mul: "mul",
     operator.lshift: "shl",
     operator.rshift: "ashr",
+    operator.and_: "and_",
     operator.or_: "or_",
+    operator.xor: "xor",
 }.items():
     _define(*_pair)
 
@@ -73,9 +75,27 @@ def load(_: Any, pointer: Any) -> Any:
 @intrinsic
 def store(_: Any, pointer: Any, lanes: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[1], _as_vector(builder, values[0], _VECTOR.element), align=4)
+        target = _as_vector(builder, values[0], context.get_data_type(pointer.dtype))
+        builder.store(
+            builder.trunc(values[1], ir.VectorType(context.get_data_type(pointer.dtype), LANES)), target, align=1
+        )
 
-    return types.none(types.CPointer(types.int32), _lanes), generate
+    return types.none(pointer, _lanes), generate
+
+
+@intrinsic(prefer_literal=True)
+def load_apart(_: Any, pointer: Any, count: Any) -> Any:
+    """A tuple of so many values, whose lanes lie in turns. Bytes are taken as unsigned."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        parts = count.literal_value
+        whole = builder.load(
+            _as_vector(builder, values[0], context.get_data_type(pointer.dtype), parts * LANES), align=1
+        )
+        each = [_shuffled(builder, (whole, whole), range(part, parts * LANES, parts)) for part in range(parts)]
+        return context.make_tuple(builder, signature.return_type, [builder.zext(one, _VECTOR) for one in each])
+
+    return types.UniTuple(_lanes, count.literal_value)(pointer, count), generate
 
 
 @intrinsic

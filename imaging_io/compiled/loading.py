@@ -38,7 +38,7 @@ class Compiled:
                 if asked == self._patience or (asked == self._patience // 20 and self._object_file().exists()):
                     self.load()
             except (JobError, OSError) as error:
-                logging.getLogger(__name__).warning("Going on with a slower decoder. %s", error)
+                logging.getLogger(__name__).warning("Going on with a slower codec. %s", error)
         return self._engine is not None
 
     def call(self, entry: str, *arguments: np.ndarray | bytes | int) -> int:

@@ -64,6 +64,15 @@ def big_endian(_: Any, data: Any, at: Any) -> Any:
 
 
 @intrinsic
+def store_big_endian(_: Any, data: Any, at: Any, number: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        first = builder.bitcast(builder.gep(values[0], [values[1]]), ir.IntType(64).as_pointer())
+        builder.store(builder.bswap(values[2]), first, align=1)
+
+    return types.none(Bytes, types.int64, types.int64), generate
+
+
+@intrinsic
 def rarely(_: Any, condition: Any) -> Any:
     """The condition. LLVM moves what depends on it out of the way."""
 

@@ -11,6 +11,7 @@ import numpy as np
 import simplejpeg
 from numpy.typing import DTypeLike
 
+from imaging_io.compiled.jpeg.encoding import encode_like
 from imaging_io.dataset.manifest import Feature, Role
 from imaging_io.dataset.png import encode_png
 from imaging_io.errors import UsageError
@@ -88,13 +89,17 @@ def encode_image(image: np.ndarray, encoding: str, layout: str = "hwc") -> Encod
     check_encoding(encoding, image.dtype, image.shape)
     if encoding == "jpeg":
         pixels = _interleaved(image, image.dtype).ravel().reshape(image.shape)  # the codec refuses odd strides
-        # Not simplejpeg: at this quality it always uses the fast, less accurate DCT, which loses 0.5 dB.
-        return imagecodecs.jpeg8_encode(pixels, JPEG_QUALITY, subsampling="444")
+        return encode_like(_libjpeg_encode, pixels) or _libjpeg_encode(pixels)
     if encoding == "png":
         return encode_png(image)
     dtype = stored_dtype(image.dtype, encoding)
     array = planar(image).astype(dtype, copy=False) if layout == "chw" else _interleaved(image, dtype)
     return _flat_bytes(array)
+
+
+def _libjpeg_encode(pixels: np.ndarray) -> bytes:
+    # Not simplejpeg: at this quality it always uses the fast, less accurate DCT, which loses 0.5 dB.
+    return imagecodecs.jpeg8_encode(pixels, JPEG_QUALITY, subsampling="444", optimize=False)
 
 
 def _flat_bytes(array: np.ndarray) -> memoryview:

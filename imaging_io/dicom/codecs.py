@@ -12,7 +12,7 @@ import imagecodecs
 import numpy as np
 from pydicom import uid
 
-from imaging_io.compiled.jpeg import decode_lossless
+from imaging_io.compiled.jpeg.decoding import decode_lossless
 from imaging_io.dicom.frames import PixelFormat
 from imaging_io.errors import SourceError
 

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 import simplejpeg
 
-from imaging_io.compiled.jpeg import decode_baseline
+from imaging_io.compiled.jpeg.decoding import decode_baseline
 from imaging_io.slides.planes import Size
 
 # From a tile's bytes and a reduction of 1, 2, 4 or 8 to uint8 or uint16 pixels with 1, 3 or 4 (RGBA) channels.

@@ -1,4 +1,4 @@
-"""The compiled JPEG decoders give libjpeg's very values, or leave the stream to it."""
+"""The compiled JPEG codecs give libjpeg's very results, or leave the work to it."""
 
 import io
 import itertools
@@ -15,8 +15,10 @@ import tifffile
 from PIL import Image
 from pydicom.encaps import generate_frames
 
-from imaging_io.compiled import jpeg
-from imaging_io.compiled.jpeg import decode_baseline, decode_lossless
+from imaging_io.compiled.jpeg import decoding, encoding
+from imaging_io.compiled.jpeg.decoding import decode_baseline, decode_lossless
+from imaging_io.compiled.jpeg.layout import ENCODER_SLACK
+from imaging_io.dataset.encodings import _libjpeg_encode, encode_image
 from tests.fences import fenced
 
 KINDS = {"rgb": {"keep_rgb": True, "subsampling": 0}, "444": {"subsampling": 0}, "420": {"subsampling": 2}}
@@ -133,7 +135,7 @@ def damaged(stream, count):
 
 @pytest.mark.parametrize(("kind", "reduction"), [*TAKEN, ("lossless", 1)])
 def test_a_damaged_stream_is_left_to_the_library_or_gives_its_values(kind, reduction, monkeypatch, count=1500):
-    monkeypatch.setattr(jpeg, "np", SimpleNamespace(**vars(np) | {"empty": fenced}))
+    monkeypatch.setattr(decoding, "np", SimpleNamespace(**vars(np) | {"empty": fenced}))
     if kind == "lossless":
         stream, ours, theirs = lossless(scan(9, 30, 16)), decode_lossless, imagecodecs.jpeg8_decode
     else:
@@ -143,6 +145,42 @@ def test_a_damaged_stream_is_left_to_the_library_or_gives_its_values(kind, reduc
     assert count / 50 < len(taken) < count / 2  # JPEG has no checksum, so some damage cannot be seen
     for data, values in taken:
         assert np.array_equal(values, theirs(data))
+
+
+def extremes(height, width):
+    """Every pattern of the DCT at full contrast, in every saturated colour."""
+    rng, waves = np.random.default_rng(0), np.cos(np.outer(np.arange(8), np.arange(8) + 0.5) * np.pi / 8)
+    down, across = (waves[rng.integers(0, 8, (height // 8, width // 8))] for _ in range(2))
+    patterns = np.einsum("rcy,rcx,rcn->rycxn", down, across, rng.choice([-1, 1], (height // 8, width // 8, 3)))
+    return np.ascontiguousarray(255 * (patterns > 0), np.uint8).reshape(height, width, 3)
+
+
+def faint_ripples(height, width):
+    """Only the last coefficient is left, after a long run of zeros."""
+    wave = np.cos((np.arange(max(height, width)) + 0.5) * 7 * np.pi / 8)
+    return np.repeat(128 + 20 * np.outer(wave[:height], wave[:width])[..., None], 3, 2).round().astype(np.uint8)
+
+
+@pytest.mark.parametrize("size", [(256, 256), (224, 224), (8, 16), (40, 400)])
+@pytest.mark.parametrize("make", [picture, extremes, faint_ripples])
+def test_a_sample_is_encoded_to_the_bytes_of_libjpeg(make, size, monkeypatch):
+    monkeypatch.setattr(encoding, "np", SimpleNamespace(**vars(np) | {"empty": fenced}))
+    pixels = fenced((*size, 3), np.uint8)
+    pixels[:] = make(*size)
+    assert encoding.encode_like(_libjpeg_encode, pixels) == _libjpeg_encode(pixels)
+
+
+def test_the_encoder_gives_up_when_its_room_is_used():
+    pixels = extremes(256, 256)
+    _, *tables = encoding._tables(_libjpeg_encode, pixels.shape)
+    assert encoding.encoder.call("encode", pixels, 256, 256, *tables, fenced(ENCODER_SLACK + 9, np.uint8), 9) == 0
+
+
+@pytest.mark.parametrize("shape", [(20, 32, 3), (32, 24, 3), (32, 32, 1)])
+def test_other_shapes_are_encoded_by_the_library(shape):
+    pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    assert encoding.encode_like(_libjpeg_encode, pixels) is None
+    assert encode_image(pixels, "jpeg") == _libjpeg_encode(pixels)
 
 
 def test_real_tiles_and_a_real_scan_are_taken_and_have_the_values_of_libjpeg(sample_data):

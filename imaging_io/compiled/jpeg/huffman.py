@@ -1,4 +1,4 @@
-"""JPEG's Huffman coding, as its lossy and lossless processes share it. Sections are those of ITU-T T.81.
+"""JPEG's Huffman coding, as its lossy and lossless processes share it.
 
 A symbol is a code and then the bits of a value. Each look-up must wait for the one before it, which sets the pace.
 So a table's slot holds two symbols where it can. After the slots come the counts and symbols of B.2.4.2.
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from imaging_io.compiled.layout import AC, DC, SLOT_BITS, SLOTS
+from imaging_io.compiled.jpeg.layout import AC, DC, SLOT_BITS, SLOTS
 from imaging_io.compiled.primitives import Bytes, Longs, big_endian, copy_through, inlined, offset, rarely, view
 
 END_OF_IMAGE, FIRST_RESTART = 0xD9, 0xD0  # the codes of markers

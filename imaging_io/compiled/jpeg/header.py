@@ -1,4 +1,4 @@
-"""The headers of the kinds of JPEG that have a compiled decoder (ITU-T T.81 annex B). Any other gives None."""
+"""The headers of the kinds of JPEG that have a compiled decoder (annex B). Any other gives None."""
 
 import functools
 import struct

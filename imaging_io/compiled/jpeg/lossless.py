@@ -1,7 +1,7 @@
-"""Lossless JPEG of one component, each value predicted from the one to its left (ITU-T T.81 annex H)."""
+"""Lossless JPEG of one component, each value predicted from the one to its left (annex H)."""
 
-from imaging_io.compiled.huffman import END_OF_IMAGE, fill_table, look_up, unstuff
-from imaging_io.compiled.layout import LOSSLESS
+from imaging_io.compiled.jpeg.huffman import END_OF_IMAGE, fill_table, look_up, unstuff
+from imaging_io.compiled.jpeg.layout import LOSSLESS
 from imaging_io.compiled.primitives import Bytes, Longs, Shorts, inlined, offset
 
 __all__ = ["decode", "fill_table"]

@@ -10,10 +10,10 @@ from imaging_io.compiled.primitives import Bytes, Ints, Shorts, inlined, offset,
 
 PLANE_WIDTH = 8 * LANES
 _ROW, _BLOCKS = 8 * LANES, 64 * LANES
-_FRACTION, _KEPT = 13, 2  # bits after the point: in the constants, and between the two passes
+FRACTION, KEPT = 13, 2  # bits after the point: in the constants, and between the two passes
 _LIMIT_BITS = 13  # No encoder of 8-bit pixels comes near such a value. Past it, libjpeg's 16-bit sums overflow.
-# When each coefficient of a block's rows is coded: by diagonals, up and down in turn (ITU-T T.81 figure A.6).
-_ZIGZAG = np.argsort(sorted(range(64), key=lambda at: (diagonal := at // 8 + at % 8, at if diagonal % 2 else -at)))
+# When each coefficient of a block's rows is coded: by diagonals, up and down in turn (figure A.6).
+ZIGZAG = np.argsort(sorted(range(64), key=lambda at: (diagonal := at // 8 + at % 8, at if diagonal % 2 else -at)))
 
 
 @inlined
@@ -22,21 +22,21 @@ def inverse_dct(strip: Shorts, steps: Bytes, side: int, plane: Bytes) -> bool:
     values, between, reach = on_stack(_ROW, np.int32), on_stack(_BLOCKS, np.int32), load(strip) * 0
     for column in range(8):
         for row in range(8):
-            number = _ZIGZAG[row * 8 + column]
+            number = ZIGZAG[row * 8 + column]
             value = load(offset(strip, number * LANES)) * steps[number]
             store(offset(values, row * LANES), value)
             reach = reach | value + (1 << _LIMIT_BITS)
         kept = offset(between, column * LANES)
         if side == 8:
-            reach = _keep(_eight_points(values, _FRACTION - _KEPT, 0), kept, reach)
+            reach = _keep(_eight_points(values, FRACTION - KEPT, 0), kept, reach)
         else:
-            reach = _keep(_four_points(values, _FRACTION - _KEPT + 1, 0), kept, reach)
+            reach = _keep(_four_points(values, FRACTION - KEPT + 1, 0), kept, reach)
     for row in range(side):
         kept, pixels = offset(between, row * _ROW), offset(plane, row * PLANE_WIDTH)
         if side == 8:
-            store_pixels(pixels, _eight_points(kept, _FRACTION + _KEPT + 3, 128))
+            store_pixels(pixels, _eight_points(kept, FRACTION + KEPT + 3, 128))
         else:
-            store_pixels(pixels, _four_points(kept, _FRACTION + _KEPT + 4, 128))
+            store_pixels(pixels, _four_points(kept, FRACTION + KEPT + 4, 128))
     return is_zero(reach >> _LIMIT_BITS + 1)
 
 
@@ -59,23 +59,30 @@ def _four(values: Ints, first: int) -> tuple[Lanes, ...]:
 def _eight_points(values: Ints, shift: int, level: int) -> tuple[Lanes, ...]:
     """Loeffler, Ligtenberg and Moschytz's transform (ICASSP 1989), rounded by `shift` bits, plus `level`."""
     (c0, c2, c4, c6), (c1, c3, c5, c7) = _four(values, 0), _four(values, 1)
-    mean, turn = (c0 << _FRACTION) + (2 * level + 1 << shift - 1), (c2 + c6) * 4433
-    outer, inner = mean + (c4 << _FRACTION), mean - (c4 << _FRACTION)
+    mean, turn = (c0 << FRACTION) + (2 * level + 1 << shift - 1), (c2 + c6) * 4433
+    outer, inner = mean + (c4 << FRACTION), mean - (c4 << FRACTION)
     wide, narrow = turn + c2 * 6270, turn - c6 * 15137
+    odd0, odd1, odd2, odd3 = odd_part(c1, c3, c5, c7)
+    p0, p7 = _butterfly(outer + wide, odd0, shift)
+    p1, p6 = _butterfly(inner + narrow, odd1, shift)
+    p2, p5 = _butterfly(inner - narrow, odd2, shift)
+    p3, p4 = _butterfly(outer - wide, odd3, shift)
+    return p0, p1, p2, p3, p4, p5, p6, p7
+
+
+@inlined
+def odd_part(c1: Lanes, c3: Lanes, c5: Lanes, c7: Lanes) -> tuple[Lanes, ...]:
+    """Its matrix is symmetric, so it serves both directions."""
     shared, of17, of35 = (c1 + c3 + c5 + c7) * 9633, (c1 + c7) * -7373, (c3 + c5) * -20995
     of37, of15 = shared - (c3 + c7) * 16069, shared - (c1 + c5) * 3196
-    p0, p7 = _butterfly(outer + wide, c1 * 12299 + of17 + of15, shift)
-    p1, p6 = _butterfly(inner + narrow, c3 * 25172 + of35 + of37, shift)
-    p2, p5 = _butterfly(inner - narrow, c5 * 16819 + of35 + of15, shift)
-    p3, p4 = _butterfly(outer - wide, c7 * 2446 + of17 + of37, shift)
-    return p0, p1, p2, p3, p4, p5, p6, p7
+    return c1 * 12299 + of17 + of15, c3 * 25172 + of35 + of37, c5 * 16819 + of35 + of15, c7 * 2446 + of17 + of37
 
 
 @inlined
 def _four_points(values: Ints, shift: int, level: int) -> tuple[Lanes, ...]:
     """The sums of neighbours among those eight points. The middle coefficient cancels out."""
     (c0, c2, _, c6), (c1, c3, c5, c7) = _four(values, 0), _four(values, 1)
-    mean, bend = (c0 << _FRACTION + 1) + (2 * level + 1 << shift - 1), c2 * 15137 - c6 * 6270
+    mean, bend = (c0 << FRACTION + 1) + (2 * level + 1 << shift - 1), c2 * 15137 - c6 * 6270
     p0, p3 = _butterfly(mean + bend, c1 * 20995 + c3 * 7373 - c5 * 4926 - c7 * 4176, shift)
     p1, p2 = _butterfly(mean - bend, c1 * 8697 - c3 * 17799 + c5 * 11893 - c7 * 1730, shift)
     return p0, p1, p2, p3

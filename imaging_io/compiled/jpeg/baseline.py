@@ -1,14 +1,14 @@
-"""Baseline JPEG of three components in one scan (ITU-T T.81 annex F), `LANES` MCUs at a time.
+"""Baseline JPEG of three components in one scan (annex F), `LANES` MCUs at a time.
 
 An MCU is one block of each component, or 2 x 2 blocks of luma and one of each chroma.
 """
 
 import numpy as np
 
-from imaging_io.compiled.huffman import END_OF_BLOCK, END_OF_IMAGE, FIRST_RESTART, fill_table, look_up, unstuff
-from imaging_io.compiled.idct import PLANE_WIDTH, inverse_dct, rgb
+from imaging_io.compiled.jpeg.huffman import END_OF_BLOCK, END_OF_IMAGE, FIRST_RESTART, fill_table, look_up, unstuff
+from imaging_io.compiled.jpeg.idct import PLANE_WIDTH, inverse_dct, rgb
+from imaging_io.compiled.jpeg.layout import AC, DC
 from imaging_io.compiled.lanes import LANES, load, store_pixels
-from imaging_io.compiled.layout import AC, DC
 from imaging_io.compiled.primitives import Bytes, Longs, Shorts, Tables, inlined, offset, on_stack
 
 __all__ = ["decode", "fill_table"]

@@ -8,12 +8,13 @@ import functools
 
 import numpy as np
 
-from imaging_io.compiled.jpeg_header import header_of, read_baseline, read_lossless
-from imaging_io.compiled.layout import AC, DC, LOSSLESS, SLACK, SLOTS
+from imaging_io.compiled.jpeg.header import header_of, read_baseline, read_lossless
+from imaging_io.compiled.jpeg.layout import AC, DC, LOSSLESS, SLACK, SLOTS
 from imaging_io.compiled.loading import Compiled
 
 # So many streams are about two seconds' work for the library.
-baseline_decoder, lossless_decoder = Compiled("baseline", patience=10_000), Compiled("lossless", patience=1_500)
+baseline_decoder = Compiled("jpeg.baseline", patience=10_000)
+lossless_decoder = Compiled("jpeg.lossless", patience=1_500)
 
 
 def decode_baseline(stream: bytes, reduction: int) -> np.ndarray | None:
