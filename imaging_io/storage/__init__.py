@@ -180,12 +180,13 @@ def read_into(path: str, targets: Sequence[tuple[int, memoryview]]) -> list[memo
     return _backend(path).read_into(path, targets)
 
 
-def create(path: str, private: bool = False) -> AbstractContextManager[BinaryIO]:
+def create(path: str, private: bool = False, about_bytes: int = 0) -> AbstractContextManager[BinaryIO]:
     """A stream whose file appears whole when the block ends, or not at all. Makes the folders.
 
     On a disk, only its owner can read a `private` file. An object store goes by the bucket's own rules.
+    `about_bytes` is for a file that is written from start to end. It saves time, and had better be high than low.
     """
-    return remote.create(path) if is_remote(path) else local.create(path, private)
+    return remote.create(path, about_bytes) if is_remote(path) else local.create(path, private)
 
 
 def write_bytes(path: str, data: bytes, private: bool = False) -> None:

@@ -19,8 +19,11 @@ _IN_MEMORY_BYTES = 32 << 20  # of one file
 class HeldFile(tempfile.SpooledTemporaryFile[bytes]):
     """Holds a file until it is whole and uploaded: in memory, or if large under no name, so a kill leaves nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, room: int = 0) -> None:
+        """A buffer that has to grow is copied several times. One that begins with `room` must be truncated."""
         super().__init__(_IN_MEMORY_BYTES)
+        if 0 < room <= _IN_MEMORY_BYTES:
+            self._file = io.BytesIO(bytes(room))
 
     def close(self) -> None:
         """Writers and clients close the stream that they are given, but an upload may have to start over."""
@@ -110,8 +113,9 @@ def _start_waiting() -> None:
 
 def _send_in_order(uploads: list[tuple[Callable[[], None], HeldFile]]) -> None:
     try:
-        for send, _ in uploads:
+        for send, held in uploads:
             send()
+            held.discard()  # a shard's memory need not wait for its receipt
     finally:
         for _, held in uploads:
             held.discard()

@@ -71,10 +71,12 @@ def read_into(path: str, targets: Sequence[tuple[int, memoryview]]) -> list[memo
 
 
 @contextmanager
-def create(path: str) -> Iterator[BinaryIO]:
-    held: Any = behind.HeldFile()
+def create(path: str, about_bytes: int = 0) -> Iterator[BinaryIO]:
+    held: Any = behind.HeldFile(about_bytes)
     try:
         yield held
+        if about_bytes:
+            held.truncate()
     except BaseException:
         held.discard()
         raise

@@ -61,7 +61,7 @@ def _follow(run: Run, plan: Totals, stop: threading.Event, finished: threading.E
     def done() -> int:
         if finished.is_set() and not plan.unplanned:
             return plan.records
-        units = sum(1 for _ in storage.walk(receipt_folder(run)))
+        units = sum(1 for _ in storage.find(receipt_folder(run)))
         return units if plan.unplanned else min(plan.records, plan.records * units // plan.units)
 
     redraw = 0.2 if sys.stderr.isatty() else 30  # a log file gets few lines

@@ -179,7 +179,7 @@ def _check_splits(run: Run, plan: Totals) -> None:
 def _check_disk(run: Run, plan: Totals) -> None:
     if storage.is_remote(run.folder) or not plan.units:
         return
-    written = sum(1 for _ in storage.walk(receipt_folder(run)))
+    written = sum(1 for _ in storage.find(receipt_folder(run)))
     needed, free = plan.bytes * (1 - written / plan.units), shutil.disk_usage(run.folder).free
     # Only the size of raw images is known. Of a guess, refuse only what cannot fit at half of it.
     is_known = run.settings.stores(IMAGE) and run.settings.encoding not in ("jpeg", "png")

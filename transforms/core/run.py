@@ -138,8 +138,9 @@ class Run(Generic[S]):
 
     def note(self, topic: str, facts: Mapping[str, Any]) -> None:
         """Leaves facts for dataset.json. The sentences under `notes` also reach the summary and the report."""
-        for run, _ in self.branches():
-            storage.write_bytes(run.launch_path("facts", f"{topic}.json"), json.dumps(facts).encode())
+        with storage.writing_behind():  # the step waits for it at the end of its bundle
+            for run, _ in self.branches():
+                storage.write_bytes(run.launch_path("facts", f"{topic}.json"), json.dumps(facts).encode())
 
     def noted(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"notes": []}
@@ -150,8 +151,9 @@ class Run(Generic[S]):
 
     def note_link(self, link: Link) -> None:
         """Leaves the dataset's link for the commit."""
-        for run, _ in self.branches():
-            link.write(run.launch_path("link.json"))
+        with storage.writing_behind():
+            for run, _ in self.branches():
+                link.write(run.launch_path("link.json"))
 
     def noted_link(self) -> Link | None:
         try:

@@ -30,6 +30,7 @@ __all__ = [
 SHARD_FORMATS = {"tfrecord": TFRECORD, "parquet": PARQUET, "webdataset": WEBDATASET}
 # A protobuf message and a Parquet page both end at 2 GiB.
 MAX_RECORD_BYTES = 2000 * 2**20
+_USUAL_FEATURE_BYTES = 4096  # few records have more besides their arrays
 
 
 class WrittenShard(NamedTuple):
@@ -40,13 +41,14 @@ class WrittenShard(NamedTuple):
 
 def write_shard(format_name: str, path: str, records: Sequence[EncodedRecord], features: Features) -> WrittenShard:
     """Writes a shard, whole or not at all. The same records always give the same bytes."""
-    for record in records:
-        if (size := sum(record.lengths().values())) > MAX_RECORD_BYTES:
+    sizes = [sum(record.lengths().values()) for record in records]
+    for record, size in zip(records, sizes, strict=True):
+        if size > MAX_RECORD_BYTES:
             raise UsageError(
                 f"The arrays of {record.values['id']} take {size >> 20} MB, and a record holds at most "
                 f"{MAX_RECORD_BYTES >> 20} MB. Use a smaller --size or --dtype, or a coarser --spacing."
             )
-    with storage.create(path) as stream:
+    with storage.create(path, about_bytes=sum(sizes) + _USUAL_FEATURE_BYTES * len(records)) as stream:
         sink = Sink(stream)
         locations = SHARD_FORMATS[format_name].write(sink, records, features)
     return WrittenShard(sink.size, format_checksum(sink.crc), locations)

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -158,6 +159,28 @@ def test_a_missing_bucket_is_the_users_mistake(folder):
         list(storage.walk(elsewhere))
     with pytest.raises(UsageError, match=r"bucket of .*misspelt"):
         storage.write_bytes(f"{elsewhere}/a", b"a")
+
+
+@pytest.mark.parametrize("about_bytes", [1, 2 * len(DATA), 2**40])
+def test_a_wrong_guess_at_a_files_size_does_no_harm(path, about_bytes):
+    with storage.create(path, about_bytes=about_bytes) as stream:
+        stream.write(DATA[1:])
+    assert storage.read_bytes(path) == DATA[1:]
+
+
+def test_writes_together_are_all_under_way_at_once_and_done_after_the_block(folder, proxy, monkeypatch):
+    together = threading.Barrier(3, timeout=30)
+
+    def wait_for_the_others(method, _):
+        if method != "GET":
+            together.wait()
+
+    monkeypatch.setattr(proxy, "next_fault", wait_for_the_others)
+    with storage.writing_together():
+        for name in "abc":
+            with storage.writing_behind():  # which an outer block overrules
+                storage.write_bytes(f"{folder}/{name}", b"x")
+    assert len(list(storage.walk(folder))) == 3 and not together.broken
 
 
 def test_an_interrupted_write_publishes_nothing(path, folder):
