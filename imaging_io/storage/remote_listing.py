@@ -104,7 +104,8 @@ def _objects(prefix: str, at_once: int) -> Iterator[FileInfo]:
     yield from first
     if not token:
         return
-    if at_once < 2 or len({file.path.removeprefix(prefix).partition("/")[0] for file in first}) > _FEW_FOLDERS:
+    tops = {file.path.removeprefix(prefix).partition("/")[:2] for file in first}  # each a name, and a folder's slash
+    if at_once < 2 or len(tops) > _FEW_FOLDERS or not any(slash for _, slash in tops):
         yield from itertools.chain.from_iterable(_pages(prefix, token))
         return
     entries = list(itertools.chain.from_iterable(_pages(prefix, deep=False)))
