@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -67,9 +68,21 @@ def count_records(folder: str, manifest: Manifest, columns: Sequence[str]) -> Co
     """The records of each combination of these columns' values. A column that the dataset lacks gives None."""
     counts = Counter[tuple[Any, ...]]()
     for table in read_index_files(folder, manifest, columns):
-        values = (table[one].to_pylist() if one in table.column_names else [None] * len(table) for one in columns)
-        counts.update(zip(*values, strict=True))
+        starts = run_starts(table)  # far fewer rows to turn into Python values
+        found = table.take(starts).to_pydict()
+        keys = zip(*(found.get(one, [None] * len(starts)) for one in columns), strict=True)
+        for key, count in zip(keys, np.diff(starts, append=len(table)).tolist(), strict=True):
+            counts[key] += count
     return counts
+
+
+def run_starts(rows: pa.Table) -> np.ndarray:
+    """The numbers of the first row, and of each that differs from the one before it."""
+    differs = np.arange(len(rows)) == 0
+    for column in rows.columns:
+        values = column.combine_chunks()
+        differs[1:] |= pc.not_equal(values[1:], values[:-1]).fill_null(True).to_numpy(zero_copy_only=False)
+    return np.flatnonzero(differs)
 
 
 def index_chunks(folder: str, manifest: Manifest, size: int) -> Iterator[pa.Table]:

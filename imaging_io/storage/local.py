@@ -48,12 +48,12 @@ def walk(folder: str, enters: Callable[[str], bool]) -> Iterator[FileInfo]:
     return filter(None, (_listed(file) if isinstance(file, str) else file for file in find(folder, enters)))
 
 
-def find(folder: str, enters: Callable[[str], bool], _ancestors: tuple[str, ...] = ()) -> Iterator[Listed]:
-    if _ancestors and not os.path.islink(folder):  # realpath would look at every folder above it again
-        real = os.path.join(_ancestors[-1], os.path.basename(folder))
-    else:
-        real = os.path.realpath(folder)
-    if real in _ancestors:
+def find(folder: str, enters: Callable[[str], bool]) -> Iterator[Listed]:
+    return _find(folder, os.path.realpath(folder), enters, ())
+
+
+def _find(folder: str, real: str, enters: Callable[[str], bool], ancestors: tuple[str, ...]) -> Iterator[Listed]:
+    if real in ancestors:
         yield FileInfo(folder, 0, 0.0, obstacle=CIRCLE)
         return
     try:
@@ -67,7 +67,9 @@ def find(folder: str, enters: Callable[[str], bool], _ancestors: tuple[str, ...]
                     if os.path.lexists(entry.path):
                         yield FileInfo(entry.path, 0, 0.0, obstacle=NOT_A_FILE)
                 elif enters(entry.path):
-                    yield from find(entry.path, enters, (*_ancestors, real))
+                    # realpath would look at every folder above it again.
+                    inner = os.path.realpath(entry.path) if entry.is_symlink() else os.path.join(real, entry.name)
+                    yield from _find(entry.path, inner, enters, (*ancestors, real))
                 else:
                     yield FileInfo(entry.path, 0, 0.0, obstacle=PASSED_OVER)
     except PermissionError:

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from imaging_io.dataset.index import count_records, read_index_files
+from imaging_io.dataset.index import count_records, read_index_files, run_starts
 from imaging_io.dataset.link import Link
 from imaging_io.dataset.manifest import Manifest
 from imaging_io.names import loose
@@ -28,6 +28,7 @@ _ORIGIN_COLUMN = re.compile(
 )
 _TCGA_SITE = re.compile(r"TCGA[-_](\w\w)[-_][A-Z0-9]{4}", re.IGNORECASE)
 _SCANNER_COLUMNS = ("source", "slide_mpp", "reader", "scanner")
+_ONE_SCAN = ("group", "slide_id", "study_uid", "series_uid", "stack")  # sources that agree in these share a scanner
 
 _ByPatient = dict[str, set[Any]]
 
@@ -122,7 +123,8 @@ def _scanners(sheets: Sequence[Sheet]) -> dict[str, Hashable]:
 
 def _scanners_of_patients(folder: str, manifest: Manifest, scanner_of: Mapping[str, Hashable]) -> _ByPatient:
     found: _ByPatient = defaultdict(set)
-    for rows in read_index_files(folder, manifest, ["group", "source"]) if scanner_of else ():
+    for rows in read_index_files(folder, manifest, ["source", *_ONE_SCAN]) if scanner_of else ():
+        rows = rows.take(run_starts(rows.drop_columns("source")))
         scanners = map(scanner_of.get, rows["source"].to_pylist())
         for group, scanner in set(zip(rows["group"].to_pylist(), scanners, strict=True)):
             if scanner:
