@@ -17,7 +17,7 @@ from pipelines.cli.flags import split_flags
 from pipelines.cli.lean_import import lean_import
 from pipelines.runners.capacity import default_workers
 from pipelines.runners.streams import flush_output, tolerating_closed_output
-from transforms.core.allocator import keep_freed_memory
+from transforms.core.allocator import keep_freed_memory, share_one_heap
 from transforms.core.job_settings import JobSettings
 from transforms.core.settings import declarations
 
@@ -156,6 +156,7 @@ def _own_the_process() -> None:
     # Workers reuse their heap, so huge pages spare few faults, and on a virtual machine they are slow to come by.
     os.environ.setdefault("NUMPY_MADVISE_HUGEPAGE", "0")
     keep_freed_memory()  # the launcher passes on a job's plan in large pieces
+    share_one_heap()  # and does so on a thread for each bundle, whose own heaps would all grow
     gc.disable()  # Beam's import makes no garbage, but sets off many collections
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
 

@@ -94,7 +94,9 @@ def serve(warm_up: Callable[[], object] | None, number: int, pipe: Connection) -
                     pipe.send(("out_of_memory",))
                     return
                 reply = ("error", _portable(error))
+            del bundle, elements  # these and the reply can each be the whole of a job's plan
             pipe.send(reply)
+            del reply
             cache.invalidate_all()
     handler.stop_worker()
 

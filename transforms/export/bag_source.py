@@ -109,7 +109,10 @@ class BagSource(ExportSource):
 
     @cached_property
     def _all_rows(self) -> IndexRows:
-        """A worker keeps these, or each slide of a shuffled dataset would take a pass over the whole index."""
+        """Without these, each slide of a shuffled dataset would take a pass over the whole index.
+
+        Other datasets do without, since they take each worker 500 MB for 8 million vectors.
+        """
         return IndexRows.read(self.folder, self.manifest, _BAG_COLUMNS)
 
     def _distinct_rows(self, index_file: str) -> pa.Table:
