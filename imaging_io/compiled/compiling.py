@@ -1,16 +1,15 @@
-"""The child process that compiles: `python -m imaging_io.compiled.compiling MODULE OBJECT_FILE`."""
+"""The child process that compiles: `python -m imaging_io.compiled.compiling MODULE` prints the code in hex."""
 
 import importlib
 import inspect
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
 import llvmlite.binding as llvm
 import numba
 
-from imaging_io.compiled.loading import this_machine
+from imaging_io.compiled.linking import linked, this_machine
 from imaging_io.compiled.primitives import OPTIONS
 
 _OF_THE_C_LIBRARY = ("llvm.", "mem")  # all that a worker can link to
@@ -29,7 +28,11 @@ def machine_code(module: str) -> bytes:
     needed = [one.name for one in whole.functions if one.is_declaration and not one.name.startswith(_OF_THE_C_LIBRARY)]
     if needed:
         raise TypeError(f"{module} allocates or raises, and so needs {', '.join(needed)}")
-    return machine.emit_object(whole)
+    code = machine.emit_object(whole)
+    engine = linked(code)  # where LLVM cannot link, it may end the process: better this one than a worker
+    if not all(map(engine.get_function_address, source.__all__)):
+        raise LookupError(f"An entry of {module} is missing from its code")
+    return code
 
 
 def _entry(function: Callable[..., int]) -> llvm.ModuleRef:
@@ -46,14 +49,6 @@ def _entry(function: Callable[..., int]) -> llvm.ModuleRef:
     return code
 
 
-def main(module: str, path: str) -> None:
-    partial = Path(f"{path}.{os.getpid()}")
-    with partial.open("wb") as file:
-        file.write(machine_code(module))
-        file.flush()
-        os.fsync(file)
-    partial.replace(path)
-
-
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    print("", machine_code(sys.argv[1]).hex(), sep="\n", flush=True)
+    os._exit(0)  # so that nothing else, such as a site's own hooks, prints the last line

@@ -1,23 +1,17 @@
-"""Calls a compiled module's entries, from an object file that the workers of one machine share."""
+"""Calls a compiled module's entries, and decides when it is worth loading."""
 
 import ctypes
-import fcntl
-import functools
-import hashlib
 import itertools
 import logging
-import os
-import subprocess
-import sys
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from imaging_io.compiled import object_files
+from imaging_io.compiled.linking import linked
 from imaging_io.errors import JobError
-from imaging_io.storage import cache
 
 _loading = threading.Lock()
 
@@ -32,12 +26,10 @@ class Compiled:
 
     def is_ready(self) -> bool:
         """Compiles once asked `patience` times, so that a small job never waits for that. Loading is far quicker."""
-        if self._engine is None:
-            asked = next(self._asked)
+        if self._engine is None and (asked := next(self._asked)) in (self._patience // 20, self._patience):
             try:
-                if asked == self._patience or (asked == self._patience // 20 and self._object_file().exists()):
-                    self.load()
-            except (JobError, OSError) as error:
+                self.load(may_compile=asked == self._patience)
+            except JobError as error:
                 logging.getLogger(__name__).warning("Going on with a slower codec. %s", error)
         return self._engine is not None
 
@@ -46,65 +38,22 @@ class Compiled:
         function = self._entries.get(entry) or self._link(entry, len(arguments))
         return function(*[one.ctypes.data if isinstance(one, np.ndarray) else one for one in arguments])
 
-    def load(self) -> None:
-        import llvmlite.binding as llvm
-
+    def load(self, may_compile: bool = True) -> None:
+        """Any failure is a JobError, or the scan in hand would get the blame."""
+        find = object_files.machine_code if may_compile else object_files.cached_code
         with _loading:
-            if self._engine is None:
-                code = llvm.ObjectFileRef.from_data(self.machine_code())
-                engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), this_machine())
-                engine.add_object_file(code)
-                engine.finalize_object()
-                self._engine = engine
+            try:
+                if self._engine is None and (code := find(self._module)):
+                    self._engine = linked(code)
+            except Exception as error:
+                cause = str(error).partition("\n")[0] or type(error).__name__
+                remedy = "Allow the job more memory, or reinstall numba and llvmlite."
+                raise JobError(f"Could not compile or load {self._module} ({cause}). {remedy}") from error
 
     def machine_code(self) -> bytes:
-        """Compiles, unless this machine has. Other workers wait for the one that does."""
-        path = self._object_file()
-        path.parent.mkdir(exist_ok=True)
-        with cache.locked(path.with_suffix(".lock"), fcntl.LOCK_EX):
-            if not path.exists():
-                _compile(self._module, path)
-        return path.read_bytes()
-
-    def _object_file(self) -> Path:
-        return cache.root() / "compiled" / f"{self._module}.{_version()}.o"
+        return object_files.machine_code(self._module)
 
     def _link(self, entry: str, arguments: int) -> Callable[..., int]:
         self.load()
         signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * arguments)
         return self._entries.setdefault(entry, signature(self._engine.get_function_address(entry)))
-
-
-def this_machine() -> Any:
-    import llvmlite.binding as llvm
-
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(*_processor(), opt=3, jit=True)
-
-
-def _processor() -> tuple[str, str]:
-    import llvmlite.binding as llvm
-
-    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-
-
-@functools.cache
-def _version() -> str:
-    """Changes with the source, and with the processor: a cluster's machines may share the folder."""
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
-    return hashlib.sha256(repr((sources, _processor())).encode()).hexdigest()[:32]
-
-
-def _compile(module: str, path: Path) -> None:
-    # numba's own settings are for the user's code. One of them turns compiling off.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
-    environment["NUMBA_OPT"] = "0"  # numba would optimise each function apart. The child does so with the whole.
-    environment["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[2]), *map(str, sys.path)])
-    command = [sys.executable, "-P", "-m", f"{__package__}.compiling", module, str(path)]
-    child = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if child.returncode:
-        cause = child.stderr.strip().rpartition("\n")[2] or f"exit code {child.returncode}"
-        remedy = "Reinstall numba, or set MICROTOME_CACHE to another folder."
-        raise JobError(f"numba could not compile {module} into {path.parent} ({cause}). {remedy}")
