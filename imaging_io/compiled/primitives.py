@@ -18,10 +18,13 @@ Bytes: Any = types.CPointer(types.uint8)
 Shorts: Any = types.CPointer(types.int16)
 Ints: Any = types.CPointer(types.int32)
 Longs: Any = types.CPointer(types.int64)
+Floats: Any = types.CPointer(types.float32)
 Tables: Any = types.CPointer(Longs)
 
 OPTIONS = {"error_model": "numpy", "forceinline": True, "_nrt": False}
 inlined = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+
+_NEVER_ZERO = ir.IntType(1)(True)
 
 
 @intrinsic(prefer_literal=True)
@@ -96,3 +99,27 @@ def copy_through(_: Any, target: Any, source: Any, byte: Any, limit: Any) -> Any
         return builder.select(cgutils.is_null(builder, end), long(0), count)
 
     return types.int64(Bytes, Bytes, types.int32, types.int64), generate
+
+
+@intrinsic
+def leading_zeros(_: Any, value: Any) -> Any:
+    """Of 64 bits, which must not all be zero."""
+    return types.int64(value), lambda context, builder, signature, values: builder.ctlz(values[0], _NEVER_ZERO)
+
+
+@intrinsic
+def trailing_zeros(_: Any, value: Any) -> Any:
+    """Of 64 bits, which must not all be zero."""
+    return types.int64(value), lambda context, builder, signature, values: builder.cttz(values[0], _NEVER_ZERO)
+
+
+@intrinsic
+def select(_: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
+    """`chosen if condition else otherwise`, with no branch for the processor to mispredict."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        result = builder.select(*values)
+        result.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return result
+
+    return otherwise(types.boolean, otherwise, otherwise), generate

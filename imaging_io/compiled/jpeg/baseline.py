@@ -6,7 +6,7 @@ An MCU is one block of each component, or 2 x 2 blocks of luma and one of each c
 import numpy as np
 
 from imaging_io.compiled.jpeg.huffman import END_OF_BLOCK, END_OF_IMAGE, FIRST_RESTART, fill_table, look_up, unstuff
-from imaging_io.compiled.jpeg.idct import PLANE_WIDTH, inverse_dct, rgb
+from imaging_io.compiled.jpeg.idct import PLANE, ROW, inverse_dct, rgb
 from imaging_io.compiled.jpeg.layout import AC, DC
 from imaging_io.compiled.lanes import LANES, load, store_pixels
 from imaging_io.compiled.primitives import Bytes, Longs, Shorts, Tables, inlined, offset, on_stack
@@ -14,8 +14,7 @@ from imaging_io.compiled.primitives import Bytes, Longs, Shorts, Tables, inlined
 __all__ = ["decode", "fill_table"]
 
 _STRIP = 65 * LANES  # a spare row takes what lies past a block's end
-_PLANE = 8 * PLANE_WIDTH
-_STRIPS, _PLANES, _ROW_BYTES = 6 * _STRIP, 3 * _PLANE, 3 * PLANE_WIDTH
+_STRIPS, _PLANES, _ROW_BYTES = 6 * _STRIP, 3 * PLANE, 3 * ROW
 
 
 def decode(
@@ -63,13 +62,13 @@ def decode(
                     block[0] = means[component] = means[component] + block[0]
             for number in range(lumas + 2):
                 component = max(number - lumas + 1, 0)
-                corner = component * _PLANE if component else (number >> 1) * 4 * PLANE_WIDTH + (number & 1) * 4 * LANES
+                corner = component * PLANE if component else (number >> 1) * 4 * ROW + (number & 1) * 4 * LANES
                 strip, steps = offset(strips, number * _STRIP), offset(quantisers, 64 * component)
                 if not inverse_dct(strip, steps, side if component else luma_side, offset(planes, corner)):
                     return False
             for row in range(min(height - top, side)):
                 pixels = offset(out, 3 * ((top + row) * width + left))
-                _interleave(offset(planes, row * PLANE_WIDTH), columns, is_ycbcr, pixels)
+                _interleave(offset(planes, row * ROW), columns, is_ycbcr, pixels)
     return end - bit < 8 and data[marker] == END_OF_IMAGE
 
 
@@ -97,7 +96,7 @@ def _read_block(coded: Bytes, bit: int, dc_table: Longs, ac_table: Longs, block:
 def _interleave(planes: Bytes, columns: int, is_ycbcr: int, pixels: Bytes) -> None:
     row = on_stack(_ROW_BYTES, np.uint8)  # the last lanes may reach past the image
     for at in range(0, columns, LANES):
-        values = load(offset(planes, at)), load(offset(planes, _PLANE + at)), load(offset(planes, 2 * _PLANE + at))
+        values = load(offset(planes, at)), load(offset(planes, PLANE + at)), load(offset(planes, 2 * PLANE + at))
         store_pixels(offset(row, 3 * at), rgb(*values) if is_ycbcr else values)
     for at in range(3 * columns):
         pixels[at] = row[at]

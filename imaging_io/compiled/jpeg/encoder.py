@@ -4,9 +4,8 @@ As in decoding, a strip holds `LANES` blocks side by side.
 """
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
-from imaging_io.compiled.jpeg.idct import FRACTION, KEPT, PLANE_WIDTH, ZIGZAG, odd_part
+from imaging_io.compiled.jpeg.idct import FRACTION, KEPT, PLANE, ROW, ZIGZAG, odd_part
 from imaging_io.compiled.jpeg.layout import LARGEST_VALUE, RECIPROCAL_BITS
 from imaging_io.compiled.lanes import LANES, Lanes, load, load_apart, store
 from imaging_io.compiled.primitives import (
@@ -18,14 +17,14 @@ from imaging_io.compiled.primitives import (
     on_stack,
     rarely,
     store_big_endian,
+    trailing_zeros,
     view,
 )
 
 __all__ = ["encode"]
 
-_ROW, _PLANE, _BLOCKS = 8 * LANES, 8 * PLANE_WIDTH, 64 * LANES
 _STRIP = 66 * LANES  # two more rows say which coefficients are not zero
-_PLANES, _STRIPS = 3 * _PLANE, 3 * _STRIP
+_PLANES, _STRIPS = 3 * PLANE, 3 * _STRIP
 _TABLE = 2 * LARGEST_VALUE * 16
 _CODED = 3 * LANES * 256  # a coefficient takes under 4 bytes
 
@@ -38,15 +37,15 @@ def encode(pixels: Bytes, height: int, width: int, words: Ints, divisors: Ints, 
     for at in range(_PLANES):  # a narrow image leaves lanes unused
         planes[at] = 0
     for top in range(0, height, 8):
-        for left in range(0, width, PLANE_WIDTH):
+        for left in range(0, width, ROW):
             if size > room:
                 return 0
-            columns = min(width - left, PLANE_WIDTH)
+            columns = min(width - left, ROW)
             for row in range(8):
-                _to_ycbcr(offset(pixels, 3 * ((top + row) * width + left)), columns, offset(planes, row * PLANE_WIDTH))
+                _to_ycbcr(offset(pixels, 3 * ((top + row) * width + left)), columns, offset(planes, row * ROW))
             for component in range(3):
                 strip = offset(strips, component * _STRIP)
-                _transform(offset(planes, component * _PLANE), strip)
+                _transform(offset(planes, component * PLANE), strip)
                 _quantise(strip, offset(divisors, component * 128))
             for lane in range(columns // 8):
                 for component in range(3):
@@ -67,23 +66,23 @@ def _to_ycbcr(pixels: Bytes, columns: int, planes: Bytes) -> None:
         red, green, blue = load_apart(offset(pixels, 3 * at), 3)
         middle = (257 << 15) - 1
         store(offset(planes, at), red * 19595 + green * 38470 + blue * 7471 + (1 << 15) >> 16)
-        store(offset(planes, _PLANE + at), (blue << 15) - red * 11059 - green * 21709 + middle >> 16)
-        store(offset(planes, 2 * _PLANE + at), (red << 15) - green * 27439 - blue * 5329 + middle >> 16)
+        store(offset(planes, PLANE + at), (blue << 15) - red * 11059 - green * 21709 + middle >> 16)
+        store(offset(planes, 2 * PLANE + at), (red << 15) - green * 27439 - blue * 5329 + middle >> 16)
 
 
 @inlined
 def _transform(plane: Bytes, strip: Ints) -> None:
     """The DCT, in the order of coding."""
-    values, between = on_stack(_ROW, np.int32), on_stack(_BLOCKS, np.int32)
+    values, between = on_stack(ROW, np.int32), on_stack(PLANE, np.int32)
     for row in range(8):
-        halves = load_apart(view(offset(plane, row * PLANE_WIDTH), np.int32), 2)
+        halves = load_apart(view(offset(plane, row * ROW), np.int32), 2)
         for column in range(8):
             store(offset(values, column * LANES), (halves[column >> 2] >> 8 * (column & 3) & 255) - 128)
         points = _eight_points(values)
         for column in range(8):
-            store(offset(between, column * _ROW + row * LANES), _rounded(points[column], FRACTION - KEPT))
+            store(offset(between, column * ROW + row * LANES), _rounded(points[column], FRACTION - KEPT))
     for column in range(8):
-        points = _eight_points(offset(between, column * _ROW))
+        points = _eight_points(offset(between, column * ROW))
         for row in range(8):
             store(offset(strip, ZIGZAG[row * 8 + column] * LANES), _rounded(points[row], FRACTION + KEPT))
 

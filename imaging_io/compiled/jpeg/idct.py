@@ -8,8 +8,8 @@ import numpy as np
 from imaging_io.compiled.lanes import LANES, Lanes, is_zero, load, store, store_pixels
 from imaging_io.compiled.primitives import Bytes, Ints, Shorts, inlined, offset, on_stack
 
-PLANE_WIDTH = 8 * LANES
-_ROW, _BLOCKS = 8 * LANES, 64 * LANES
+ROW = 8 * LANES  # values in one row of all the blocks
+PLANE = 8 * ROW
 FRACTION, KEPT = 13, 2  # bits after the point: in the constants, and between the two passes
 _LIMIT_BITS = 13  # No encoder of 8-bit pixels comes near such a value. Past it, libjpeg's 16-bit sums overflow.
 # When each coefficient of a block's rows is coded: by diagonals, up and down in turn (figure A.6).
@@ -19,7 +19,7 @@ ZIGZAG = np.argsort(sorted(range(64), key=lambda at: (diagonal := at // 8 + at %
 @inlined
 def inverse_dct(strip: Shorts, steps: Bytes, side: int, plane: Bytes) -> bool:
     """Writes blocks of 8 or 4 pixels a side, from the quantiser's `steps`. False if a value is past the limit."""
-    values, between, reach = on_stack(_ROW, np.int32), on_stack(_BLOCKS, np.int32), load(strip) * 0
+    values, between, reach = on_stack(ROW, np.int32), on_stack(PLANE, np.int32), load(strip) * 0
     for column in range(8):
         for row in range(8):
             number = ZIGZAG[row * 8 + column]
@@ -32,7 +32,7 @@ def inverse_dct(strip: Shorts, steps: Bytes, side: int, plane: Bytes) -> bool:
         else:
             reach = _keep(_four_points(values, FRACTION - KEPT + 1, 0), kept, reach)
     for row in range(side):
-        kept, pixels = offset(between, row * _ROW), offset(plane, row * PLANE_WIDTH)
+        kept, pixels = offset(between, row * ROW), offset(plane, row * ROW)
         if side == 8:
             store_pixels(pixels, _eight_points(kept, FRACTION + KEPT + 3, 128))
         else:
@@ -43,7 +43,7 @@ def inverse_dct(strip: Shorts, steps: Bytes, side: int, plane: Bytes) -> bool:
 @inlined
 def _keep(points: tuple[Lanes, ...], column: Ints, reach: Lanes) -> Lanes:
     for row in range(len(points)):
-        store(offset(column, row * _ROW), points[row])
+        store(offset(column, row * ROW), points[row])
         reach = reach | points[row] + (1 << _LIMIT_BITS)
     return reach
 

@@ -9,9 +9,7 @@ starts one column and one row earlier. Shifted by a place, it holds the square o
 import numpy as np
 
 from imaging_io.compiled.jpeg2000 import mq
-from imaging_io.compiled.jpeg2000.instructions import select, trailing_zeros
-from imaging_io.compiled.jpeg2000.wavelet import Floats
-from imaging_io.compiled.primitives import Longs, inlined, offset, on_stack
+from imaging_io.compiled.primitives import Floats, Longs, inlined, offset, on_stack, select, trailing_zeros
 
 _ROW = sum(1 << 6 * column for column in range(10))  # the top row of a framed mask
 _FRAME = 7  # how far its bits are shifted

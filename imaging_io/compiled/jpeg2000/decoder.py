@@ -8,8 +8,8 @@ import numpy as np
 from imaging_io.compiled.jpeg2000 import mq, plan
 from imaging_io.compiled.jpeg2000.blocks import decode_block
 from imaging_io.compiled.jpeg2000.packets import BLOCK, BLOCK_LIST, read_header
-from imaging_io.compiled.jpeg2000.wavelet import Floats, synthesise
-from imaging_io.compiled.primitives import Bytes, Longs, inlined, offset, on_stack
+from imaging_io.compiled.jpeg2000.wavelet import synthesise
+from imaging_io.compiled.primitives import Bytes, Floats, Longs, inlined, offset, on_stack
 
 __all__ = ["decode_bands", "make_pixels"]
 

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from imaging_io.compiled.jpeg2000.instructions import leading_zeros, select
-from imaging_io.compiled.primitives import Bytes, Longs, inlined, offset, rarely
+from imaging_io.compiled.primitives import Bytes, Longs, inlined, leading_zeros, offset, rarely, select
 
 # The registers A and C, moved up to the top of 64 bits; how many bits C holds below its upper 16; and the next word.
 Coder = tuple[np.uint64, np.uint64, int, Longs]

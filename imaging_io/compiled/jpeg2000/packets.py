@@ -3,9 +3,8 @@
 import numpy as np
 
 from imaging_io.compiled.jpeg2000.header import MAX_SIDE, MIN_BLOCK
-from imaging_io.compiled.jpeg2000.instructions import leading_zeros
 from imaging_io.compiled.jpeg2000.plan import BAND, HEIGHT, PLANES, WIDTH
-from imaging_io.compiled.primitives import Bytes, Ints, Longs, inlined, offset, on_stack
+from imaging_io.compiled.primitives import Bytes, Ints, Longs, inlined, leading_zeros, offset, on_stack
 
 _MAX_BLOCKS = (MAX_SIDE // 2 // MIN_BLOCK) ** 2  # in a band
 _NODES = 2 * _MAX_BLOCKS

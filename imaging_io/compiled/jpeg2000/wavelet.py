@@ -3,15 +3,10 @@
 Every sum is written in one order, which LLVM keeps, so all processors give the same result.
 """
 
-from typing import Any
-
 import numpy as np
-from numba import types
 
 from imaging_io.compiled.jpeg2000.header import MAX_SIDE
-from imaging_io.compiled.primitives import inlined, offset, on_stack
-
-Floats: Any = types.CPointer(types.float32)
+from imaging_io.compiled.primitives import Floats, inlined, offset, on_stack
 
 _GAIN = 1.230174104914001  # table F.4
 _LIFTS = 0.443506852043971, 0.882911075530934, -0.052980118572961, -1.586134342059924
