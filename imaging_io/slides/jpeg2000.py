@@ -37,9 +37,10 @@ def jpeg2000_decoder(tile: Size, ycbcr: bool) -> Decoder:
         right, bottom, left, top = struct.unpack_from(">4I", data, start + 8)  # the SIZ segment, A.5.1
         check_size(right - left, bottom - top, tile)
         _check_codestream(data, start)
-        # A stream in RGB costs little more at full size, from which the mean is exact.
-        halved = reduction > 1 and (rough or not has_colour_transform(data))
-        if not (rough and reduction > 2) and (pixels := _decode_plain(data, ycbcr, halved, rough)) is not None:
+        # The library rounds Y, Cb and Cr before it converts them. Unless averaged, ours could be two levels away.
+        is_ours = has_colour_transform(data) if reduction == 1 else reduction == 2 or not rough
+        halved = rough and reduction == 2
+        if is_ours and (pixels := _decode_plain(data, ycbcr, halved)) is not None:
             return shrink(pixels[: bottom >> halved, : right >> halved], reduction >> halved)
         pixels = _low_resolution(data, reduction) if rough and reduction > 1 and not (left or top) else None
         if pixels is None:
@@ -96,7 +97,7 @@ def _check_codestream(data: bytes, start: int) -> None:
         raise ValueError("A JPEG 2000 tile is corrupt")
 
 
-def _decode_plain(data: bytes, ycbcr: bool, halved: bool, rough: bool) -> np.ndarray | None:
+def _decode_plain(data: bytes, ycbcr: bool, halved: bool) -> np.ndarray | None:
     """By the compiled decoder. None for a stream that it leaves to the library, which depends on the bytes alone."""
     header = _main_header(data)
     first_tile, end = 2 + sum(map(len, header)), data.rindex(END_OF_IMAGE)
@@ -107,7 +108,7 @@ def _decode_plain(data: bytes, ycbcr: bool, halved: bool, rough: bool) -> np.nda
     starts = tuple(whole_tile + parts + _START_OF_DATA for parts in (b"\0", b"\1"))  # an unstated number, or one
     if not data.startswith(starts, first_tile):
         return None
-    plan = plan_for(settings, ycbcr, halved, rough)
+    plan = plan_for(settings, ycbcr, halved)
     return plan.decode(data[first_tile + len(starts[0]) : end]) if plan else None
 
 

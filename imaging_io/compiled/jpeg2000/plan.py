@@ -29,6 +29,7 @@ class DecodingPlan(NamedTuple):
     block: tuple[int, int]
     values: int  # room for the three finished components, and then for each level's bands
     shape: tuple[int, int]
+    colours: tuple[bool, bool]  # the last arguments of `decoder.make_pixels`
 
     def decode(self, packets: bytes) -> np.ndarray | None:
         """RGB pixels. None if the packets' headers do not fit their data, which is a sign of damage."""
@@ -37,19 +38,20 @@ class DecodingPlan(NamedTuple):
         if not plain_decoder.call("decode_bands", packets, len(packets), *layout, words, values):
             return None
         pixels = np.empty((*self.shape, 3), np.uint8)
-        plain_decoder.call("make_pixels", values, self.levels, len(self.levels), pixels, pixels.size // 3)
+        plain_decoder.call("undo_wavelet", values, self.levels, len(self.levels))
+        plain_decoder.call("make_pixels", values, pixels, *self.shape, *self.colours)
         return pixels
 
 
 @functools.lru_cache(64)
-def plan_for(segments: tuple[bytes, ...], ycbcr: bool, halved: bool, rough: bool) -> DecodingPlan | None:
-    """From SIZ, COD and QCD: for the full pixels, or for the mean of each 2 x 2. None leaves the stream to the library.
+def plan_for(segments: tuple[bytes, ...], ycbcr: bool, halved: bool) -> DecodingPlan | None:
+    """From SIZ, COD and QCD: for the full pixels, or a rough mean of each 2 x 2. None leaves the stream to the library.
 
-    `ycbcr` says that the container calls the components Y, Cb and Cr. The library rounds those before it converts
-    them, and a rare tie that fell the other way would move a colour by two levels. So it keeps them at full size.
+    `ycbcr` says that the container calls the components Y, Cb and Cr. The mean is rough as it leaves out faint bit
+    planes, and is taken before the pixels are clipped to 8 bits.
     """
     header = plain_header(*segments)
-    if not header or not (header.is_transformed or (halved and (ycbcr or header.has_narrow_chroma))):
+    if not header or not (header.is_transformed or ycbcr or header.has_narrow_chroma):
         return None
     shape = _halved(header.height, halved), _halved(header.width, halved)
     values, levels, bands = 3 * shape[0] * shape[1], [], {}
@@ -63,13 +65,15 @@ def plan_for(segments: tuple[bytes, ...], ycbcr: bool, halved: bool, rough: bool
             for orientation in range(level < header.levels, 4):  # a finer level's LL is what the next one gives
                 planes, step = _quantiser(header, level, orientation)
                 energy = _energy(level, orientation & 1, not is_narrow) * _energy(level, orientation >> 1, True)
-                spared = _negligible_passes(step, energy) if halved and rough else 0
+                spared = _negligible_passes(step, energy) if halved else 0
                 start, *size = _quarter(width, height, orientation)
                 row = orientation, values + start, width, *size, planes, int(step * (ONE << planes - 1)), spared
                 bands[-level, orientation > 0, component, orientation] = row
             out, values = (values, width), values + width * height
     rows = [bands[key] for key in sorted(bands)]
-    return DecodingPlan(np.array(rows, np.int64), np.array(levels[::-1], np.int64), header.block, values, shape)
+    tables = np.array(rows, np.int64), np.array(levels[::-1], np.int64)
+    colours = header.is_transformed, header.has_narrow_chroma and not halved
+    return DecodingPlan(*tables, header.block, values, shape, colours)
 
 
 def _halved(length: int, times: int) -> int:

@@ -11,6 +11,7 @@ from PIL import Image
 
 from benchmarks import aperio_jpeg2000
 from imaging_io.compiled.jpeg2000 import plan
+from imaging_io.slides import jpeg2000
 from imaging_io.slides.jpeg2000 import _decode_plain
 from tests.fences import fenced
 from tests.slide_files import picture, psnr, reduced
@@ -24,8 +25,15 @@ def encoded(pixels, **options):
     return stream.getvalue()
 
 
-def ours(data, halved=False, rough=False):
-    return _decode_plain(data, False, halved, rough)
+def ours(data, halved=False):
+    return _decode_plain(data, False, halved)
+
+
+@pytest.fixture
+def every_plane(monkeypatch):
+    """A mean then differs from that of the full pixels only by rounding."""
+    monkeypatch.setattr(plan, "_NEGLIGIBLE", 0)
+    monkeypatch.setattr(jpeg2000, "plan_for", plan.plan_for.__wrapped__)
 
 
 def assert_as_the_library(data):
@@ -46,7 +54,7 @@ def assert_as_the_library(data):
     ],
     ids=str,
 )
-def test_full_pixels_and_their_means_are_the_librarys(size, options):
+def test_full_pixels_and_their_means_are_the_librarys(size, options, every_plane):
     data = encoded(TISSUE[: size[1], : size[0]], **options)
     assert_as_the_library(data)
     mean = reduced(imagecodecs.jpeg2k_decode(data)[: size[1] & ~1, : size[0] & ~1], 2)
@@ -61,16 +69,22 @@ def test_the_least_and_the_most_that_a_tile_can_hold(top):
 @pytest.mark.parametrize("encode", [aperio_jpeg2000.rgb, aperio_jpeg2000.ycbcr])
 def test_rough_means_are_close_up_to_the_borders(encode):
     data = encode(picture(240, 240))
-    mean, rough = reduced(imagecodecs.jpeg2k_decode(data), 2), ours(data, halved=True, rough=True)
+    mean, rough = reduced(imagecodecs.jpeg2k_decode(data), 2), ours(data, halved=True)
     assert psnr(rough, mean) > 42
-    assert psnr(ours(data, halved=True), mean) > 48
+    assert psnr(reduced(ours(data), 2), mean) > 48
     for border in np.s_[0], np.s_[-1], np.s_[:, 0], np.s_[:, -1]:
         assert psnr(rough[border], mean[border]) > 39
 
 
+@pytest.mark.parametrize("size", [(64, 64), (100, 67), (250, 65)], ids=str)
+def test_narrow_chroma_is_widened_as_the_library_does(size):
+    data = aperio_jpeg2000.ycbcr(TISSUE[: size[1], : size[0]])
+    assert np.abs(ours(data).astype(int) - imagecodecs.jpeg2k_decode(data)).max() <= 3
+
+
 def test_rough_means_leave_out_the_faintest_planes():
     data = encoded(TISSUE // 8)
-    assert 39 < psnr(ours(data, halved=True, rough=True), ours(data, halved=True)) < 55
+    assert 39 < psnr(ours(data, halved=True), reduced(ours(data), 2)) < 55
 
 
 @pytest.mark.parametrize(
@@ -110,8 +124,8 @@ def test_aperios_own_tiles(sample_data, name):
         places = np.take(page.dataoffsets, heaviest), np.take(page.databytecounts, heaviest)
         tiles = [data for data, _ in tiff.filehandle.read_segments(*places)]
     means = [reduced(imagecodecs.jpeg2k_decode(data), 2) for data in tiles]
-    assert min(psnr(ours(data, True), mean) for data, mean in zip(tiles, means, strict=True)) > 48
-    assert np.median([psnr(ours(data, True, True), mean) for data, mean in zip(tiles, means, strict=True)]) > 39
+    assert min(psnr(reduced(ours(data), 2), mean) for data, mean in zip(tiles, means, strict=True)) > 48
+    assert np.median([psnr(ours(data, halved=True), mean) for data, mean in zip(tiles, means, strict=True)]) > 39
     if page.compression == 33005:
         assert_as_the_library(tiles[0])
 
@@ -151,5 +165,5 @@ def test_no_damage_leads_outside_the_buffers(monkeypatch):
     monkeypatch.setattr(plan.plain_decoder, "call", fenced_call)
     tiles = encoded(TISSUE[:67, :133], codeblock_size=(32, 32)), aperio_jpeg2000.ycbcr(TISSUE[:64, :80])
     for number in range(400):
-        ours(damaged(tiles[number % 2], random), halved=number % 4 > 0, rough=number % 8 > 3)
+        ours(damaged(tiles[number % 2], random), halved=number % 4 > 1)
     assert min(results.count(("decode_bands", fits)) for fits in (0, 1)) > 40

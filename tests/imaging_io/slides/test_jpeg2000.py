@@ -94,6 +94,13 @@ def test_all_of_a_20x_slides_bit_planes_are_decoded(tmp_path, kind, least):
         assert psnr(whole(slide, slide.planes[1]), reduced(whole(slide), 2)) > least
 
 
+@pytest.mark.parametrize("mpp", [0.25, 0.5])
+def test_pixels_are_clipped_to_8_bits_before_they_are_averaged(tmp_path, mpp):
+    specks_of_ink = np.where(SHARP[..., 1:2] > 100, 255, (0, 0, 200)).astype(np.uint8)
+    with open_slide(WRITERS["Aperio's 33003"](tmp_path, specks_of_ink, mpp)) as slide:
+        assert psnr(whole(slide, slide.planes[1]), reduced(whole(slide), 2)) > 48
+
+
 def test_ycbcr_with_full_chroma_is_converted_once():
     data = encoded(cv2.cvtColor(SOFT, cv2.COLOR_RGB2YCrCb)[..., [0, 2, 1]], mct=0, irreversible=True)
     assert psnr(jpeg2000_decoder((384, 256), ycbcr=True)(data, 2, False), reduced(SOFT, 2)) > 48
