@@ -7,7 +7,7 @@ import struct
 import cv2
 import numpy as np
 
-from imaging_io.compiled.jpeg2000.plan import plan_for
+from imaging_io.compiled.jpeg2000.plan import DecodingPlan, plan_for
 from imaging_io.slides.planes import Size
 from imaging_io.slides.tile_codecs import END_OF_IMAGE, Decoder, check_size, portable, shrink, ycbcr_to_rgb
 
@@ -40,8 +40,10 @@ def jpeg2000_decoder(tile: Size, ycbcr: bool) -> Decoder:
         # The library rounds Y, Cb and Cr before it converts them. Unless averaged, ours could be two levels away.
         is_ours = has_colour_transform(data) if reduction == 1 else reduction == 2 or not rough
         halved = rough and reduction == 2
-        if is_ours and (pixels := _decode_plain(data, ycbcr, halved)) is not None:
-            return shrink(pixels[: bottom >> halved, : right >> halved], reduction >> halved)
+        if is_ours and (plain := _planned(data, ycbcr, halved)):
+            if (pixels := DecodingPlan.decode(*plain)) is not None:
+                return shrink(pixels[: bottom >> halved, : right >> halved], reduction >> halved)
+            rough = False  # the library sees such damage only if it reads every packet
         pixels = _low_resolution(data, reduction) if rough and reduction > 1 and not (left or top) else None
         if pixels is None:
             pixels = np.atleast_3d(imagecodecs.jpeg2k_decode(data))
@@ -97,8 +99,8 @@ def _check_codestream(data: bytes, start: int) -> None:
         raise ValueError("A JPEG 2000 tile is corrupt")
 
 
-def _decode_plain(data: bytes, ycbcr: bool, halved: bool) -> np.ndarray | None:
-    """By the compiled decoder. None for a stream that it leaves to the library, which depends on the bytes alone."""
+def _planned(data: bytes, ycbcr: bool, halved: bool) -> tuple[DecodingPlan, bytes] | None:
+    """The compiled decoder's plan, and the packets. Whether it takes a stream depends on the bytes alone."""
     header = _main_header(data)
     first_tile, end = 2 + sum(map(len, header)), data.rindex(END_OF_IMAGE)
     settings = tuple(sorted(segment for segment in header if not segment.startswith(_COMMENT)))
@@ -109,7 +111,7 @@ def _decode_plain(data: bytes, ycbcr: bool, halved: bool) -> np.ndarray | None:
     if not data.startswith(starts, first_tile):
         return None
     plan = plan_for(settings, ycbcr, halved)
-    return plan.decode(data[first_tile + len(starts[0]) : end]) if plan else None
+    return (plan, data[first_tile + len(starts[0]) : end]) if plan else None
 
 
 def _low_resolution(data: bytes, reduction: int) -> np.ndarray | None:
@@ -145,10 +147,10 @@ def _without_finest(data: bytes, halvings: int) -> bytes | None:
     if not is_plain:
         return None
     size, style = header[0], _coding_style(data)
-    width, height, _, _, tile_width, tile_height = struct.unpack_from(">6I", size, 6)
+    width, height, _, _, tile_width, tile_height, *tile_corner = struct.unpack_from(">8I", size, 6)
     has_precincts, order, layers, levels = style[4] & 1, style[5], int.from_bytes(style[6:8]), style[9]
     finest_last = order in _RESOLUTIONS_FIRST or (order == _LAYERS_FIRST and layers == 1)
-    if not finest_last or levels < halvings or tile_width < width or tile_height < height:
+    if not finest_last or levels < halvings or tile_width < width or tile_height < height or any(tile_corner):
         return None
     sides = -(-width >> halvings), -(-height >> halvings)
     kept = style[4:9] + bytes([levels - halvings]) + style[10 : len(style) - halvings * has_precincts]

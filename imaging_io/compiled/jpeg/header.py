@@ -71,7 +71,8 @@ def read_lossless(header: bytes) -> Lossless | None:
     except _UNUSUAL:
         return None
     is_plain = (components, in_scan, scanned, sampling, prediction) == (1, 1, name, 0x11, [1, 0, 0])
-    if is_plain and 8 < precision <= 16 and rows and columns and not any(segments[_RESTART]):
+    has_more = _QUANTISER in segments or segments.get(_RESTART, b"\0\0") != b"\0\0"  # which the library may refuse
+    if is_plain and 8 < precision <= 16 and rows and columns and not has_more:
         return Lossless(rows, columns, precision, code)
     return None
 

@@ -118,6 +118,14 @@ def test_other_kinds_of_scan_are_left_to_the_library(how):
     assert decode_lossless(lossless(values, **how)) is None
 
 
+@pytest.mark.parametrize("segment", [b"\xff\xdb\0\3\0", b"\xff\xdd\0\2", b"\xff\xdd\0\5\0\0\0"])
+def test_a_scan_whose_header_the_library_refuses_is_not_taken(segment):
+    stream = b"\xff\xd8" + segment + lossless(scan(9, 20, 12))[2:]
+    with pytest.raises(imagecodecs.Jpeg8Error):
+        imagecodecs.jpeg8_decode(stream)
+    assert decode_lossless(stream) is None
+
+
 def damaged(stream, count):
     """Cut, blanked, or with a byte changed, lost or added, in the header as often as in the data."""
     rng, data = random.Random(len(stream)), stream.index(b"\xff\xda")

@@ -12,7 +12,6 @@ from PIL import Image
 from benchmarks import aperio_jpeg2000
 from imaging_io.compiled.jpeg2000 import plan
 from imaging_io.slides import jpeg2000
-from imaging_io.slides.jpeg2000 import _decode_plain
 from tests.fences import fenced
 from tests.slide_files import picture, psnr, reduced
 
@@ -26,7 +25,8 @@ def encoded(pixels, **options):
 
 
 def ours(data, halved=False):
-    return _decode_plain(data, False, halved)
+    planned = jpeg2000._planned(data, False, halved)
+    return planned and plan.DecodingPlan.decode(*planned)
 
 
 @pytest.fixture
@@ -141,6 +141,18 @@ def damaged(data, random):
         [random.integers(0, 256, 8), [0, 1, 2, 0x7F, 0x80, 0x8F, 0xFE, 0xFF]][random.integers(2)], len(places)
     )
     return changed.tobytes()
+
+
+def test_damage_that_a_full_decode_finds_is_found_when_halving():
+    random, data, found = np.random.default_rng(0), aperio_jpeg2000.rgb(TISSUE[:64, :80]), 0
+    for broken in (damaged(data, random) for _ in range(300)):
+        try:
+            imagecodecs.jpeg2k_decode(broken)
+        except (imagecodecs.Jpeg2kError, NotImplementedError):
+            found += 1
+            with pytest.raises((ValueError, RuntimeError)):
+                jpeg2000.jpeg2000_decoder((80, 64), ycbcr=False)(broken, 2, True)
+    assert found > 50
 
 
 def test_no_damage_leads_outside_the_buffers(monkeypatch):
