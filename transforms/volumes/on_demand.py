@@ -34,7 +34,7 @@ def on_demand(change: Callable[..., Batch], batch: Batch, *arguments: Any) -> Ba
 
 
 class VolumeStep(PixelStep[VolumeSettings]):
-    """A step that changes slices at once, and volumes on demand."""
+    """A step that changes volumes on demand."""
 
     @staticmethod
     def apply(batch: Batch, settings: VolumeSettings, is_own: bool) -> Batch:
@@ -43,9 +43,9 @@ class VolumeStep(PixelStep[VolumeSettings]):
 
     @classmethod
     def change(cls, batch: Batch, settings: VolumeSettings) -> Batch:
-        return (
-            on_demand(cls._make_and_apply, batch, settings) if _is_unmade(batch) else cls.apply(batch, settings, False)
-        )
+        if settings.unit == "volume" and _is_unmade(batch):
+            return on_demand(cls._make_and_apply, batch, settings)
+        return cls.apply(batch, settings, False)
 
     @classmethod
     def _make_and_apply(cls, batch: Batch, settings: VolumeSettings) -> Batch:

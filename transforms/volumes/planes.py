@@ -1,6 +1,7 @@
 """Changes to the samples of a batch, whole or plane by plane. With --neighbors, several samples show the same plane."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,8 @@ from imaging_io.volumes.calibration import Calibration
 from imaging_io.volumes.scan import Scan
 from transforms.core.batch import Batch
 from transforms.core.sample import Sample
+
+_ChangePlane = Callable[[np.ndarray, Calibration, Scan], np.ndarray]
 
 
 def scan_of(sample: Sample) -> Scan:
@@ -41,18 +44,25 @@ def as_channels(block: np.ndarray, indexes: Sequence[int]) -> np.ndarray:
     return (block[first : first + count] if is_run else block[list(indexes)]).transpose(1, 2, 0)
 
 
-def map_planes(
-    samples: Sequence[Sample], change: Callable[[np.ndarray, Calibration, Scan], np.ndarray]
-) -> list[np.ndarray]:
-    """The slices' images with each plane changed. A plane that samples share is changed once, and stays shared."""
-    scanned = [(sample.image, scan_of(sample)) for sample in samples]
-    if all(image.shape[-1] == 1 for image, _ in scanned):
-        return [change(image[..., 0], scan.calibration, scan)[..., None] for image, scan in scanned]
+def map_planes(samples: Iterable[Sample], change: _ChangePlane) -> Iterator[tuple[Sample, np.ndarray]]:
+    """Each slice, and its image with each plane changed. Slices of one plane are taken one at a time."""
+    for is_single, alike in itertools.groupby(samples, lambda sample: sample.image.shape[-1] == 1):
+        if is_single:
+            for sample in alike:
+                scan = scan_of(sample)
+                yield sample, change(sample.image[..., 0], scan.calibration, scan)[..., None]
+        else:
+            together = list(alike)
+            yield from zip(together, _map_shared_planes(together, change), strict=True)
+
+
+def _map_shared_planes(samples: Sequence[Sample], change: _ChangePlane) -> list[np.ndarray]:
+    """A plane that samples share is changed once, and stays shared."""
     changed: list[np.ndarray] = []
     index_at: dict[int, int] = {}
     indexes: list[list[int]] = []
-    for image, scan in scanned:
-        planes = image.transpose(2, 0, 1)
+    for sample in samples:
+        planes, scan = sample.image.transpose(2, 0, 1), scan_of(sample)
         for plane, calibration in zip(planes, scan.calibrations_of(len(planes)), strict=True):
             if index_at.setdefault(plane.ctypes.data, len(changed)) == len(changed):
                 changed.append(change(np.ascontiguousarray(plane), calibration, scan))

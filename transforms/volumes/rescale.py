@@ -1,11 +1,13 @@
 """HounsfieldRescale: from stored values to what they stand for."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from imaging_io.volumes.calibration import Calibration
 from transforms.core.batch import Batch
+from transforms.core.deferred import Deferred
 from transforms.core.sample import Sample
 from transforms.kernels.hounsfield import rescale, stays_whole
 from transforms.kernels.window import cast
@@ -23,18 +25,23 @@ class HounsfieldRescale(VolumeStep):
 
     @staticmethod
     def apply(batch: Batch, settings: VolumeSettings, is_own: bool) -> Batch:
-        if settings.unit == "volume":
-            images = [_rescale_volume(sample, settings, is_own) for sample in batch.samples]
-        else:
-            images = map_planes(batch.samples, lambda plane, found, _: rescale_plane(plane, found, settings))
-        samples = []
-        for sample, image in zip(batch.samples, images, strict=True):
-            scan = scan_of(sample)
-            scan = scan.with_values(air=_floor(scan.calibration, settings), shown=False)
-            samples.append(Sample(image, sample.features, sample.source, scan, sample.arrays))
-        batch = replace(batch, samples=tuple(samples))
+        def rescaled() -> Iterator[Sample]:
+            pairs: Iterable[tuple[Sample, np.ndarray]]
+            if settings.unit == "volume":
+                pairs = ((sample, _rescale_volume(sample, settings, is_own)) for sample in batch.samples)
+            else:
+                pairs = map_planes(batch.samples, lambda plane, found, _: rescale_plane(plane, found, settings))
+            for sample, image in pairs:
+                scan = scan_of(sample)
+                scan = scan.with_values(air=_floor(scan.calibration, settings), shown=False)
+                yield Sample(image, sample.features, sample.source, scan, sample.arrays)
+
+        if settings.unit == "slice" and (settings.spacing or settings.shape()):
+            # Resize then takes each slice while it is still in the processor's cache.
+            return replace(batch, samples=Deferred(rescaled))
+        result = replace(batch, samples=tuple(rescaled()))
         # One type for all files, whether or not their own slopes are whole numbers.
-        return map_samples(batch, _as_int16) if _is_rounded(settings) and settings.fixed_center() == 0 else batch
+        return map_samples(result, _as_int16) if _is_rounded(settings) and settings.fixed_center() == 0 else result
 
 
 def rescale_plane(

@@ -12,6 +12,7 @@ from imaging_io.errors import UsageError
 from imaging_io.volumes.calibration import Calibration
 from imaging_io.volumes.scan import Scan
 from transforms.core.batch import Batch, Outcome
+from transforms.core.deferred import streaming
 from transforms.core.sample import Array, Sample
 from transforms.kernels.resize import Resizing, resize, resize_labels
 from transforms.volumes.boxes import noting_lost_boxes, resized_boxes
@@ -36,11 +37,7 @@ class Resize(VolumeStep):
     @staticmethod
     def apply(batch: Batch, settings: VolumeSettings, is_own: bool) -> Batch:
         if settings.unit == "slice":
-            if not (settings.spacing or settings.shape()):
-                return batch
-            before = [sample.features for sample in batch.samples]
-            batch = _noting_erased(batch, _resize_slices(batch, settings).samples, map(_classes_in, batch.samples))
-            return noting_lost_boxes(batch, before, "boxes_cropped_away") if has_boxes(batch.features) else batch
+            return _resize_slices(batch, settings) if settings.spacing or settings.shape() else batch
         lists = [name for name, feature in batch.features.items() if feature.label and feature.shape]
         plans = [plan_volume(_scan_of_volume(sample), settings) for sample in batch.samples]
         pairs = list(zip(batch.samples, plans, strict=True))
@@ -82,8 +79,10 @@ def _resize_slices(batch: Batch, settings: VolumeSettings) -> Batch:
         resized = resize(plane, resizing, settings.interpolation, _fill(plane, scan))
         return np.maximum(resized, scan.air) if settings.interpolation == "cubic" and scan.air is not None else resized
 
-    samples = []
-    for sample, image in zip(batch.samples, map_planes(batch.samples, change), strict=True):
+    samples, before, drawn, is_boxed = [], [], [], has_boxes(batch.features)
+    for sample, image in map_planes(streaming(batch.samples), change):
+        before.append(sample.features)
+        drawn.append(_classes_in(sample))
         scan, affine = scan_of(sample), sample.without_stale_affine().features.get("affine")
         resizing = slice_resizing(sample.image.shape[:2], scan.spacing, settings)
         spacing, affine = (
@@ -91,11 +90,12 @@ def _resize_slices(batch: Batch, settings: VolumeSettings) -> Batch:
             None if affine is None else resizing.move(affine),
         )
         features = {**sample.features, "spacing": spacing and list(spacing), "affine": affine}
-        if has_boxes(batch.features):
+        if is_boxed:
             features |= resized_boxes(sample.with_checked_boxes().features, resizing)
         arrays = sample.arrays and _moved(sample, functools.partial(_resize_plane, resizing, settings))
         samples.append(Sample(image, features, sample.source, scan.on_grid(resizing.size, affine), arrays))
-    return replace(batch, samples=tuple(samples))
+    batch = _noting_erased(batch, tuple(samples), drawn)
+    return noting_lost_boxes(batch, before, "boxes_cropped_away") if is_boxed else batch
 
 
 def _resize_plane(resizing: Resizing, settings: VolumeSettings, plane: np.ndarray, is_labels: bool) -> np.ndarray:

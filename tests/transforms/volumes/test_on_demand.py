@@ -60,3 +60,14 @@ def test_resize_takes_the_scans_memory_unless_a_branch_has_kept_any_steps_volume
     assert np.shares_memory(resized.image, source.image) == (kept is None)
     assert np.shares_memory(resized.arrays["mask"].values, source.arrays["mask"].values) == (kept is None)
     assert kept is None or ((kept.image == values).all() and (kept.arrays["mask"].values == values % 3).all())
+
+
+def test_rescaled_slices_pass_through_resize_unkept_and_another_branch_still_gets_them():
+    settings = NiftiSettings(input="in", output="out", unit="slice", size="2")
+    scan = Scan([Calibration(True, intercept=-1000)], (1, 1), None, (4, 4))
+    samples = tuple(Sample(np.full((4, 4, 1), value, np.int16), {}, "a", scan) for value in (1, 2))
+    rescaled = HounsfieldRescale.change(Batch((Outcome("a"),), samples=samples), settings)
+    resized = Resize.change(rescaled, settings)
+    assert rescaled.pixel_bytes == 0
+    for batch, side in ((resized, 2), (rescaled, 4)):
+        assert [one.image.ravel().tolist() for one in batch.samples] == [[-999] * side**2, [-998] * side**2]
