@@ -117,6 +117,7 @@ class ChunkFiles(beam.DoFn):
     def process(self, listing: Listing) -> Iterator[Packed[Chunk]]:
         # The best series of a study may lie anywhere in the listing.
         limit = not self._run.settings.best_series and self._run.settings.limit
+        size = _chunk_size(listing.files)
         for file in listing.files:
             path = storage.path_of(file)
             if limit:
@@ -125,7 +126,7 @@ class ChunkFiles(beam.DoFn):
                     continue
                 self._taken, self._folder = self._taken + 1, folder
             self._chunk.append((file if isinstance(file, str) else tuple(file), self._unlisted.pop(path, None)))
-            if len(self._chunk) == _CHUNK_FILES:
+            if len(self._chunk) >= size:
                 yield Packed(self._chunk)
                 self._chunk = []
 
@@ -134,6 +135,12 @@ class ChunkFiles(beam.DoFn):
         for start in range(0, len(rest), _CHUNK_FILES):
             yield GlobalWindows.windowed_value(Packed(rest[start : start + _CHUNK_FILES]))
         del self._unlisted
+
+
+def _chunk_size(files: Sequence[storage.Listed]) -> int:
+    """Requests to a store run dry at the end of each chunk, so a long listing gets longer ones."""
+    is_remote = files and storage.is_remote(storage.path_of(files[0]))
+    return min(max(len(files) // 16, _CHUNK_FILES), 4 * _CHUNK_FILES) if is_remote else _CHUNK_FILES
 
 
 def try_each(read: Callable[[str], T], lengths: Mapping[str, int]) -> dict[str, T | SourceError]:
