@@ -17,7 +17,7 @@ from tests.ndpi_files import write_ndpi
 from tests.object_stores import object_store, upload
 from tests.slide_files import write_dicom_slide, write_mrxs, write_svs
 from transforms.core.batch import Batch
-from transforms.slides import plan
+from transforms.slides import overlap, plan
 from transforms.slides.read import SlideSource
 from transforms.slides.remote import needs_own_download
 
@@ -33,6 +33,7 @@ def small_caches(monkeypatch, tmp_path):
     monkeypatch.setenv("MICROTOME_CACHE", str(tmp_path))
     monkeypatch.setenv("MICROTOME_CACHE_GB", "0")
     monkeypatch.setattr(opening, "_read_header", functools.lru_cache(1)(opening._read_header.__wrapped__))
+    monkeypatch.setattr(overlap, "_MOST_SLIDES", 1)  # no more than that cache holds
     monkeypatch.setattr(plan, "BATCH_BYTES", 2**20)  # several units a slide
 
 
@@ -67,6 +68,16 @@ def test_ct_takes_two_requests_a_file_and_none_for_receipts_that_cannot_exist(se
     assert [server.proxy.traffic(f"/series{number}/")[0] for number in range(4)] == [8, 8, 8, 16]
     assert [method for method, path, _ in server.proxy.log if "/receipts/0" in path] == ["PUT"] * 4 + ["GET"] * 4
     assert contents(f"{url}-out") == contents(local.folder)
+
+
+def test_slides_that_are_planned_side_by_side_keep_their_own_records_and_faults(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(overlap, "_MOST_SLIDES", 3)
+    (tmp_path / "in").mkdir()
+    for seed in range(3):
+        write_svs(tmp_path / "in" / f"{seed}.svs", tissue(seed))
+    (tmp_path / "in" / "1-cut.svs").write_bytes(b"II*\0")
+    fetched(server, tmp_path, max_failed=0.5)
+    assert (tmp_path / "remote" / "report.html").read_text().count("<h3 title=") == 3
 
 
 def test_dicom_with_no_offset_table_is_searched_once(server, tmp_path):

@@ -99,7 +99,7 @@ class DecodeUnits(ChainStart):
 
     def expand(self, units: beam.PCollection[Unit]) -> beam.PCollection[Batch]:
         run = Run.of(units.pipeline, self.settings)
-        decoder = Decoder(run, self.decode, self._is_done, self.reading and self.reading.remote_reads)
+        decoder = Decoder(run, self.decode, self._is_done, self.reading.remote_reads if self.reading else None)
         return units | "Decode" >> Step(run.folder, decoder, yields=Batch)
 
 

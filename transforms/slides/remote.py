@@ -67,15 +67,14 @@ def remote_reads(plan: SlidePlan) -> Iterator[Piece]:
 
 def plan_or_postpone(
     run: Run[SlideSettings], source: "SlideSource", make_plan: MakePlan, on_one_machine: bool
-) -> Iterator[SlidePlan]:
+) -> SlidePlan:
     if run.settings.plan_only or not needs_own_download(source, on_one_machine):
-        yield make_plan(run, source)
-    elif run.settings.balance and source.batch.split == TRAIN:  # the quotas need every plan of that split
+        return make_plan(run, source)
+    if run.settings.balance and source.batch.split == TRAIN:  # the quotas need every plan of that split
         with _downloaded(source.files):
             plan = make_plan(run, source)
-        yield _KeptTogether(**{field.name: getattr(plan, field.name) for field in fields(plan)})
-    else:
-        yield Postponed(source.batch, source=source)
+        return _KeptTogether(**{field.name: getattr(plan, field.name) for field in fields(plan)})
+    return Postponed(source.batch, source=source)
 
 
 def needs_own_download(source: "SlideSource", on_one_machine: bool) -> bool:

@@ -13,9 +13,11 @@ from transforms.core.batch import Batch, Unit
 from transforms.core.chain import Reading
 from transforms.core.dispatch import DecodeUnits, DispatchUnits
 from transforms.core.run import Run
+from transforms.core.step import Step
 from transforms.embed.transform import Embed
 from transforms.slides.content import for_later_unit, stamped
 from transforms.slides.decode import decode_samples
+from transforms.slides.overlap import Planners
 from transforms.slides.plan import SlidePlan
 from transforms.slides.planner import plan_slide
 from transforms.slides.read import SlideSource
@@ -37,9 +39,12 @@ class TileAndFilter(beam.PTransform):
         settings, run = self._settings, Run.of(slides.pipeline, self._settings)
         check_stain_target(settings)
         cut = functools.partial(_cut_units, target_image=storage.stat(settings.stain_target))
+        on_one_machine = isinstance(slides.pipeline.runner, FnApiRunner)
+        plan = functools.partial(plan_or_postpone, run, make_plan=_plan, on_one_machine=on_one_machine)
         return (
             slides
-            | "Plan" >> run.step(plan_or_postpone, _plan, isinstance(slides.pipeline.runner, FnApiRunner))
+            # The size of a slide says nothing of the memory that its annotations take.
+            | "Plan" >> Step(run.folder, Planners(plan, may_overlap=not settings.is_annotated()))
             | Thin(settings)
             | "Cut" >> run.step(cut_for_dispatch, cut)
             | DispatchUnits(settings)
