@@ -16,6 +16,8 @@ _NO_MEMORY = re.compile(
     r"|can't start new thread",
     re.IGNORECASE,
 )
+# Every build of imagecodecs has these codecs. It does not say why one would not load, as under a memory cap.
+_NO_CODEC = re.compile(r"could not import name '(jpeg(2k|8|ls)|packbits)_\w+' from 'imagecodecs'")
 
 
 class UsageError(ValueError):
@@ -50,7 +52,7 @@ def is_environment_fault(error: BaseException | None) -> bool:
         return False
     if isinstance(error, OSError) and error.errno not in _FILE_ERRNOS:
         return True
-    if isinstance(error, JobError) or is_out_of_memory(error):
+    if isinstance(error, JobError) or is_out_of_memory(error) or _NO_CODEC.match(str(error)):
         return True
     return is_environment_fault(error.__cause__ or error.__context__)
 

@@ -46,7 +46,7 @@ class Compiled:
                 if self._engine is None and (code := find(self._module)):
                     self._engine = linked(code)
             except Exception as error:
-                cause = str(error).partition("\n")[0] or type(error).__name__
+                cause = str(error).partition("\n")[0].partition(". ")[0] or type(error).__name__
                 remedy = "Allow the job more memory, or reinstall numba and llvmlite."
                 raise JobError(f"Could not compile or load {self._module} ({cause}). {remedy}") from error
 

@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from unittest import mock
 
+import imagecodecs
 import pytest
 
 from imaging_io.compiled import object_files
@@ -61,6 +62,11 @@ def test_no_file_is_blamed_for_a_broken_llvmlite(monkeypatch):
         Compiled("jpeg.lossless").load()
     optional = Compiled("jpeg.lossless", patience=20)
     assert not any(optional.is_ready() for _ in range(30))
+
+
+def test_no_file_is_blamed_for_a_library_that_found_no_room_beside_llvmlite():
+    with pytest.raises(ImportError), blame_source("bad_pixels", ""):
+        raise imagecodecs.DelayedImportError("jpeg2k_decode")
 
 
 @pytest.mark.parametrize(
