@@ -14,6 +14,7 @@ from imaging_io.storage.parallel import is_one_of_many
 from imaging_io.storage.stores import CONNECT_SECONDS, CONNECTIONS, READ_SECONDS, Request
 
 _BUFFER_BYTES = 256 << 10
+_MOVE_SECONDS = 0.003  # libcurl looks at every transfer each time, which takes longer than to parse a header
 _MOST_FOR_ONE_OF_MANY = 12  # or 32 threads, which keep their connections, would pass the usual limit of 1,024 files
 
 
@@ -32,6 +33,7 @@ class _Session:
 
         self._curl, self._multi, self._awaited = pycurl, pycurl.CurlMulti(), dict[Any, Reply]()
         self._multi.setopt(pycurl.M_MAXCONNECTS, CONNECTIONS)
+        self._moved = 0.0
 
     def start(self, request: Request) -> Reply:
         curl, reply = self._curl, Reply()
@@ -70,9 +72,12 @@ class _Session:
             self._end(handle, handle.getinfo(self._curl.RESPONSE_CODE))
         for handle, *_ in broken:
             self._end(handle, 0)
+        self._moved = time.monotonic()
 
     def wait_for(self, reply: Reply) -> None:
-        """Moves all transfers on, even if this one is complete."""
+        """Now and then moves the other transfers on, even if this one is complete."""
+        if reply.status is not None and time.monotonic() < self._moved + _MOVE_SECONDS:
+            return
         while True:
             self.move_on()
             if reply.status is not None:
