@@ -78,13 +78,16 @@ def halved_if_faithful(level: Level, table: TileTable, mpp: tuple[float, float] 
         return table
     halved = replace(table, decoders=[from_half_resolution(decoder) for decoder in table.decoders])
     tiles = np.unique(np.searchsorted(weights, (np.arange(_TRIAL_TILES) + 0.5) / _TRIAL_TILES * weights[-1])).tolist()
-    pairs = zip(_decoded(level, table, tiles, 2), _decoded(level, halved, tiles, 2), strict=True)
+    both = zip(_decoded(level, table, tiles, 2), _decoded(level, halved, tiles, 2), strict=True)
+    pairs = [(mean, half) for mean, half in both if mean is not None and mean.size]
+    if not pairs:
+        return table
+    # Stain normalisation stretches a faint slide, and its errors with it. So those count against its own contrast.
+    peak = min(255, 2 * max(float(np.ptp(np.percentile(mean, [1, 99]))) for mean, _ in pairs))
     scores = [
-        cv2.PSNR(mean, half) if half is not None and half.shape == mean.shape else 0
-        for mean, half in pairs
-        if mean is not None and mean.size
+        cv2.PSNR(mean, half, peak) if half is not None and half.shape == mean.shape else 0 for mean, half in pairs
     ]
-    return halved if scores and np.median(scores) >= _FAITHFUL_DB else table
+    return halved if np.median(scores) >= _FAITHFUL_DB else table
 
 
 def _detail(tile: np.ndarray | None) -> float:

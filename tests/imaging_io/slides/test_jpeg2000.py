@@ -101,6 +101,11 @@ def test_pixels_are_clipped_to_8_bits_before_they_are_averaged(tmp_path, mpp):
         assert psnr(whole(slide, slide.planes[1]), reduced(whole(slide), 2)) > 48
 
 
+def test_a_faint_slide_keeps_its_faintest_bit_planes(tmp_path):
+    with open_slide(WRITERS["Aperio's 33005"](tmp_path, 210 + SOFT // 7, 0.25)) as slide:
+        assert np.array_equal(whole(slide, slide.planes[1]), reduced(whole(slide), 2))
+
+
 def test_ycbcr_with_full_chroma_is_converted_once():
     data = encoded(cv2.cvtColor(SOFT, cv2.COLOR_RGB2YCrCb)[..., [0, 2, 1]], mct=0, irreversible=True)
     assert psnr(jpeg2000_decoder((384, 256), ycbcr=True)(data, 2, False), reduced(SOFT, 2)) > 48
