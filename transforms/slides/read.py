@@ -14,7 +14,8 @@ from imaging_io.listing import as_file, obstacle_error
 from imaging_io.slides import SlideFiles, find_slides
 from imaging_io.storage import FileInfo, cache_can_hold
 from transforms.cohort.append import stored_placements
-from transforms.cohort.labels import Labels, ReadLabels
+from transforms.cohort.labels import Labels
+from transforms.cohort.reader import CohortReader
 from transforms.cohort.slide_names import SlideName
 from transforms.cohort.splits import Placement
 from transforms.core.batch import Batch, Outcome, Stamp
@@ -57,18 +58,14 @@ class SlideSource(PicklesPacked):
     parked_shapes: str = ""  # the folder in which the survey of annotations left what it parsed
 
 
-class ReadSlide(beam.PTransform):
+class ReadSlide(CohortReader[SlideSettings]):
     """From files (FileInfo or paths) to a SlideSource for each. `labels` is ReadLabels(settings) unless given."""
-
-    def __init__(self, settings: SlideSettings, labels: beam.PCollection[Labels] | None = None) -> None:
-        super().__init__()
-        self._settings, self._labels = settings, labels
 
     def expand(self, files: beam.PCollection) -> beam.PCollection[SlideSource]:
         run = Run.of(files.pipeline, self._settings)
-        labels = self._labels or files.pipeline | ReadLabels(self._settings)
+        labels = self._labels_in(files.pipeline)
         names = read_every_file(files.pipeline, run)
-        return files | "Settle" >> run.gather(_settle, beam.pvalue.AsSingleton(labels), *names) | beam.Reshuffle()
+        return files | "Settle" >> run.gather(_settle, labels, *names) | beam.Reshuffle()
 
 
 def _settle(

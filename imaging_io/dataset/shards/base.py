@@ -63,9 +63,8 @@ class ShardFormat(NamedTuple):
     """A shard is never larger than `overhead(features)` plus the `size_bound` of each of its records."""
 
     suffix: str
-    write: Callable[
-        [Sink, Sequence[EncodedRecord], Features], Mapping[str, list[Location]]
-    ]  # by array, for each record
+    # Returns where each record's arrays lie, by their names.
+    write: Callable[[Sink, Sequence[EncodedRecord], Features], Mapping[str, list[Location]]]
     size_bound: Callable[[Values, Lengths], int]
     overhead: Callable[[Features], int]
 
