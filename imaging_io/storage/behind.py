@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, contextmanager
 from imaging_io.storage.parallel import in_parallel
 
 _MOST_HELD = 16  # each upload that waits keeps a file open
-_BLOCKS_AT_ONCE = 3  # a unit of uncompressed CT is made sooner than its shard and its receipt are sent
+_BLOCKS_AT_ONCE = 5  # that many units of uncompressed CT are made while one's shard and then its receipt are sent
 _IN_MEMORY_BYTES = 32 << 20  # of one file
 
 
