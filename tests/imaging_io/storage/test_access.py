@@ -78,11 +78,12 @@ def test_an_expired_token_does_not_bar_a_public_bucket(signing):
 def test_a_write_stays_signed_after_anonymous_reads(signing):
     signing.proxy.access = "public, keys refused"
     check_reading(signing.root)
-    signing.proxy.sent_headers.clear()
     for change in (lambda path: storage.write_bytes(path, b"a"), lambda path: storage.delete([path])):
+        signing.proxy.sent_headers.clear()
         with pytest.raises(StorageError, match="the credentials"):
             change(f"{signing.root}/in/a.svs")
-    assert {"Authorization" in headers for headers in signing.proxy.sent_headers} == {True}
+        # A direct request that is refused is sent once more, by the client.
+        assert ["Authorization" in headers for headers in signing.proxy.sent_headers] in ([True], [True, True])
 
 
 def test_a_private_bucket_says_that_credentials_are_missing(server):
