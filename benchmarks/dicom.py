@@ -20,6 +20,7 @@ from benchmarks.measure import ROOT, Cost, in_turns, measure, microtome, print_t
 
 _TINY = 25  # slices in the run whose cost counts as start-up
 _LARGE = 100_000
+_RSNA_RECORD_BYTES = 224 * 224 * 3 * 4
 SYNTAXES = {
     "uncompressed": uid.ExplicitVRLittleEndian,
     "RLE": uid.RLELossless,
@@ -137,17 +138,18 @@ def serial(options: argparse.Namespace, work: Path) -> None:
     """The CPU time that more cores cannot share, as a part of that of 100,000 files with --preset=rsna.
 
     Those would take 80 GB. The launcher and the stages of one bundle see no pixels, so they are timed on files of
-    8 x 8, in series of 25 to make as many units. The other stages are timed on --slices whole files, and scaled.
+    8 x 8, in as many series and units. The other stages are timed on --slices whole files, and scaled.
     """
     labels = write_labels(work / "labels.csv", _LARGE)
 
-    def stages(scans: Path, **flags: object) -> dict[str, list[float]]:
+    def stages(scans: Path, shrinking: float = 1, **flags: object) -> dict[str, list[float]]:
         job = microtome("dicom", input=scans, output=work / "out", labels_csv=labels, workers=2, **flags)
-        output = _measure([sys.executable, "-m", "benchmarks.dicom_stages", *job[3:]], work, 1).output
+        output = _measure([sys.executable, "-m", "benchmarks.dicom_stages", shrinking, *job[3:]], work, 1).output
         return json.loads(output.splitlines()[-1])
 
-    small = write_scans(work / "small", real_slices(options.data, SYNTAXES["uncompressed"], side=8), _LARGE, 25)
-    runs = [stages(small) for _ in range(options.repeats)]
+    small = write_scans(work / "small", real_slices(options.data, SYNTAXES["uncompressed"], side=8), _LARGE)
+    runs = [stages(small, _RSNA_RECORD_BYTES / (8 * 8 * 2)) for _ in range(options.repeats)]
+    print(f"{len(list((work / 'out').rglob('*.tfrecord'))):,} units\n")
     alone = {name: statistics.median(run[name][0] for run in runs) for name, own in runs[0].items() if len(own) == 1}
 
     def shared_seconds(syntax: str, slices: int) -> float:

@@ -1,5 +1,6 @@
 """Runs the DICOM job with its usual flags, then prints the CPU seconds of the launcher and of each stage as JSON.
 
+The first argument says how many times smaller than usual the units are to be, in bytes.
 Linux only, where workers are forked and so inherit the timer.
 """
 
@@ -18,11 +19,14 @@ from pipelines.cli import launch
 LAUNCHER = "the launcher"
 
 
-def stage_times() -> dict[str, list[float]]:
+def stage_times(shrinking: float) -> dict[str, list[float]]:
     """Each bundle's CPU time, by stage. It includes what its worker did since the last one, such as imports."""
     names, new_pipeline = dict[str, str](), launch.new_pipeline
 
     def with_timers(*args: Any) -> Any:  # no sooner, so that the command imports Beam in its own way
+        from transforms.dicom import units
+
+        patches.enter_context(mock.patch.object(units, "_UNIT_BYTES", units._UNIT_BYTES / shrinking))
         _add_timers(patches, names, log)
         return new_pipeline(*args)
 
@@ -64,4 +68,4 @@ def _add_timers(patches: ExitStack, names: dict[str, str], log: TextIO) -> None:
 
 
 if __name__ == "__main__":
-    print(json.dumps(stage_times()))
+    print(json.dumps(stage_times(float(sys.argv.pop(1)))))

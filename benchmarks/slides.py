@@ -114,7 +114,7 @@ class Bench:
             for name, r in results.items()
         ]
         floor = floor_ms(path, self.output)
-        rows.append(["our floor: libjpeg-turbo alone", ours.samples, "", "", floor, floor / ours.ms_each])
+        rows.append(["our floor: the codecs alone", ours.samples, "", "", floor, floor / ours.ms_each])
         print_table(["tool", "samples", "wall s", "times ours", "CPU ms a sample", "times ours"], rows)
 
     def agreement(self, path: Path) -> tuple[float, float]:
