@@ -113,9 +113,11 @@ def map_files(function: Callable[[str], R], lengths: Mapping[str, int]) -> Itera
 
     Those are fetched ahead of it. A length of 0 says that they are not known. `open_read` begins with `BLOCK` bytes.
     """
+    if not any(map(is_remote, lengths)):
+        return map(function, local.asked_ahead(lengths))
     if all(map(is_remote, lengths)) and all(lengths.values()):
         return fetching.map_files(function, lengths)
-    return map_requests(function, lengths, next(filter(is_remote, lengths), ""))
+    return in_parallel(function, lengths)
 
 
 def walk(folder: str, enters: Callable[[str], bool] = lambda _: True, name_start: str = "") -> Iterator[FileInfo]:

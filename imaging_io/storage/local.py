@@ -2,10 +2,11 @@
 
 import errno
 import fcntl
+import itertools
 import os
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from stat import S_ISREG
@@ -17,6 +18,7 @@ WRITE_BYTES = 2**19  # writes of this size take the kernel half the time of one 
 
 _READ_BYTES = 2**15  # a parser can go back and forth in most headers with one request to the kernel
 _LARGE_BYTES = 2**19
+_FILES_AHEAD, _BYTES_AHEAD = 32, 2**20  # the second is of each file
 _large_files: deque[str] = deque(maxlen=4)
 
 
@@ -94,6 +96,16 @@ def _listed(path: str) -> FileInfo | None:
         return FileInfo(path, 0, 0.0, obstacle=FORBIDDEN)
 
 
+def asked_ahead(lengths: Mapping[str, int]) -> Iterator[str]:
+    """The paths, while the disk fetches the first bytes of those to come. It is much faster at many at once."""
+    coming = iter(lengths.items())
+    for number, path in enumerate(lengths):
+        for later, length in itertools.islice(coming, 1 if number else _FILES_AHEAD):
+            if length:
+                _advise(later, "WILLNEED", min(length, _BYTES_AHEAD))
+        yield path
+
+
 def open_read(path: str) -> BinaryIO:
     return open(path, "rb", _READ_BYTES)
 
@@ -165,12 +177,22 @@ def _spare_page_cache(path: str) -> None:
 
     Terabytes of output would otherwise evict everything else, and fresh pages cost more than the writing itself.
     """
-    if not hasattr(os, "posix_fadvise") or os.path.getsize(path) < _LARGE_BYTES:
+    if os.path.getsize(path) < _LARGE_BYTES:
         return
     _large_files.append(path)
-    for recent in list(_large_files):  # DONTNEED starts the write-back, and drops the pages already written
-        with suppress(OSError), open(recent, "rb", buffering=0) as stream:
-            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    for recent in list(_large_files):
+        _advise(recent, "DONTNEED")  # starts the write-back, and drops the pages already written
+
+
+def _advise(path: str, advice: str, length: int = 0) -> None:
+    """A hint to the page cache about a file's first bytes, or all. macOS takes none, and a fault shows in the read."""
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError):
+            file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                os.posix_fadvise(file, 0, length, getattr(os, f"POSIX_FADV_{advice}"))
+            finally:
+                os.close(file)
 
 
 def delete(paths: Sequence[str]) -> None:

@@ -170,7 +170,7 @@ def read_headers(
             raise obstacle_error(files[path])
         return read_header(files[path], selection)
 
-    headers = try_each(header, dict.fromkeys(files, storage.BLOCK))
+    headers = try_each(header, {path: 0 if file.obstacle else storage.BLOCK for path, file in files.items()})
     for file, settled in chunk:
         is_untouched = file and settled and settled.stamp.files[0].is_untouched(file)
         if settled and not is_untouched:
