@@ -52,13 +52,20 @@ class Cost(NamedTuple):
         )
 
 
-def measure(command: Sequence[object], repeats: int = 1, before: Callable[[], object] = lambda: None) -> Cost:
-    """The median cost of a command that must succeed. Every tool's libraries are held to one thread a process."""
+def measure(
+    command: Sequence[object], repeats: int = 1, before: Callable[[], object] = lambda: None, cold: Path | None = None
+) -> Cost:
+    """The median cost of a command that must succeed. Every tool's libraries are held to one thread a process.
+
+    Its files are in the page cache, but for those in the folder `cold`, which the disk must deliver.
+    """
     runs = []
     for _ in range(repeats):
         before()
         os.sync()  # so that no run pays for writing out the last one's files
         _warm(words := [str(word) for word in command])
+        if cold:
+            _evict(cold)
         runs.append(_run(words))
     return _median(runs)
 
@@ -130,6 +137,12 @@ def _warm(command: list[str]) -> None:
             with file.open("rb") as stream:
                 while stream.read(2**20):
                     pass
+
+
+def _evict(folder: Path) -> None:
+    for file in filter(Path.is_file, folder.rglob("*")):
+        with file.open("rb") as stream:
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _run(command: list[str]) -> Cost:

@@ -4,6 +4,7 @@
 
 Each request is delayed by 30 ms, and the dataset is written to the bucket too. There are more slides than a worker
 keeps headers of, and the download cache holds a quarter of them. Other flags go to the jobs.
+The local job runs twice: with its files in the page cache, which is what the target is held against, and without.
 Requests are plain HTTP and unsigned. The server shares the job's cores, so its own CPU time is given too.
 """
 
@@ -63,7 +64,7 @@ def write_cohort(kind: str, folder: Path, arguments: argparse.Namespace) -> None
         write_as_dicom(slide, folder, arguments.slides)
         return
     for number in range(arguments.slides):  # OpenSlide goes by the content, and we by the extension
-        os.link(slide, folder / f"{number}.{'svs' if kind == 'svs' else 'ndpi'}")
+        shutil.copyfile(slide, folder / f"{number}.{'svs' if kind == 'svs' else 'ndpi'}")
 
 
 def compare(kind: str, bucket: Bucket, flags: Sequence[str], repeats: int) -> tuple[list[object], bool]:
@@ -79,8 +80,9 @@ def compare(kind: str, bucket: Bucket, flags: Sequence[str], repeats: int) -> tu
     def records() -> list[str]:
         return sorted(open_dataset(str(output)).index["id"].to_pylist())
 
-    disk = measure([*microtome(job, input=bucket.folder / kind, output=output), *flags], repeats, start_afresh)
-    expected = records()
+    local = [*microtome(job, input=bucket.folder / kind, output=output), *flags]
+    cold = measure(local, repeats, start_afresh, cold=bucket.folder / kind)
+    warm, expected = measure(local, repeats, start_afresh), records()
     command = microtome(job, input=f"s3://bucket/{kind}", output="s3://bucket/out", s3_endpoint_url=bucket.url)
     started = time.process_time()
     remote = measure([*command, *flags], repeats, start_afresh)
@@ -88,9 +90,10 @@ def compare(kind: str, bucket: Bucket, flags: Sequence[str], repeats: int) -> tu
     if records() != expected:
         raise SystemExit(f"The {kind} cohort gave other records from the bucket.")
     reads = [request.sent for request in bucket.log if request.key.startswith(kind)]
-    fetched, slowdown = sum(reads) / size, remote.wall / disk.wall
+    fetched, slowdown = sum(reads) / size, remote.wall / warm.wall
     row = [kind, round(size / 1e6), len(expected), len(reads), len(bucket.log) - len(reads), fetched]
-    row += [MOST_BYTES.get(kind, ""), disk.cpu, remote.cpu, server_cpu, disk.wall, remote.wall, slowdown]
+    row += [MOST_BYTES.get(kind, ""), warm.cpu, remote.cpu, server_cpu]
+    row += [cold.wall, warm.wall, remote.wall, remote.wall / cold.wall, slowdown]
     return row, fetched <= MOST_BYTES.get(kind, fetched) and slowdown <= MOST_TIME
 
 
@@ -141,7 +144,8 @@ def main() -> int:
             results.append(compare(kind, bucket, flags, arguments.repeats))
             shutil.rmtree(bucket.folder / kind)
     header = ["cohort", "MB", "records", "requests for input", "for output", "bytes fetched, x the input", "target"]
-    header += ["CPU s, disk", "bucket", "server", "wall s, disk", "bucket", f"ratio (target {MOST_TIME})"]
+    header += ["CPU s, page cache", "bucket", "server", "wall s, disk", "page cache", "bucket"]
+    header += ["x the disk's", f"x the page cache's (target {MOST_TIME})"]
     print_table(header, [row for row, _ in results])
     return 0 if all(is_met for _, is_met in results) else 1
 
