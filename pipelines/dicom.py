@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from pipelines.cli.dataset_job import dataset_command
 from pipelines.cli.launch import leave
+from pipelines.cli.lean_import import hiding
 from transforms.dicom.settings import DicomSettings
 
 if TYPE_CHECKING:
@@ -13,7 +14,8 @@ if TYPE_CHECKING:
 
 def build(pipeline: "beam.Pipeline", settings: DicomSettings) -> None:
     # Imported here, so that --help does not wait for Beam.
-    from transforms import Embed, HounsfieldRescale, ReadDicom, ReadLabels, Resize, Window, WriteDataset
+    with hiding("requests"):  # pydicom would import it, only to download its sample files
+        from transforms import Embed, HounsfieldRescale, ReadDicom, ReadLabels, Resize, Window, WriteDataset
 
     scans = pipeline | ReadDicom(settings, pipeline | ReadLabels(settings))
     samples = scans | HounsfieldRescale(settings) | Resize(settings) | Window(settings)

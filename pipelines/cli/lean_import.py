@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 # Beam works where any of these is not installed. `imaging_io.storage` has its own clients for gs:// and s3://.
@@ -20,21 +20,29 @@ _UNUSED = (
 class _Hider:
     """Comes before Python's own finders. None in `sys.modules` would not stop an import by compiled code."""
 
-    @staticmethod
-    def find_spec(name: str, *_: object) -> None:
-        if name in _UNUSED:
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name in self._names:
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
 
 @contextmanager
-def lean_import() -> Iterator[None]:
-    """Within the block they seem not to be installed. Whoever asks for one afterwards gets it."""
-    sys.meta_path.insert(0, _Hider)
-    logging.getLogger("apache_beam.io.mongodbio").disabled = True  # it warns that bson is missing
+def hiding(*names: str) -> Iterator[None]:
+    """Within the block these modules seem not to be installed. Whoever asks for one afterwards gets it."""
+    sys.meta_path.insert(0, hider := _Hider(names))
     try:
+        yield
+    finally:
+        sys.meta_path.remove(hider)
+
+
+@contextmanager
+def lean_import() -> Iterator[None]:
+    logging.getLogger("apache_beam.io.mongodbio").disabled = True  # it warns that bson is missing
+    with hiding(*_UNUSED):
         yield
         import pyarrow as pa
 
         pa.array([])  # pyarrow looks for pandas once, at its first array, and would import it in every worker
-    finally:
-        sys.meta_path.remove(_Hider)

@@ -34,3 +34,16 @@ assert table.to_pandas()["a"].sum() == 3
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_the_dicom_command_leaves_requests_for_whoever_asks(tmp_path):
+    write_series(tmp_path / "scans", 1)
+    code = """
+import sys
+from pipelines.dicom import main
+assert main() == 0 and "pydicom" in sys.modules and "requests" not in sys.modules
+import requests
+"""
+    flags = [f"--input={tmp_path}/scans", f"--output={tmp_path}/out", "--workers=1"]
+    result = subprocess.run([sys.executable, "-c", code, *flags], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

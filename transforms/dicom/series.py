@@ -117,18 +117,22 @@ class ChunkFiles(beam.DoFn):
     def process(self, listing: Listing) -> Iterator[Packed[Chunk]]:
         # The best series of a study may lie anywhere in the listing.
         limit = not self._run.settings.best_series and self._run.settings.limit
-        size = _chunk_size(listing.files)
-        for file in listing.files:
-            path = storage.path_of(file)
-            if limit:
-                folder = posixpath.dirname(path)
-                if self._taken >= limit * _TRIAL_FILES_PER_SERIES and folder != self._folder:
-                    continue
+        size, settled = _chunk_size(listing.files), self._unlisted.pop
+        self._chunk += [
+            (file, settled(file, None)) if isinstance(file, str) else (tuple(file), settled(file.path, None))
+            for file in (self._enough_for(limit, listing.files) if limit else listing.files)
+        ]
+        filled = len(self._chunk) // size * size
+        yield from (Packed(self._chunk[start : start + size]) for start in range(0, filled, size))
+        del self._chunk[:filled]
+
+    def _enough_for(self, series: int, files: Sequence[storage.Listed]) -> Iterator[storage.Listed]:
+        """The first files, up to the end of a folder."""
+        for file in files:
+            folder = posixpath.dirname(storage.path_of(file))
+            if self._taken < series * _TRIAL_FILES_PER_SERIES or folder == self._folder:
                 self._taken, self._folder = self._taken + 1, folder
-            self._chunk.append((file if isinstance(file, str) else tuple(file), self._unlisted.pop(path, None)))
-            if len(self._chunk) >= size:
-                yield Packed(self._chunk)
-                self._chunk = []
+                yield file
 
     def finish_bundle(self) -> Iterator[Packed[Chunk]]:
         rest = [*self._chunk, *((None, settled) for settled in self._unlisted.values())]

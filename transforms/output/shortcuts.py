@@ -4,9 +4,10 @@ It goes by the finished index, so it holds for the whole dataset after an append
 and columns, and never a site: the values of --group_by are private, and known here only as hashes.
 """
 
+import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ _ORIGIN_COLUMN = re.compile(
     r"(id|code|number|no|type|model)?(name)?"
 )
 _TCGA_SITE = re.compile(r"TCGA[-_](\w\w)[-_][A-Z0-9]{4}", re.IGNORECASE)
-_SCANNER_COLUMNS = ("source", "slide_mpp", "reader", "scanner")
+_SCANNER_COLUMNS = ("slide_mpp", "reader", "scanner")
 _ONE_SCAN = ("group", "slide_id", "study_uid", "series_uid", "stack")  # sources that agree in these share a scanner
 
 _ByPatient = dict[str, set[Any]]
@@ -83,8 +84,8 @@ def _shortcuts(folder: str, manifest: Manifest, link: Link, sheets: Sequence[She
     labels = [name for name in labels if name not in columns and loose(name) != FOLD]
     if not labels or manifest.sources["ok"] < 2 * MIN_PATIENTS:
         return
-    scanner_of = _scanners(sheets)
-    if not (columns or link.ties or "slide_id" in single or len(set(scanner_of.values())) > 1):
+    scanners = {name for sheet in sheets for name in set(sheet.column("scanner")) if name}
+    if not (columns or link.ties or "slide_id" in single or len(scanners) > 1):
         return
     values: dict[str, _ByPatient] = {name: defaultdict(set) for name in ("slide_id", *columns, *labels)}
     for group, *found in count_records(folder, manifest, ["group", *values]):
@@ -101,7 +102,7 @@ def _shortcuts(folder: str, manifest: Manifest, link: Link, sheets: Sequence[She
         link.groups[key]: set(own) for key, own in link.ties.items() if key in link.groups
     }
     known_by = "the slides' file type and resolution" if "slide_id" in single else "its maker and model"
-    origins[f"the scanner ({known_by})"] = _scanners_of_patients(folder, manifest, scanner_of)
+    origins[f"the scanner ({known_by})"] = _scanners_of_patients(folder, manifest, sheets)
     origins = {name: one for name, one in origins.items() if len(set().union(*one.values())) > 1}
     for label in labels:
         guesses = {name: best_guess(values[label], by_patient) for name, by_patient in origins.items()}
@@ -109,26 +110,26 @@ def _shortcuts(folder: str, manifest: Manifest, link: Link, sheets: Sequence[She
             yield _sentence(label, strong)
 
 
-def _scanners(sheets: Sequence[Sheet]) -> dict[str, Hashable]:
-    """By source. Slides do not name their scanner in one way, but each model has its file type and exact resolution."""
-    found: dict[str, Hashable] = {}
+def _scanners(sheets: Sequence[Sheet], sources: Collection[str]) -> Iterator[tuple[str, Hashable]]:
+    """Slides do not name their scanner in one way, but each model has its file type and exact resolution."""
     for sheet in sheets:
-        for source, mpp, reader, scanner in zip(*map(sheet.column, _SCANNER_COLUMNS), strict=True):
+        rows = zip(paths := sheet.column("source"), *map(sheet.column, _SCANNER_COLUMNS), strict=True)
+        for source, mpp, reader, scanner in itertools.compress(rows, map(sources.__contains__, paths)):
             if mpp:
-                found[source] = source.rpartition(".")[2].lower() * (reader != "dicom"), round(mpp, 4)
+                yield source, (source.rpartition(".")[2].lower() * (reader != "dicom"), round(mpp, 4))
             elif scanner:
-                found[source] = scanner.casefold()
-    return found
+                yield source, scanner.casefold()
 
 
-def _scanners_of_patients(folder: str, manifest: Manifest, scanner_of: Mapping[str, Hashable]) -> _ByPatient:
-    found: _ByPatient = defaultdict(set)
-    for rows in read_index_files(folder, manifest, ["source", *_ONE_SCAN]) if scanner_of else ():
+def _scanners_of_patients(folder: str, manifest: Manifest, sheets: Sequence[Sheet]) -> _ByPatient:
+    groups_of, found = defaultdict[str, set[str]](set), defaultdict[str, set[Any]](set)
+    for rows in read_index_files(folder, manifest, ["source", *_ONE_SCAN]):
         rows = rows.take(run_starts(rows.drop_columns("source")))
-        scanners = map(scanner_of.get, rows["source"].to_pylist())
-        for group, scanner in set(zip(rows["group"].to_pylist(), scanners, strict=True)):
-            if scanner:
-                found[group].add(scanner)
+        for source, group in zip(rows["source"].to_pylist(), rows["group"].to_pylist(), strict=True):
+            groups_of[source].add(group)
+    for source, scanner in _scanners(sheets, groups_of):
+        for group in groups_of[source]:
+            found[group].add(scanner)
     return found
 
 
