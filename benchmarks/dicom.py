@@ -148,16 +148,24 @@ def serial(options: argparse.Namespace, work: Path) -> None:
         return json.loads(output.splitlines()[-1])
 
     small = write_scans(work / "small", real_slices(options.data, SYNTAXES["uncompressed"], side=8), _LARGE)
-    runs = [stages(small, _RSNA_RECORD_BYTES / (8 * 8 * 2)) for _ in range(options.repeats)]
+    few, syntaxes = options.slices // 5, ("JPEG Lossless", "uncompressed")
+    scans = {
+        (syntax, slices): write_scans(work / f"{syntax} {slices}", real_slices(options.data, SYNTAXES[syntax]), slices)
+        for syntax in syntaxes
+        for slices in (few, options.slices)
+    }
+    rounds, runs = [], []
+    for _ in range(options.repeats):  # in turns, since the machine's speed drifts
+        rounds.append({key: stages(folder, preset="rsna") for key, folder in scans.items()})
+        runs.append(stages(small, _RSNA_RECORD_BYTES / (8 * 8 * 2)))
     print(f"{len(list((work / 'out').rglob('*.tfrecord'))):,} units\n")
     alone = {name: statistics.median(run[name][0] for run in runs) for name, own in runs[0].items() if len(own) == 1}
 
-    def shared_seconds(syntax: str, slices: int) -> float:
-        scans = write_scans(work / f"{slices} whole", real_slices(options.data, SYNTAXES[syntax]), slices)
-        return sum(sum(own) for name, own in stages(scans, preset="rsna").items() if name not in alone)
+    def shared_seconds(*key: object) -> float:
+        return statistics.median(sum(sum(own) for name, own in one[key].items() if name not in alone) for one in rounds)
 
-    spread, few = {}, options.slices // 5  # the difference leaves out the workers' start-up, which does not grow
-    for syntax in ("JPEG Lossless", "uncompressed"):
+    spread = {}
+    for syntax in syntaxes:  # the difference leaves out the workers' start-up, which does not grow
         more = shared_seconds(syntax, options.slices) - shared_seconds(syntax, few)
         spread[syntax] = more * _LARGE / (options.slices - few)
     whole = sum(alone.values())
