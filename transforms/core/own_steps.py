@@ -77,7 +77,7 @@ class _Mapper:
         if (setup := self.setup) and not self._prepared:
             self._prepared = self._shared.acquire(lambda: _Prepared(value=setup()))
         results = self.fn([_copy(sample) for sample in samples], *([self._prepared.value] if self._prepared else []))
-        results = list(results) if isinstance(results, Iterable) else []
+        results = list(map(_kept, results)) if isinstance(results, Iterable) else []
         if len(results) != len(samples):
             raise UsageError(
                 f"The function in MapBatches got {len(samples)} samples and returned {len(results)} results. "
@@ -98,6 +98,13 @@ def _copy(sample: Sample) -> Sample:
     """Neighbouring samples may share memory, and so do the branches of a pipeline."""
     arrays = {name: array._replace(values=array.values.copy()) for name, array in sample.arrays.items()}
     return sample._replace(image=sample.image.copy(), features=dict(sample.features), arrays=arrays)
+
+
+def _kept(result: Result) -> Result:
+    """A function may give the same buffer each time, and a result is read until its shard has been uploaded."""
+    if isinstance(result, Sample) and isinstance(result.image, np.ndarray):
+        return _copy(result)
+    return result.copy() if isinstance(result, np.ndarray) else result
 
 
 def _checked(result: Sample | np.ndarray, given: Sample) -> Sample:

@@ -220,6 +220,21 @@ def test_map_batches_sets_up_once_and_sees_each_sample_once(slides, tmp_path):
     assert len(records) == 6
 
 
+@pytest.mark.parametrize("as_sample", [False, True])
+@pytest.mark.parametrize("step", [MapSamples, lambda fn: MapBatches(lambda samples: map(fn, samples))])
+def test_a_step_may_return_the_same_buffer_each_time(slides, step, as_sample):
+    buffer = np.empty((128, 128, 3), np.uint8)
+
+    def inverted(sample):
+        np.invert(sample.image, out=buffer)
+        return sample.with_image(buffer) if as_sample else buffer
+
+    settings = slides(sample_size=128)
+    plain = run(replace(settings, output=f"{settings.output}-plain"), StainNormalize).records
+    for record, before in zip(run(settings, StainNormalize, step(inverted)).records, plain, strict=True):
+        assert np.array_equal(record["image"], ~before["image"])
+
+
 @pytest.mark.parametrize(
     ("fn", "said"),
     [(lambda samples: samples[1:], "returned 1 results"), (lambda samples: np.ones((2, 5)), "with_array")],
