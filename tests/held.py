@@ -12,11 +12,11 @@ from transforms.core.receipts import receipt_folder
 from transforms.output import write
 
 
-def write_unit_when_free(run, batch, write_unit=write.write_unit):
+def write_unit_when_free(run, batch, *more, write_unit=write.write_unit):
     go = Path(run.settings.input[0]).with_name("go")
     if any(not receipt.suffix for receipt in Path(receipt_folder(run)).glob("*")):
         wait_for(go.exists)
-    return write_unit(run, batch)
+    return write_unit(run, batch, *more)
 
 
 if __name__ == "__main__":

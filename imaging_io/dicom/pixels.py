@@ -55,7 +55,7 @@ def frame_starts(stream: BinaryIO, start: int, count: int) -> list[int]:
     return starts
 
 
-def read_encoded(frames: Sequence[Frame]) -> Iterator[bytes]:
+def read_encoded(frames: Sequence[Frame]) -> Iterator[bytes | memoryview]:
     """The pixel data of some frames of one file, as stored. Their places hold only while the header is the same."""
     instance, path = frames[0].instance, frames[0].path
     if instance.format.syntax == uid.DeflatedExplicitVRLittleEndian:
@@ -73,15 +73,16 @@ def read_encoded(frames: Sequence[Frame]) -> Iterator[bytes]:
         ranges = [(frame.offset, frame.length) for frame in frames[at : at + step]]
         is_last = at + step >= len(frames)
         # The header comes last, so that a change during the read shows too.
-        found = storage.read_ranges(path, [*ranges, instance.header[:2]] if is_last else ranges)
+        found = storage.view_ranges(path, [*ranges, instance.header[:2]] if is_last else ranges)
         if is_last:
-            _check_header(instance, found.pop())
+            *found, header = found
+            _check_header(instance, header)
         if any(len(data) < length <= instance.file.size - at for data, (at, length) in zip(found, ranges, strict=True)):
             raise changed("it has become shorter")
         yield from found
 
 
-def _check_header(instance: Instance, data: bytes) -> None:
+def _check_header(instance: Instance, data: bytes | memoryview) -> None:
     if Probe.of(0, data) != instance.header:
         raise changed("its header differs")
 
@@ -94,7 +95,7 @@ def read_stored(frames: Sequence[Frame], outs: Sequence[np.ndarray]) -> None:
             _keep_stored_bits(decode_frame(data, format), format, out)
 
 
-def decode_frame(data: bytes, format: PixelFormat) -> np.ndarray:
+def decode_frame(data: bytes | memoryview, format: PixelFormat) -> np.ndarray:
     if format.syntax not in NATIVE_SYNTAXES:
         return decompress(_join_fragments(data), format)
     if len(data) < format.frame_bytes:
@@ -103,7 +104,7 @@ def decode_frame(data: bytes, format: PixelFormat) -> np.ndarray:
     return np.frombuffer(data, dtype).reshape(format.rows, format.columns)
 
 
-def _join_fragments(data: bytes) -> bytes:
+def _join_fragments(data: bytes | memoryview) -> bytes:
     try:
         fragments = split_fragments(data)
     except EOFError:

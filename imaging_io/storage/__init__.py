@@ -53,6 +53,7 @@ __all__ = [
     "stat",
     "swap",
     "together",
+    "view_ranges",
     "walk",
     "walk_within",
     "write_bytes",
@@ -177,18 +178,25 @@ def read_ranges(path: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
     return found
 
 
+def view_ranges(path: str, ranges: Sequence[tuple[int, int]]) -> Sequence[bytes | memoryview]:
+    """As `read_ranges`, but those that a store sent together are not copied out of its reply."""
+    found = remote.read_ranges(path, ranges, memoryview) if is_remote(path) else local.read_ranges(path, ranges)
+    probes.note_reads(path, ranges, found)
+    return found
+
+
 def read_into(path: str, targets: Sequence[tuple[int, memoryview]]) -> list[memoryview]:
     """As `read_ranges`, for each (offset, buffer). Returns the part of each buffer that was filled."""
     return _backend(path).read_into(path, targets)
 
 
-def create(path: str, private: bool = False, about_bytes: int = 0) -> AbstractContextManager[BinaryIO]:
+def create(path: str, private: bool = False, borrows: bool = False) -> AbstractContextManager[BinaryIO]:
     """A stream whose file appears whole when the block ends, or not at all. Makes the folders.
 
     On a disk, only its owner can read a `private` file. An object store goes by the bucket's own rules.
-    `about_bytes` is for a file that is written from start to end. It saves time, and had better be high than low.
+    A stream that `borrows` may keep the buffers that it gets, to upload them later, so nobody may ever change them.
     """
-    return remote.create(path, about_bytes) if is_remote(path) else local.create(path, private)
+    return remote.create(path, borrows) if is_remote(path) else local.create(path, private)
 
 
 def write_bytes(path: str, data: bytes, private: bool = False) -> None:

@@ -11,6 +11,7 @@ from apache_beam.io.filesystem import CompressionTypes, FileSystem
 from apache_beam.io.filesystems import FileSystems  # noqa: F401 (registers Beam's filesystems)
 
 from imaging_io.errors import UsageError
+from imaging_io.storage.held import HeldBytes
 from imaging_io.storage.local import TEMPORARY_SUFFIX, FileInfo
 from imaging_io.storage.stores import EXTRAS, NOT_FOUND, UNAVAILABLE, Page
 
@@ -66,7 +67,7 @@ class BeamStore:
             self._system.delete([path])
         self._system.rename([temporary], [path])
 
-    def direct_write(self, path: str, data: bytes) -> None:
+    def direct_write(self, path: str, data: HeldBytes) -> None:
         return None
 
     def revision(self, path: str) -> None:

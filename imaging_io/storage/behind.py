@@ -1,42 +1,17 @@
 """Uploads that go on while their thread starts its next piece of work, or that go all at once."""
 
-import io
 import os
-import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 
+from imaging_io.storage.held import HeldFile
 from imaging_io.storage.parallel import in_parallel
 
 _MOST_HELD = 16  # each upload that waits keeps a file open
 _BLOCKS_AT_ONCE = 5  # that many units of uncompressed CT are made while one's shard and then its receipt are sent
-_IN_MEMORY_BYTES = 32 << 20  # of one file
-
-
-class HeldFile(tempfile.SpooledTemporaryFile[bytes]):
-    """Holds a file until it is whole and uploaded: in memory, or if large under no name, so a kill leaves nothing."""
-
-    def __init__(self, room: int = 0) -> None:
-        """A buffer that has to grow is copied several times. One that begins with `room` must be truncated."""
-        super().__init__(_IN_MEMORY_BYTES)
-        if 0 < room <= _IN_MEMORY_BYTES:
-            self._file = io.BytesIO(bytes(room))
-
-    def close(self) -> None:
-        """Writers and clients close the stream that they are given, but an upload may have to start over."""
-
-    def __exit__(self, *_: object) -> None:
-        """As `close`."""
-
-    def in_memory(self) -> bytes | None:
-        """All of it, with no copy made."""
-        return self._file.getvalue() if isinstance(self._file, io.BytesIO) else None
-
-    def discard(self) -> None:
-        super().close()
 
 
 class _Uploads(threading.local):

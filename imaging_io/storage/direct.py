@@ -13,6 +13,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple, TypeVar
 
 from imaging_io.storage import sending
+from imaging_io.storage.held import HeldBytes
 from imaging_io.storage.stores import (
     NOT_FOUND,
     OK,
@@ -23,7 +24,7 @@ from imaging_io.storage.stores import (
     bucket_and_key,
     range_header,
 )
-from imaging_io.storage.transfers import Reply, give_up, send_each, send_early
+from imaging_io.storage.transfers import Reply, give_up, send_each, send_early, upload
 
 T = TypeVar("T")
 
@@ -89,14 +90,13 @@ def read_each(pieces: Sequence[Piece], at_once: int) -> Generator[bytes | None, 
                 return
 
 
-def write(path: str, data: bytes) -> bool:
+def write(path: str, data: HeldBytes) -> bool:
     """False where the client must do it."""
     if not (request := _request("write", path, lambda store: store.direct_write(path, data))):
         return False
-    [reply] = send_each([request], 1)
-    if reply.status != OK:
+    if (status := upload(request)) != OK:
         _pause("write", path)
-    return reply.status == OK
+    return status == OK
 
 
 def _while_given(items: Iterable[T | None]) -> Iterator[T]:

@@ -19,6 +19,7 @@ from google.auth.exceptions import DefaultCredentialsError, RefreshError, Transp
 from google.cloud.storage.exceptions import DataCorruption
 
 from imaging_io.errors import UsageError
+from imaging_io.storage.held import HeldBytes
 from imaging_io.storage.local import FileInfo
 from imaging_io.storage.parallel import in_parallel
 from imaging_io.storage.stores import (
@@ -123,7 +124,7 @@ class GcsStore:
     def upload(self, path: str, stream: BinaryIO, size: int) -> None:
         self._blob(path).upload_from_file(stream, size=size, **_ONCE)
 
-    def direct_write(self, path: str, data: bytes) -> None:
+    def direct_write(self, path: str, data: HeldBytes) -> None:
         return None
 
     def revision(self, path: str) -> int:

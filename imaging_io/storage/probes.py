@@ -41,7 +41,7 @@ def taking_probes() -> Iterator[dict[str, list[Probe]]]:
         _taken.reset(token)
 
 
-def note_reads(path: str, ranges: Sequence[tuple[int, int]], found: Sequence[bytes]) -> None:
+def note_reads(path: str, ranges: Sequence[tuple[int, int]], found: Sequence[bytes | memoryview]) -> None:
     if (taken := _taken.get()) is None:
         return
     for (offset, _), data in zip(ranges, found, strict=True):

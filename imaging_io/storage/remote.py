@@ -3,10 +3,9 @@
 import bisect
 import functools
 import io
-import os
 import posixpath
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,9 +14,10 @@ from imaging_io.errors import StorageError
 from imaging_io.storage import behind, cache, direct, stores
 from imaging_io.storage.direct import Piece
 from imaging_io.storage.fetching import fetch, fetch_each
+from imaging_io.storage.held import HeldFile
 from imaging_io.storage.local import FileInfo
 from imaging_io.storage.parallel import in_parallel
-from imaging_io.storage.ranges import OnwardReader, RangeReader, coalesce
+from imaging_io.storage.ranges import BLOCK, OnwardReader, RangeReader, coalesce
 from imaging_io.storage.remote_listing import existing, needing_bucket, stat, walk
 from imaging_io.storage.sending import request
 
@@ -27,7 +27,8 @@ _copies = threading.local()  # `held`: the local copies that this thread is with
 
 
 def open_read(path: str, read_ahead: int = 0) -> BinaryIO:
-    return io.BufferedReader(RangeReader(path, functools.partial(fetch, path), lambda: existing(path).size, read_ahead))
+    reader = RangeReader(path, functools.partial(fetch, path), lambda: existing(path).size, read_ahead)
+    return io.BufferedReader(reader, BLOCK)
 
 
 def open_onward(file: FileInfo, start: int) -> Any:
@@ -51,11 +52,11 @@ def pieces_for(path: str, ranges: Sequence[tuple[int, int]]) -> list[Piece]:
     return [Piece(path, *span) for span in coalesce((at, at + length) for at, length in ranges if length > 0)]
 
 
-def read_ranges(path: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+def read_ranges(path: str, ranges: Sequence[tuple[int, int]], kind: Callable[[bytes], Any] = bytes) -> list[Any]:
     pieces = pieces_for(path, ranges)
-    replies, starts = list(fetch_each(pieces)), [piece.start for piece in pieces]
+    replies, starts = list(map(kind, fetch_each(pieces))), [piece.start for piece in pieces]
 
-    def cut(at: int, length: int) -> bytes:
+    def cut(at: int, length: int) -> Any:
         index = bisect.bisect_right(starts, at) - 1
         return replies[index][at - starts[index] : at - starts[index] + length]
 
@@ -63,7 +64,7 @@ def read_ranges(path: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
 
 
 def read_into(path: str, targets: Sequence[tuple[int, memoryview]]) -> list[memoryview]:
-    found = read_ranges(path, [(at, len(buffer)) for at, buffer in targets])
+    found = read_ranges(path, [(at, len(buffer)) for at, buffer in targets], memoryview)
     filled = [buffer[: len(data)] for (_, buffer), data in zip(targets, found, strict=True)]
     for buffer, data in zip(filled, found, strict=True):
         buffer[:] = data
@@ -71,20 +72,17 @@ def read_into(path: str, targets: Sequence[tuple[int, memoryview]]) -> list[memo
 
 
 @contextmanager
-def create(path: str, about_bytes: int = 0) -> Iterator[BinaryIO]:
-    held: Any = behind.HeldFile(about_bytes)
+def create(path: str, borrows: bool = False) -> Iterator[BinaryIO]:
+    held: Any = HeldFile(borrows)
     try:
         yield held
-        if about_bytes:
-            held.truncate()
     except BaseException:
         held.discard()
         raise
 
     def upload(store: stores.Store) -> None:
-        size = held.seek(0, os.SEEK_END)
-        held.seek(0)
-        store.upload(path, held, size)
+        with held.opened() as stream:
+            store.upload(path, stream, held.tell())
 
     def send() -> None:
         if (data := held.in_memory()) is None or not direct.write(path, data):

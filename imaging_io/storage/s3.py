@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, BinaryIO
+from xml.etree import ElementTree
 
 import boto3
 import botocore.session
@@ -15,8 +17,9 @@ from botocore import UNSIGNED
 from botocore import exceptions as boto
 from botocore.config import Config
 from botocore.loaders import create_loader
-from botocore.utils import determine_content_length, parse_timestamp
+from botocore.utils import determine_content_length
 
+from imaging_io.storage.held import HeldBytes
 from imaging_io.storage.local import FileInfo
 from imaging_io.storage.s3_routes import Routes
 from imaging_io.storage.stores import (
@@ -38,6 +41,7 @@ _TRY_AGAIN = ("RequestTimeout", "BadDigest", "IncompleteBody", "ConditionalReque
 _KEYS = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
 _LONGEST_UPLOAD = 1 << 30  # in one request, so that a killed worker leaves no billed, invisible parts behind
 _SMALL_UPLOAD = 1 << 20
+_LISTED: dict[str, Any] = {"Key": str, "ETag": str, "Size": int, "LastModified": datetime.fromisoformat}
 _loader = create_loader()  # holds S3's description, so that a forked worker need not parse it again
 
 
@@ -45,7 +49,6 @@ class S3Store:
     def __init__(self, options: Any, anonymous: bool, pays: bool) -> None:
         core, given = botocore.session.get_session(), get_client_kwargs(options, S3Options)
         core.register_component("data_loader", _loader)
-        core.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_parse_time)
         session = boto3.session.Session(botocore_session=core, **{name: given.pop(name) for name in _KEYS})
         credentials = None if anonymous else session.get_credentials()
         self.is_anonymous = credentials is None
@@ -61,6 +64,7 @@ class S3Store:
         self._payer = {"RequestPayer": "requester"} if pays else {}
         self._paying = {"x-amz-request-payer": "requester"} if pays else {}  # the same, as a header
         self._client.meta.events.register("before-sign.s3.PutObject", _send_small_body_at_once)
+        self._client.meta.events.register_first("before-parse.s3.ListObjectsV2", _take_out_objects)
         certificates = core.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE", True)
         verify = certificates if given["verify"] is None else given["verify"]
         self._routes = Routes(self._client, credentials, verify)
@@ -105,7 +109,7 @@ class S3Store:
         config = TransferConfig(multipart_chunksize=64 << 20, use_threads=False)
         self._client.upload_fileobj(stream, *bucket_and_key(path), ExtraArgs=self._payer, Config=config)
 
-    def direct_write(self, path: str, data: bytes) -> Request | None:
+    def direct_write(self, path: str, data: HeldBytes) -> Request | None:
         return self._routes.request(*bucket_and_key(path), self._paying, data)
 
     def revision(self, path: str) -> str:
@@ -137,12 +141,17 @@ class S3Store:
         return UNAVAILABLE if isinstance(error, (*lost, urllib3.exceptions.HTTPError, ConnectionError)) else None
 
 
-def _parse_time(text: str) -> datetime:
-    """botocore's own parser takes half the time of a listing."""
-    try:
-        return datetime.fromisoformat(text)
-    except ValueError:
-        return parse_timestamp(text)
+def _take_out_objects(response_dict: dict[str, Any], customized_response_dict: dict[str, Any], **_: Any) -> None:
+    """Parses a page's objects in a fifth of botocore's time. It still gets the rest, and all of a page that is odd."""
+    with suppress(ElementTree.ParseError, KeyError, ValueError):
+        page = ElementTree.fromstring(response_dict["body"])
+        space = page.tag.removesuffix("ListBucketResult")
+        objects = ({field.tag: field.text or "" for field in one} for one in page.findall(f"{space}Contents"))
+        customized_response_dict["Contents"] = [
+            {name: parse(one[space + name]) for name, parse in _LISTED.items()} for one in objects
+        ]
+        page[:] = [other for other in page if other.tag != f"{space}Contents"]
+        response_dict["body"] = ElementTree.tostring(page)
 
 
 def _send_small_body_at_once(request: Any, **_: Any) -> None:

@@ -5,6 +5,7 @@ to use. A bucket behind a proxy, or with another kind of signature, gets no rout
 """
 
 import base64
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from botocore.awsrequest import AWSRequest
 from botocore.httpsession import get_cert_path
 from botocore.utils import get_environ_proxies
 
+from imaging_io.storage.held import HeldBytes
 from imaging_io.storage.stores import NOT_FOUND, OK, PARTIAL_CONTENT, Request
 
 _PLAIN_SIGNATURE = re.compile(r"AWS4-HMAC-SHA256 Credential=[^/]+/\d+/([^/]+)/s3/aws4_request")
@@ -45,13 +47,16 @@ class Routes:
             client.meta.events.register(f"request-created.s3.{operation}", self._note_request)
             client.meta.events.register(f"after-call.s3.{operation}", self._learn_route)
 
-    def request(self, bucket: str, key: str, headers: Mapping[str, str], body: bytes | None = None) -> Request | None:
+    def request(
+        self, bucket: str, key: str, headers: Mapping[str, str], body: HeldBytes | None = None
+    ) -> Request | None:
         if not (route := self._routes.get(bucket)):
             return None
         url = route.url + _quoted(key)
         # As in boto3, whose setting turns it off for the stores that lack it.
         if body is not None and self._config.request_checksum_calculation == "when_supported":
-            headers = {**headers, _CHECKSUM: base64.b64encode(fastcrc.crc32.iso_hdlc(body).to_bytes(4)).decode()}
+            crc = functools.reduce(lambda crc, data: fastcrc.crc32.iso_hdlc(data, crc), body.buffers, 0)
+            headers = {**headers, _CHECKSUM: base64.b64encode(crc.to_bytes(4)).decode()}
         if route.region:
             request = AWSRequest("GET" if body is None else "PUT", url, headers, body)
             request.context.update(_UPLOAD_CONTEXT, client_config=self._config)

@@ -8,6 +8,7 @@ import errno
 from collections.abc import Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
+from imaging_io.storage.held import HeldBytes
 from imaging_io.storage.local import FileInfo
 
 CONNECT_SECONDS, READ_SECONDS = 10, 60
@@ -25,7 +26,7 @@ class Request(NamedTuple):
     url: str
     headers: Mapping[str, str]
     certificates: str  # the file of those to trust
-    body: bytes | None = None
+    body: HeldBytes | None = None
     longest_reply: int = 0  # in bytes; 0 for any
 
 
@@ -48,7 +49,7 @@ class Store(Protocol):
     def upload(self, path: str, stream: BinaryIO, size: int) -> None:
         """Publishes the whole object or nothing."""
 
-    def direct_write(self, path: str, data: bytes) -> Request | None:
+    def direct_write(self, path: str, data: HeldBytes) -> Request | None:
         """What `upload` would send, or None as for `direct_read`."""
 
     def revision(self, path: str) -> Any:

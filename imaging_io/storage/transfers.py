@@ -1,5 +1,6 @@
 """Many HTTP requests at once from one thread, by libcurl. A thread for each would cost four times the CPU."""
 
+import functools
 import itertools
 import os
 import threading
@@ -13,7 +14,7 @@ from typing import Any
 from imaging_io.storage.parallel import is_one_of_many
 from imaging_io.storage.stores import CONNECT_SECONDS, CONNECTIONS, READ_SECONDS, Request
 
-_BUFFER_BYTES = 256 << 10
+_BUFFER_BYTES, _UPLOAD_BYTES = 256 << 10, 1 << 20
 _MOVE_SECONDS = 0.003  # libcurl looks at every transfer each time, which takes longer than to parse a header
 _MOST_FOR_ONE_OF_MANY = 12  # or 32 threads, which keep their connections, would pass the usual limit of 1,024 files
 
@@ -33,35 +34,68 @@ class _Session:
 
         self._curl, self._multi, self._awaited = pycurl, pycurl.CurlMulti(), dict[Any, Reply]()
         self._multi.setopt(pycurl.M_MAXCONNECTS, CONNECTIONS)
+        self._idle = list[Any]()  # handles, which take long to set up
         self._moved = 0.0
 
     def start(self, request: Request) -> Reply:
-        curl, reply = self._curl, Reply()
-        headers = [f"{name}: {value}" for name, value in request.headers.items()]
+        handle = self._idle.pop() if self._idle else self._new_handle()
+        self._awaited[handle] = reply = self._aim(handle, request)
+        self._multi.add_handle(handle)
+        return reply
+
+    def upload(self, request: Request) -> int:
+        """Outside the loop of the other transfers, since libcurl then waits for the socket without Python's lock."""
+        curl, handle, body = self._curl, self._uploader, request.body
+        assert body
+        self._aim(handle, request)
+        handle.setopt(curl.INFILESIZE_LARGE, body.size)
+        handle.setopt(curl.READFUNCTION, body.read)
+        handle.setopt(curl.SEEKFUNCTION, body.seek)  # to start over, where the server had closed the connection
+        try:
+            handle.perform()
+            return handle.getinfo(curl.RESPONSE_CODE)
+        except curl.error:
+            return 0
+        finally:
+            handle.unsetopt(curl.READFUNCTION)  # or the handle would keep the body
+            handle.unsetopt(curl.SEEKFUNCTION)
+
+    @functools.cached_property
+    def _uploader(self) -> Any:
+        curl, handle = self._curl, self._new_handle()
+        handle.setopt(curl.UPLOAD, True)
+        handle.setopt(curl.UPLOAD_BUFFERSIZE, _UPLOAD_BYTES)
+        if threading.current_thread() is threading.main_thread():  # Ctrl-C takes effect only when Python code runs
+            handle.setopt(curl.NOPROGRESS, False)
+            handle.setopt(curl.XFERINFOFUNCTION, lambda *_: None)
+        return handle
+
+    def _new_handle(self) -> Any:
+        curl = self._curl
         settings = {
-            curl.URL: request.url,
             curl.PATH_AS_IS: True,  # an object's name may hold /../
-            curl.HTTPHEADER: [*headers, "Expect:", "Content-Type:"],  # without a value, libcurl's own is left out
             curl.HTTP_VERSION: curl.CURL_HTTP_VERSION_1_1,  # version 2 would put all requests on one connection
             curl.PROXY: "",
-            curl.CAINFO: request.certificates,
             curl.NOSIGNAL: True,
             curl.CONNECTTIMEOUT: CONNECT_SECONDS,
             curl.LOW_SPEED_LIMIT: 1,
             curl.LOW_SPEED_TIME: READ_SECONDS,
             curl.BUFFERSIZE: _BUFFER_BYTES,
-            curl.UPLOAD_BUFFERSIZE: _BUFFER_BYTES,
-            curl.MAXFILESIZE_LARGE: request.longest_reply,
-            curl.HEADERFUNCTION: reply.headers.append,
-            curl.WRITEFUNCTION: reply.pieces.append,
         }
-        if request.body is not None:
-            settings |= {curl.POSTFIELDS: request.body, curl.CUSTOMREQUEST: "PUT"}
         handle = curl.Curl()
         for setting in settings.items():
             handle.setopt(*setting)
-        self._multi.add_handle(handle)
-        self._awaited[handle] = reply
+        return handle
+
+    def _aim(self, handle: Any, request: Request) -> Reply:
+        curl, reply = self._curl, Reply()
+        handle.setopt(curl.URL, request.url)
+        # Without a value, libcurl's own header is left out.
+        handle.setopt(curl.HTTPHEADER, [*map(": ".join, request.headers.items()), "Expect:"])
+        handle.setopt(curl.CAINFO, request.certificates)
+        handle.setopt(curl.MAXFILESIZE_LARGE, request.longest_reply)
+        handle.setopt(curl.HEADERFUNCTION, reply.headers.append)
+        handle.setopt(curl.WRITEFUNCTION, reply.pieces.append)
         return reply
 
     def move_on(self) -> None:
@@ -93,7 +127,8 @@ class _Session:
     def _end(self, handle: Any, status: int) -> None:
         self._multi.remove_handle(handle)
         self._awaited.pop(handle).status = status
-        handle.close()
+        handle.unsetopt(self._curl.WRITEFUNCTION)  # or the handle would keep the body
+        self._idle.append(handle)
 
 
 _own = threading.local()  # `session`
@@ -132,6 +167,11 @@ def send_early(requests: Iterable[Request]) -> list[Reply]:
     if replies := [_own_session().start(request) for request in requests]:
         _own_session().move_on()
     return replies
+
+
+def upload(request: Request) -> int:
+    """The reply's status, or 0 where there was none."""
+    return _own_session().upload(request)
 
 
 def give_up(replies: Collection[Reply]) -> None:

@@ -142,6 +142,10 @@ class Chain:
             if not isinstance(one, PixelStep)
         ] + [step.own_code for step in self.steps if step.own_code]
 
+    def may_reuse_arrays(self) -> bool:
+        """Whether a plain Beam step of the user's is among them, which may fill one buffer for batch after batch."""
+        return not all(isinstance(one, PixelStep | OwnStep) for one in self.transforms)
+
     def check_next(self, step: type[PixelStep]) -> None:
         name = step.__name__
         if not issubclass(step, self.reading.steps):

@@ -26,7 +26,7 @@ from transforms.output.contents import as_indexed
 from transforms.output.records import to_records
 
 
-def write_unit(run: Run, batch: Batch) -> Receipt:
+def write_unit(run: Run, batch: Batch, borrows: bool = False) -> Receipt:
     records, features = to_records(batch, run.settings)
     if not records:
         return Receipt(batch.outcomes, {}, batch.split, [], {}, pa.table({}))
@@ -35,7 +35,7 @@ def write_unit(run: Run, batch: Batch) -> Receipt:
     shards, locations = [], {name: list[Location]() for name in array_features(features)}
     for number, chunk in enumerate(_fill_shards(records, features, run.settings)):
         path = shard_path(batch.split, batch.unit, number, run.settings.format)
-        written = write_shard(run.settings.format, run.path(path), chunk, features)
+        written = write_shard(run.settings.format, run.path(path), chunk, features, borrows)
         shards.append(Shard(path, len(chunk), written.bytes, written.checksum))
         for name in locations:
             locations[name] += written.locations[name]

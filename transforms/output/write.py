@@ -22,15 +22,18 @@ from transforms.output.shards import write_unit
 
 
 class WriteShards(beam.PTransform):
-    """Encodes and writes each batch in --format. Emits (part, what was written), for FinishDataset."""
+    """Encodes and writes each batch in --format. Emits (part, what was written), for FinishDataset.
 
-    def __init__(self, settings: DatasetSettings, steps: Sequence[str] = ()) -> None:
+    `borrows` spares uploads a copy. It is for batches whose arrays are never changed or reused afterwards.
+    """
+
+    def __init__(self, settings: DatasetSettings, steps: Sequence[str] = (), borrows: bool = False) -> None:
         super().__init__()
-        self._settings, self._steps = settings, tuple(steps)
+        self._settings, self._steps, self._borrows = settings, tuple(steps), borrows
 
     def expand(self, batches: beam.PCollection[Batch]) -> beam.PCollection[tuple[int, Written]]:
         run = Run.of(batches.pipeline, self._settings)
-        return batches | "Write" >> run.step(_write_batch, self._steps, yields=tuple[int, Any])
+        return batches | "Write" >> run.step(_write_batch, self._steps, self._borrows, yields=tuple[int, Any])
 
 
 class WriteDataset(beam.PTransform):
@@ -56,7 +59,8 @@ class WriteDataset(beam.PTransform):
         check_appendable(run, chain.run, provenance)
         work = (*step_kinds(steps), digest(provenance.pixels))  # so new weights in an old file resume nothing
         chain.run.add_branch(Branch(run, work))
-        return batches | WriteShards(self._settings, work) | FinishDataset(self._settings, provenance)
+        shards = WriteShards(self._settings, work, borrows=not chain.may_reuse_arrays())
+        return batches | shards | FinishDataset(self._settings, provenance)
 
 
 class WriteTFRecord(WriteDataset):
@@ -77,18 +81,18 @@ class WriteWebDataset(WriteDataset):
     format = "webdataset"
 
 
-def _write_batch(run: Run, batch: Batch, steps: tuple[str, ...]) -> Iterator[tuple[int, Written]]:
+def _write_batch(run: Run, batch: Batch, steps: tuple[str, ...], borrows: bool) -> Iterator[tuple[int, Written]]:
     batch = replace(batch, unit=batch.unit and Branch(run, steps).unit_name(batch.unit))
     if batch.unit and not batch.replayed:
         with storage.writing_behind():  # a bucket takes this unit's files while the next is decoded
-            _write_with_receipt(run, batch)
+            _write_with_receipt(run, batch, borrows)
     yield batch.part, Written(batch.order, batch.unit, () if batch.unit else batch.outcomes)
 
 
-def _write_with_receipt(run: Run, batch: Batch) -> None:
+def _write_with_receipt(run: Run, batch: Batch, borrows: bool) -> None:
     try:
         with within_memory():
-            receipt = write_unit(run, batch)
+            receipt = write_unit(run, batch, borrows)
     except SourceError as error:
         if not batch.outcomes:  # repack has no source to fail, and must not lose records
             raise JobError(f"A record for {run.folder} cannot be written. Allow the job more memory.") from error

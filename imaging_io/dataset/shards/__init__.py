@@ -30,7 +30,6 @@ __all__ = [
 SHARD_FORMATS = {"tfrecord": TFRECORD, "parquet": PARQUET, "webdataset": WEBDATASET}
 # A protobuf message and a Parquet page both end at 2 GiB.
 MAX_RECORD_BYTES = 2000 * 2**20
-_USUAL_FEATURE_BYTES = 4096  # few records have more besides their arrays
 
 
 class WrittenShard(NamedTuple):
@@ -39,16 +38,20 @@ class WrittenShard(NamedTuple):
     locations: Mapping[str, list[Location]]  # by array, for each record
 
 
-def write_shard(format_name: str, path: str, records: Sequence[EncodedRecord], features: Features) -> WrittenShard:
-    """Writes a shard, whole or not at all. The same records always give the same bytes."""
-    sizes = [sum(record.lengths().values()) for record in records]
-    for record, size in zip(records, sizes, strict=True):
-        if size > MAX_RECORD_BYTES:
+def write_shard(
+    format_name: str, path: str, records: Sequence[EncodedRecord], features: Features, borrows: bool = False
+) -> WrittenShard:
+    """Writes a shard, whole or not at all. The same records always give the same bytes.
+
+    With `borrows`, an upload reads the records' own arrays, which may be after this returns.
+    """
+    for record in records:
+        if (size := sum(record.lengths().values())) > MAX_RECORD_BYTES:
             raise UsageError(
                 f"The arrays of {record.values['id']} take {size >> 20} MB, and a record holds at most "
                 f"{MAX_RECORD_BYTES >> 20} MB. Use a smaller --size or --dtype, or a coarser --spacing."
             )
-    with storage.create(path, about_bytes=sum(sizes) + _USUAL_FEATURE_BYTES * len(records)) as stream:
+    with storage.create(path, borrows=borrows) as stream:
         sink = Sink(stream)
         locations = SHARD_FORMATS[format_name].write(sink, records, features)
     return WrittenShard(sink.size, format_checksum(sink.crc), locations)

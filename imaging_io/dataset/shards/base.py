@@ -39,7 +39,7 @@ class Sink:
 
     def write(self, data: Encoded) -> None:
         self.crc = crc32c(data, self.crc)
-        self._pass_on(data)
+        self._pass_on(bytes(data))  # the stream may keep it, and a library may reuse its buffer
 
     def write_array(self, data: Encoded) -> Location:
         offset, own = self.size, crc32c(data)

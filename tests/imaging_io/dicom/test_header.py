@@ -181,7 +181,7 @@ def test_a_network_fault_is_not_a_bad_file(tmp_path, monkeypatch):
         raise StorageError("the network is down")
 
     path = write_dicom(tmp_path / "a", noise())
-    for function in ("read_ranges", "open_read"):
+    for function in ("view_ranges", "open_read"):
         monkeypatch.setattr(storage, function, fail)
         with pytest.raises(StorageError):
             stored_values(path)

@@ -14,7 +14,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 
 from imaging_io import storage
 from imaging_io.errors import SourceError, StorageError, UsageError, blame_source
-from imaging_io.storage import behind, direct, remote, sending
+from imaging_io.storage import direct, held, remote, sending
 from tests.object_stores import object_store
 
 DATA = os.urandom(1 << 20)
@@ -84,10 +84,17 @@ def test_beam_reads_what_we_write(server, path):
         assert stream.read() == DATA
 
 
-def test_an_object_past_one_upload_request(folder, monkeypatch):
-    monkeypatch.setattr(behind, "_IN_MEMORY_BYTES", len(DATA))
-    storage.write_bytes(f"{folder}/big", DATA * 9)
-    assert storage.read_bytes(f"{folder}/big") == DATA * 9
+@pytest.mark.parametrize("borrows", [False, True])
+@pytest.mark.parametrize("in_memory", [len(DATA) // 2, 9 * len(DATA)])
+@pytest.mark.parametrize("faults", [[], ["drop"], [503, 503]])
+def test_a_file_of_many_writes_arrives_whole(path, proxy, monkeypatch, borrows, in_memory, faults):
+    monkeypatch.setattr(held, "_IN_MEMORY_BYTES", in_memory)
+    written = [b"a", b"", memoryview(DATA)[3:], b"bc", bytearray(b"d"), DATA * 3, DATA[:70_000], b"e"]
+    with storage.create(path, borrows=borrows) as stream:
+        stream.writelines(written)
+        assert stream.tell() == sum(map(len, written))
+        proxy.faults.extend(faults)
+    assert storage.read_bytes(path) == b"".join(written)
 
 
 def test_a_file_that_is_read_through_takes_one_request(path, proxy):
@@ -161,11 +168,13 @@ def test_a_missing_bucket_is_the_users_mistake(folder):
         storage.write_bytes(f"{elsewhere}/a", b"a")
 
 
-@pytest.mark.parametrize("about_bytes", [1, 2 * len(DATA), 2**40])
-def test_a_wrong_guess_at_a_files_size_does_no_harm(path, about_bytes):
-    with storage.create(path, about_bytes=about_bytes) as stream:
-        stream.write(DATA[1:])
-    assert storage.read_bytes(path) == DATA[1:]
+def test_a_writer_may_reuse_its_buffer(path):
+    buffer = bytearray(DATA)
+    with storage.create(path) as stream:
+        stream.write(memoryview(buffer))
+        buffer[:] = DATA[::-1]
+        stream.write(buffer)
+    assert storage.read_bytes(path) == DATA + DATA[::-1]
 
 
 def test_writes_together_are_all_under_way_at_once_and_done_after_the_block(folder, proxy, monkeypatch):
@@ -199,7 +208,10 @@ def test_writes_behind_keep_their_order_and_stop_at_a_failure(folder, proxy, mon
     storage.finish_writes()
     assert len(list(storage.walk(folder))) == 20
 
-    monkeypatch.setattr(proxy, "next_fault", lambda method, _: 400 if method != "GET" and not proxy.log else None)
+    def refuse_the_shard(method, path):  # S3's may be tried twice, and the path of GCS's does not name it
+        return 400 if method != "GET" and ("shard" in path or not proxy.log) else None
+
+    monkeypatch.setattr(proxy, "next_fault", refuse_the_shard)
     with storage.writing_behind():
         proxy.log.clear()
         storage.write_bytes(f"{folder}/shard", b"a")

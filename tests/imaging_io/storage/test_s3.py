@@ -1,7 +1,9 @@
 """What is sent to S3 past boto3, or in another way than boto3 would."""
 
 import os
+import signal
 import ssl
+import threading
 from datetime import datetime
 
 import pytest
@@ -86,16 +88,18 @@ def test_a_direct_write_is_signed_as_by_boto3(server, path, one_moment, request,
         apply_request_checksum(sent)
 
     monkeypatch.setattr("botocore.client.apply_request_checksum", with_checksum_first)
-    client.put_object(Bucket=BUCKET, Key=path.split("/", 3)[3], Body=DATA[::-1])
+    written = [DATA, DATA[::-1] * 100, DATA[5:]]
+    client.put_object(Bucket=BUCKET, Key=path.split("/", 3)[3], Body=b"".join(written))
     boto = {name.lower(): value for name, value in proxy.sent_headers[-1].items()}
     assert storage.stat(path)
-    storage.write_bytes(path, DATA[::-1])
+    with storage.create(path) as stream:
+        stream.writelines(written)
     ours = {name.lower(): value for name, value in proxy.sent_headers[-1].items()}
     assert "amz-sdk-request" not in ours
     for name in ("authorization", "x-amz-content-sha256", "x-amz-checksum-crc32", "content-type"):
         assert ours.get(name) == boto.get(name)
     assert ("x-amz-checksum-crc32" in ours) == (checksums == "when_supported")
-    assert storage.read_bytes(path) == DATA[::-1]
+    assert storage.read_bytes(path) == b"".join(written)
 
 
 def test_a_route_is_learnt_from_a_write_and_outlives_a_fork(server, path):
@@ -147,3 +151,48 @@ def test_a_huge_upload_goes_in_parts(server, path, monkeypatch):
     storage.write_bytes(path, DATA * 9000)
     assert "uploadId" in server.proxy.log[-1][1]
     assert storage.read_bytes(path) == DATA * 9000
+
+
+def test_a_direct_write_starts_over_where_the_server_had_closed_the_connection(server, path):
+    for faults in ([], [], ["drop"]):
+        server.proxy.faults.extend(faults)
+        storage.write_bytes(path, data := os.urandom(3 << 20))
+    assert not server.proxy.faults and "amz-sdk-request" not in server.proxy.sent_headers[-1]
+    assert storage.read_bytes(path) == data
+
+
+def test_ctrl_c_ends_a_direct_write_that_gets_no_reply(server, path, monkeypatch):
+    def interrupt_and_stall(*_):
+        os.kill(os.getpid(), signal.SIGINT)
+        stalled.append(has_ended.wait(20))
+        return "drop"
+
+    assert storage.stat(path)
+    has_ended, stalled = threading.Event(), []
+    monkeypatch.setattr(server.proxy, "next_fault", interrupt_and_stall)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
+    with pytest.raises(KeyboardInterrupt):
+        storage.write_bytes(path, b"new")
+    signal.signal(signal.SIGINT, handler)
+    assert not stalled
+    has_ended.set()
+
+
+def test_a_listing_gives_what_boto3_would(server):
+    folder = f"{server.root}/listed"
+    for name in (" a ", "b+c%20d", "é&<>", "tab\t\x01", "deep/e"):
+        storage.write_bytes(f"{folder}/{name}", name.encode())
+    store = sending._store(folder)
+    ours = store.list_page(f"{folder}/", None, 4, deep=False)
+    store._client.meta.events.unregister("before-parse.s3.ListObjectsV2", s3._take_out_objects)
+    assert ours == store.list_page(f"{folder}/", None, 4, deep=False)
+    assert ours[0][0] == storage.stat(f"{folder}/ a ") and len(ours[0]) == 4 and ours[1]
+
+
+@pytest.mark.parametrize(("time", "is_taken"), [("2030-01-01T00:00:00.000Z", True), ("1 Jan 2030 00:00 GMT", False)])
+def test_botocore_gets_the_objects_of_an_odd_page_only(time, is_taken):
+    fields = f"<Key>a</Key><ETag>b</ETag><Size>1</Size><LastModified>{time}</LastModified>"
+    page = f'<ListBucketResult xmlns="urn:any"><Contents>{fields}</Contents></ListBucketResult>'
+    reply, parsed = {"body": page.encode()}, {}
+    s3._take_out_objects(reply, parsed)
+    assert ("Contents" in parsed, b"Contents" in reply["body"]) == (is_taken, not is_taken)
