@@ -59,11 +59,11 @@ def measure(
 
     Its files are in the page cache, but for those in the folder `cold`, which the disk must deliver.
     """
-    runs = []
+    runs, words = [], [str(word) for word in command]
     for _ in range(repeats):
         before()
         os.sync()  # so that no run pays for writing out the last one's files
-        _warm(words := [str(word) for word in command])
+        _warm([word for word in words if not cold or str(cold) not in word])
         if cold:
             _evict(cold)
         runs.append(_run(words))

@@ -11,11 +11,12 @@ Requests are plain HTTP and unsigned. The server shares the job's cores, so its 
 import argparse
 import os
 import shutil
+import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 import tifffile
@@ -24,7 +25,7 @@ from pydicom import encaps, uid
 from benchmarks import slide_inputs
 from benchmarks.bucket import Bucket
 from benchmarks.dicom_inputs import real_slices, write_scans
-from benchmarks.measure import ROOT, measure, microtome, print_table
+from benchmarks.measure import ROOT, Cost, in_turns, measure, microtome, print_table
 from imaging_io import open_dataset
 from imaging_io.slides import open_slide
 from tests.cluster.spark_cluster import MASTER, MASTER_URL, secret_flag, spark_cluster
@@ -77,24 +78,38 @@ def compare(kind: str, bucket: Bucket, flags: Sequence[str], repeats: int) -> tu
             shutil.rmtree(folder, ignore_errors=True)
         bucket.log.clear()
 
-    def records() -> list[str]:
-        return sorted(open_dataset(str(output)).index["id"].to_pylist())
+    def run(command: Sequence[str], cold: Path | None = None) -> Cost:
+        cost = measure([*command, *flags], before=start_afresh, cold=cold)
+        records.add(tuple(sorted(open_dataset(str(output)).index["id"].to_pylist())))
+        return cost
 
-    local = [*microtome(job, input=bucket.folder / kind, output=output), *flags]
-    cold = measure(local, repeats, start_afresh, cold=bucket.folder / kind)
-    warm, expected = measure(local, repeats, start_afresh), records()
-    command = microtome(job, input=f"s3://bucket/{kind}", output="s3://bucket/out", s3_endpoint_url=bucket.url)
-    started = time.process_time()
-    remote = measure([*command, *flags], repeats, start_afresh)
-    server_cpu = (time.process_time() - started) / repeats
-    if records() != expected:
+    def from_bucket() -> Cost:
+        started = time.process_time() - time.thread_time()
+        cost = run(microtome(job, input=f"s3://bucket/{kind}", output="s3://bucket/out", s3_endpoint_url=bucket.url))
+        server_cpu.append(time.process_time() - time.thread_time() - started)
+        return cost
+
+    records, server_cpu = set[tuple[str, ...]](), list[float]()
+    local = microtome(job, input=bucket.folder / kind, output=output)
+    tools = {"cold": lambda: run(local, bucket.folder / kind), "warm": lambda: run(local), "remote": from_bucket}
+    cold, warm, remote = in_turns(tools, repeats).values()
+    if len(records) > 1:
         raise SystemExit(f"The {kind} cohort gave other records from the bucket.")
     reads = [request.sent for request in bucket.log if request.key.startswith(kind)]
     fetched, slowdown = sum(reads) / size, remote.wall / warm.wall
-    row = [kind, round(size / 1e6), len(expected), len(reads), len(bucket.log) - len(reads), fetched]
-    row += [MOST_BYTES.get(kind, ""), warm.cpu, remote.cpu, server_cpu]
+    row = [kind, round(size / 1e6), len(records.pop()), len(reads), len(bucket.log) - len(reads), fetched]
+    row += [MOST_BYTES.get(kind, ""), warm.cpu, remote.cpu, statistics.median(server_cpu)]
     row += [cold.wall, warm.wall, remote.wall, remote.wall / cold.wall, slowdown]
     return row, fetched <= MOST_BYTES.get(kind, fetched) and slowdown <= MOST_TIME
+
+
+@contextmanager
+def core_set_aside() -> Iterator[None]:
+    """Threads that start within the block get the last core. All that start after it get the others."""
+    *others, last = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [last])
+    yield
+    os.sched_setaffinity(0, others)
 
 
 def start_again_isolated() -> None:
@@ -124,6 +139,7 @@ def main() -> int:
     parser.add_argument("--uncompressed", action="store_true", help="CT slices that are not in JPEG Lossless")
     parser.add_argument("--delay_ms", type=float, default=30)
     parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--server_core", action="store_true", help="keep one core for the server, and jobs off it")
     parser.add_argument("--spark", action="store_true", help="on the cluster of two hosts that make test-spark sets up")
     arguments, flags = parser.parse_known_args()
     if arguments.spark and not os.environ.get(_ISOLATED):
@@ -138,7 +154,8 @@ def main() -> int:
             stack.enter_context(spark_cluster(work))
             address, flags, os.environ["SPARK_LOCAL_IP"] = MASTER, [*spark_flags(work), *flags], MASTER
         (work / "bucket").mkdir()
-        bucket = stack.enter_context(Bucket(work / "bucket", address, arguments.delay_ms / 1000).serving())
+        with core_set_aside() if arguments.server_core else nullcontext():
+            bucket = stack.enter_context(Bucket(work / "bucket", address, arguments.delay_ms / 1000).serving())
         for kind in arguments.only:
             write_cohort(kind, bucket.folder / kind, arguments)
             results.append(compare(kind, bucket, flags, arguments.repeats))

@@ -117,9 +117,9 @@ class ChunkFiles(beam.DoFn):
     def process(self, listing: Listing) -> Iterator[Packed[Chunk]]:
         # The best series of a study may lie anywhere in the listing.
         limit = not self._run.settings.best_series and self._run.settings.limit
-        size, settled = _chunk_size(listing.files), self._unlisted.pop
+        size = _chunk_size(listing.files)
         self._chunk += [
-            (file, settled(file, None)) if isinstance(file, str) else (tuple(file), settled(file.path, None))
+            (file if isinstance(file, str) else tuple(file), self._unlisted.pop(storage.path_of(file), None))
             for file in (self._enough_for(limit, listing.files) if limit else listing.files)
         ]
         filled = len(self._chunk) // size * size
