@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any, BinaryIO
 
 _IN_MEMORY_BYTES = 32 << 20  # of one file
-_SMALL_BYTES = 64 << 10  # so few are quicker to copy than to send alone
+_SMALL_BYTES = 64 << 10  # a shorter write is quicker to copy than to send alone
 
 
 class HeldBytes:
@@ -39,21 +39,21 @@ class HeldBytes:
 
 
 class HeldFile(io.RawIOBase):
-    """In memory, or if large on the disk under no name, so that a kill leaves nothing."""
+    """In memory, or if large on the disk under no name, so that a kill leaves nothing. See `storage.create`."""
 
     def __init__(self, borrows: bool) -> None:
         self._borrows, self._written, self._size = borrows, list[bytes | memoryview](), 0
         self._on_disk: BinaryIO | None = None
 
     def write(self, data: Any) -> int:
-        data = data if self._borrows and len(data) >= _SMALL_BYTES else bytes(data)
-        self._written.append(data)
-        self._size += len(data)
-        if self._size > _IN_MEMORY_BYTES:
+        self._size += (size := memoryview(data).nbytes)
+        if self._size <= _IN_MEMORY_BYTES:
+            self._written.append(data if self._borrows and size >= _SMALL_BYTES else bytes(data))
+        else:
             self._on_disk = self._on_disk or tempfile.TemporaryFile()  # noqa: SIM115 (`discard` closes it)
-            self._on_disk.writelines(self._written)
+            self._on_disk.writelines([*self._written, data])
             self._written.clear()
-        return len(data)
+        return size
 
     def writable(self) -> bool:
         return True

@@ -151,7 +151,7 @@ def _take_out_objects(response_dict: dict[str, Any], customized_response_dict: d
             {name: parse(one[space + name]) for name, parse in _LISTED.items()} for one in objects
         ]
         page[:] = [other for other in page if other.tag != f"{space}Contents"]
-        response_dict["body"] = ElementTree.tostring(page)
+        response_dict["body"] = ElementTree.tostring(page).replace(b"\r", b"&#13;")  # which XML would read as \n
 
 
 def _send_small_body_at_once(request: Any, **_: Any) -> None:

@@ -90,8 +90,8 @@ class _Session:
     def _aim(self, handle: Any, request: Request) -> Reply:
         curl, reply = self._curl, Reply()
         handle.setopt(curl.URL, request.url)
-        # Without a value, libcurl's own header is left out.
-        handle.setopt(curl.HTTPHEADER, [*map(": ".join, request.headers.items()), "Expect:"])
+        headers = [f"{name}: {value}" for name, value in request.headers.items()]
+        handle.setopt(curl.HTTPHEADER, [*headers, "Expect:"])  # without a value, libcurl's own is left out
         handle.setopt(curl.CAINFO, request.certificates)
         handle.setopt(curl.MAXFILESIZE_LARGE, request.longest_reply)
         handle.setopt(curl.HEADERFUNCTION, reply.headers.append)

@@ -5,6 +5,7 @@ import signal
 import ssl
 import threading
 from datetime import datetime
+from xml.etree import ElementTree
 
 import pytest
 from botocore.httpchecksum import apply_request_checksum
@@ -192,7 +193,8 @@ def test_a_listing_gives_what_boto3_would(server):
 @pytest.mark.parametrize(("time", "is_taken"), [("2030-01-01T00:00:00.000Z", True), ("1 Jan 2030 00:00 GMT", False)])
 def test_botocore_gets_the_objects_of_an_odd_page_only(time, is_taken):
     fields = f"<Key>a</Key><ETag>b</ETag><Size>1</Size><LastModified>{time}</LastModified>"
-    page = f'<ListBucketResult xmlns="urn:any"><Contents>{fields}</Contents></ListBucketResult>'
+    page = f'<ListBucketResult xmlns="urn:any"><Contents>{fields}</Contents><Prefix>&#13;</Prefix></ListBucketResult>'
     reply, parsed = {"body": page.encode()}, {}
     s3._take_out_objects(reply, parsed)
     assert ("Contents" in parsed, b"Contents" in reply["body"]) == (is_taken, not is_taken)
+    assert ElementTree.fromstring(reply["body"]).findtext("{urn:any}Prefix") == "\r"
