@@ -13,6 +13,7 @@ import numpy as np
 from imaging_io.slides.planes import Level, Plane
 from imaging_io.slides.source import RangeSource, TileSource, TileTable
 from imaging_io.slides.tile_codecs import is_portable
+from imaging_io.storage.versions import Versions
 
 _FACTS = ("reader", "mpp", "objective_power", "bounds", "background", "read_profile")
 
@@ -71,11 +72,13 @@ class ExcerptSource(RangeSource):
         vars(self).update(excerpt.facts)
         self.icc_profile = self.read_profile() if icc and self.read_profile else None
         self._held, self._whole = [some.number_steps.cumsum() for some in excerpt.tiles], whole
+        self.versions = Versions()
 
     def fetch(self, level: int, tiles: list[int]) -> Iterable[Any]:
-        if not np.isin(tiles, self._held[level]).all():
-            self.tables = self._whole().tables
-        return super().fetch(level, tiles)
+        with self.versions.noting():  # remote tiles are all read before this returns
+            if not np.isin(tiles, self._held[level]).all():
+                self.tables = self._whole().tables
+            return super().fetch(level, tiles)
 
 
 def _needed_tiles(source: RangeSource, plane: Plane, boxes: np.ndarray) -> list[np.ndarray]:

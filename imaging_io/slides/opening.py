@@ -65,7 +65,8 @@ def _stat(path: str | FileInfo) -> FileInfo:
 def _read_header(files: tuple[FileInfo, ...]) -> tuple[TileSource | None, dict[str, list[Probe]]]:
     """Cached by path, size and time. Also gives the checksums of what it read, since a cache hit reads nothing."""
     with taking_probes() as probes:
-        source = _direct_source(files)
+        # One request then serves both the look at the file's type and the start of its header.
+        [source] = storage.map_files(lambda _: _direct_source(files), {files[0].path: storage.BLOCK})
         if source is None:  # we cannot probe OpenSlide's reads, so probe both ends, where headers lie
             storage.read_ranges(files[0].path, [(0, SHORT_BYTES), (max(files[0].size - SHORT_BYTES, 0), SHORT_BYTES)])
     return source, probes

@@ -1,18 +1,19 @@
 """An open slide, whatever its format."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from imaging_io.errors import SourceError, blame_source
-from imaging_io.slides.excerpt import Excerpt
+from imaging_io.slides.excerpt import Excerpt, ExcerptSource
 from imaging_io.slides.icc import to_srgb
 from imaging_io.slides.painter import Painter, Patch
 from imaging_io.slides.planes import Plane
 from imaging_io.slides.source import COPY_AGAIN, TileSource
+from imaging_io.storage import FileInfo
 
 REDUCTIONS = (1, 2, 4, 8)
 # An overview takes this many stored pixels at a time, which bounds the bytes that it holds.
@@ -74,6 +75,10 @@ class Slide:
         if self.icc_applied and not self._source.read_profile:  # a profile is too large to travel
             return None
         return Excerpt.of(self._source, plane, boxes)
+
+    def was_read_from(self, files: Sequence[FileInfo]) -> bool:
+        """Whether a store's replies have shown every tile so far to be from these files as they were listed."""
+        return isinstance(self._source, ExcerptSource) and self._source.versions.are_of(files)
 
     def overview(self, downsample: float) -> Overview:
         """The slide within a factor of 1.5 of this downsample. Damage to a small level is mended from a finer one."""

@@ -3,7 +3,6 @@
 Beam is imported only for a URL. Disk and network faults surface as StorageError or OSError.
 """
 
-import operator
 import os
 import posixpath
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -11,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any, BinaryIO, TypeVar
 
-from imaging_io.storage import cache, fetching, local, probes, remote, remote_listing, sending
+from imaging_io.storage import cache, fetching, local, parallel, probes, remote, remote_listing, sending
 from imaging_io.storage.behind import finish_writes, writing_behind, writing_together
 from imaging_io.storage.direct import Piece, ReadAhead
 from imaging_io.storage.local import FileInfo, Listed, measured, path_of
@@ -46,6 +45,7 @@ __all__ = [
     "path_of",
     "pieces_for",
     "read_bytes",
+    "read_each",
     "read_if_present",
     "read_into",
     "read_ranges",
@@ -106,7 +106,7 @@ def map_requests(
 
 def together(path: str, *calls: Callable[[], Any]) -> list[Any]:
     """The results of calls that wait on the filesystem of `path`, and not on each other. The first's error wins."""
-    return list(map_requests(operator.call, calls, path))
+    return parallel.together(calls) if is_remote(path) else [call() for call in calls]
 
 
 def map_files(function: Callable[[str], R], lengths: Mapping[str, int]) -> Iterator[R]:
@@ -164,6 +164,11 @@ def read_bytes(path: str) -> bytes:
     return _backend(path).read_bytes(path)
 
 
+def read_each(paths: Sequence[str]) -> Iterator[bytes]:
+    """`read_bytes` of small files of one filesystem. An object store gets many requests at once."""
+    return remote.read_each(paths) if paths and is_remote(paths[0]) else map(local.read_bytes, paths)
+
+
 def read_if_present(path: str) -> bytes | None:
     """None where `stat` would give None. It takes one request instead of two."""
     if not is_remote(path):
@@ -190,13 +195,16 @@ def read_into(path: str, targets: Sequence[tuple[int, memoryview]]) -> list[memo
     return _backend(path).read_into(path, targets)
 
 
-def create(path: str, private: bool = False, borrows: bool = False) -> AbstractContextManager[BinaryIO]:
+def create(
+    path: str, private: bool = False, borrows: bool = False, crc: Callable[[], int] | None = None
+) -> AbstractContextManager[BinaryIO]:
     """A stream whose file appears whole when the block ends, or not at all. Makes the folders.
 
     On a disk, only its owner can read a `private` file. An object store goes by the bucket's own rules.
     A stream that `borrows` may keep the buffers that it gets, to upload them later, so nobody may ever change them.
+    A writer that takes the file's CRC-32C anyway gives it by `crc`, so that an upload need not take it again.
     """
-    return remote.create(path, borrows) if is_remote(path) else local.create(path, private)
+    return remote.create(path, borrows, crc) if is_remote(path) else local.create(path, private)
 
 
 def write_bytes(path: str, data: bytes, private: bool = False) -> None:

@@ -58,6 +58,9 @@ class BeamStore:
     def direct_read(self, path: str, headers: Mapping[str, str]) -> None:
         return None
 
+    def checksum_in(self, headers: bytes) -> None:
+        return None
+
     def upload(self, path: str, stream: BinaryIO, size: int) -> None:
         # Beam's streams publish what they have when an error closes them, hence the temporary name.
         temporary = f"{path}.{uuid.uuid4().hex[:8]}{TEMPORARY_SUFFIX}"

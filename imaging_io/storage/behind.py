@@ -18,6 +18,7 @@ class _Uploads(threading.local):
     def __init__(self) -> None:
         self.waiting: list[tuple[Callable[[], None], HeldFile]] | None = None  # None outside a block
         self.running = deque[Future[None]]()
+        self.leader: Future[None] | None = None  # of the latest block that leads
         self.senders = ThreadPoolExecutor(_BLOCKS_AT_ONCE, "upload")  # kept, so that their connections stay open
 
 
@@ -36,12 +37,13 @@ def upload(send: Callable[[], None], held: HeldFile) -> None:
         finish_writes()  # the block's later files must not overtake these
 
 
-def writing_behind() -> AbstractContextManager[None]:
+def writing_behind(leads: bool = False) -> AbstractContextManager[None]:
     """Remote files made within the block are uploaded after it, in order and up to the first that fails.
 
     A few blocks may be under way at once. The same thread must call `finish_writes` before anything relies on them.
+    The last file of each later block, such as a receipt, waits for a block that `leads`.
     """
-    return _block(_start_waiting)
+    return _block(lambda: _start_waiting(leads))
 
 
 def writing_together() -> AbstractContextManager[None]:
@@ -79,16 +81,20 @@ def _wait_until(running: int) -> None:
         raise
 
 
-def _start_waiting() -> None:
+def _start_waiting(leads: bool = False) -> None:
     if _uploads.waiting:
         _wait_until(running=_BLOCKS_AT_ONCE - 1)
-        _uploads.running.append(_uploads.senders.submit(_send_in_order, _uploads.waiting))
+        leader = _uploads.leader if _uploads.leader in _uploads.running else None
+        _uploads.running.append(started := _uploads.senders.submit(_send_in_order, _uploads.waiting, leader))
+        _uploads.leader = started if leads else leader
         _uploads.waiting = []
 
 
-def _send_in_order(uploads: list[tuple[Callable[[], None], HeldFile]]) -> None:
+def _send_in_order(uploads: list[tuple[Callable[[], None], HeldFile]], leader: Future[None] | None = None) -> None:
     try:
         for send, held in uploads:
+            if leader and held is uploads[-1][1]:
+                leader.result()
             send()
             held.discard()  # a shard's memory need not wait for its receipt
     finally:

@@ -25,6 +25,7 @@ from imaging_io.storage.stores import (
     range_header,
 )
 from imaging_io.storage.transfers import Reply, give_up, send_each, send_early, upload
+from imaging_io.storage.versions import note_version
 
 T = TypeVar("T")
 
@@ -79,7 +80,9 @@ def read_each(pieces: Sequence[Piece], at_once: int) -> Generator[bytes | None, 
     requests = _while_given(_early.replies.pop(piece, None) or _read_request(piece) for piece in pieces)
     with closing(send_each(requests, at_once)) as replies:
         for piece, reply in zip(pieces, replies, strict=False):
-            is_zipped = b"\ncontent-encoding: gzip" in b"".join(reply.headers).lower()  # which GcsStore undoes
+            headers = b"".join(reply.headers)
+            is_zipped = b"\ncontent-encoding: gzip" in headers.lower()  # which GcsStore undoes
+            note_version(piece.path, headers)
             if reply.status == (PARTIAL_CONTENT if piece.start or piece.stop else OK) and not is_zipped:
                 yield b"".join(reply.pieces)
             elif reply.status == NOT_FOUND:

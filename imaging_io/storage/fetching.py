@@ -12,6 +12,7 @@ from imaging_io.storage.direct import Piece
 from imaging_io.storage.parallel import PARALLEL_REQUESTS, in_parallel
 from imaging_io.storage.sending import request
 from imaging_io.storage.stores import CONNECTIONS, missing
+from imaging_io.storage.versions import note_version
 
 R = TypeVar("R")
 LARGEST_OFFSET = 2**63 - 1  # S3 ignores a range that it cannot parse, and sends the whole object
@@ -85,6 +86,7 @@ def map_files(function: Callable[[str], R], lengths: Mapping[str, int]) -> Itera
 
 
 def _by_client(path: str, start: int, stop: int | None) -> bytes:
+    note_version(path)
     if start >= LARGEST_OFFSET:
         return b""
     try:

@@ -3,6 +3,7 @@
 import functools
 import gzip
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 from urllib.parse import quote, urlencode
@@ -35,6 +36,7 @@ from imaging_io.storage.stores import (
 
 _ONCE = {"retry": None, "timeout": (CONNECT_SECONDS, READ_SECONDS)}
 _LARGEST_GZIPPED = 256 * 2**20  # as stored
+_CRC32C = re.compile(r"\nx-goog-hash:.*\bcrc32c=([^\s,]+)", re.IGNORECASE)
 
 
 class GcsStore:
@@ -112,6 +114,9 @@ class GcsStore:
         headers = {**headers, **self._client._extra_headers, "Accept-Encoding": "gzip"}
         self._session.credentials.before_request(self._refreshing, "GET", url, headers)
         return Request(url, headers, self._certificates)
+
+    def checksum_in(self, headers: bytes) -> str | None:
+        return f"crc32c:{found[1]}" if (found := _CRC32C.search(headers.decode("latin-1"))) else None
 
     def _unzip(self, path: str, _generation: int, size: int) -> bytes:
         if size > _LARGEST_GZIPPED:

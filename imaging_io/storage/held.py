@@ -1,12 +1,15 @@
 """Holds a file until it is whole and uploaded."""
 
 import bisect
+import functools
 import io
 import itertools
 import os
 import tempfile
 from collections.abc import Iterable
 from typing import Any, BinaryIO
+
+from imaging_io.storage.probes import crc32c
 
 _IN_MEMORY_BYTES = 32 << 20  # of one file
 _SMALL_BYTES = 64 << 10  # a shorter write is quicker to copy than to send alone
@@ -15,13 +18,18 @@ _SMALL_BYTES = 64 << 10  # a shorter write is quicker to copy than to send alone
 class HeldBytes:
     """Reads as a stream does, but gives views of the buffers that were written, and at most one at a time."""
 
-    def __init__(self, written: Iterable[bytes | memoryview]) -> None:
-        self.buffers = list[memoryview]()
+    def __init__(self, written: Iterable[bytes | memoryview], crc: int | None = None) -> None:
+        self.buffers, self._crc = list[memoryview](), crc
         for is_small, run in itertools.groupby(filter(len, written), lambda data: len(data) < _SMALL_BYTES):
             buffers = list(run)
             self.buffers += map(memoryview, [b"".join(buffers)] if is_small else buffers)
         self._starts, self._position = [0, *itertools.accumulate(map(len, self.buffers))], 0
         self.size = self._starts[-1]
+
+    def crc32c(self) -> int:
+        if self._crc is None:
+            self._crc = functools.reduce(lambda crc, data: crc32c(data, crc), self.buffers, 0)
+        return self._crc
 
     def read(self, size: int) -> bytes | memoryview:
         if self._position >= self.size:
@@ -64,8 +72,8 @@ class HeldFile(io.RawIOBase):
     def close(self) -> None:
         """Writers close the stream that they are given, but the upload is still to come."""
 
-    def in_memory(self) -> HeldBytes | None:
-        return None if self._on_disk else HeldBytes(self._written)
+    def in_memory(self, crc: int | None) -> HeldBytes | None:
+        return None if self._on_disk else HeldBytes(self._written, crc)
 
     def opened(self) -> BinaryIO:
         """A stream of all of it. Clients close the one that they are given, but an upload may have to start over."""

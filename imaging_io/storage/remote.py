@@ -40,6 +40,10 @@ def read_bytes(path: str) -> bytes:
     return fetch(path, 0, None)
 
 
+def read_each(paths: Sequence[str]) -> Iterator[bytes]:
+    return fetch_each([Piece(path, 0, None) for path in paths], stores.CONNECTIONS)
+
+
 def read_if_present(path: str) -> bytes | None:
     try:
         return read_bytes(path)
@@ -72,7 +76,7 @@ def read_into(path: str, targets: Sequence[tuple[int, memoryview]]) -> list[memo
 
 
 @contextmanager
-def create(path: str, borrows: bool = False) -> Iterator[BinaryIO]:
+def create(path: str, borrows: bool, crc: Callable[[], int] | None) -> Iterator[BinaryIO]:
     held: Any = HeldFile(borrows)
     try:
         yield held
@@ -85,7 +89,7 @@ def create(path: str, borrows: bool = False) -> Iterator[BinaryIO]:
             store.upload(path, stream, held.tell())
 
     def send() -> None:
-        if (data := held.in_memory()) is None or not direct.write(path, data):
+        if (data := held.in_memory(crc() if crc else None)) is None or not direct.write(path, data):
             with needing_bucket(path):
                 request("write", path, upload)
 

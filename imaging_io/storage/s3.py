@@ -1,6 +1,7 @@
 """Amazon S3, and the stores that speak its protocol."""
 
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
@@ -42,6 +43,7 @@ _KEYS = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
 _LONGEST_UPLOAD = 1 << 30  # in one request, so that a killed worker leaves no billed, invisible parts behind
 _SMALL_UPLOAD = 1 << 20
 _LISTED: dict[str, Any] = {"Key": str, "ETag": str, "Size": int, "LastModified": datetime.fromisoformat}
+_ETAG = re.compile(r"\netag: (\S+)", re.IGNORECASE)
 _loader = create_loader()  # holds S3's description, so that a forked worker need not parse it again
 
 
@@ -101,6 +103,9 @@ class S3Store:
 
     def direct_read(self, path: str, headers: Mapping[str, str]) -> Request | None:
         return self._routes.request(*bucket_and_key(path), {**headers, **self._paying})
+
+    def checksum_in(self, headers: bytes) -> str | None:
+        return f"etag:{found[1]}" if (found := _ETAG.search(headers.decode("latin-1"))) else None
 
     def upload(self, path: str, stream: BinaryIO, size: int) -> None:
         if size < _LONGEST_UPLOAD:

@@ -1,27 +1,25 @@
 """Where a bucket's requests go, and how they are signed.
 
-boto3 works that out anew for each request. Here it is copied from one that the bucket answered, for botocore's signer
-to use. A bucket behind a proxy, or with another kind of signature, gets no route.
+boto3 works that out anew for each request. Here it is copied from one that the bucket answered.
+A bucket behind a proxy, or with another kind of signature, gets no route.
 """
 
 import base64
-import functools
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
-import fastcrc
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.httpsession import get_cert_path
 from botocore.utils import get_environ_proxies
 
 from imaging_io.storage.held import HeldBytes
-from imaging_io.storage.stores import NOT_FOUND, OK, PARTIAL_CONTENT, Request
+from imaging_io.storage.stores import NOT_FOUND, OK, PARTIAL_CONTENT, Request, Signer
 
 _PLAIN_SIGNATURE = re.compile(r"AWS4-HMAC-SHA256 Credential=[^/]+/\d+/([^/]+)/s3/aws4_request")
-_CHECKSUM = "x-amz-checksum-crc32"
+_CHECKSUM = "x-amz-checksum-crc32c"
 # By this the signer knows that a body with that header need not be hashed too, where TLS protects it.
 _UPLOAD_CONTEXT = {"has_streaming_input": True, "checksum": {"request_algorithm": {"in": "header", "name": _CHECKSUM}}}
 
@@ -55,14 +53,19 @@ class Routes:
         url = route.url + _quoted(key)
         # As in boto3, whose setting turns it off for the stores that lack it.
         if body is not None and self._config.request_checksum_calculation == "when_supported":
-            crc = functools.reduce(lambda crc, data: fastcrc.crc32.iso_hdlc(data, crc), body.buffers, 0)
-            headers = {**headers, _CHECKSUM: base64.b64encode(crc.to_bytes(4)).decode()}
-        if route.region:
-            request = AWSRequest("GET" if body is None else "PUT", url, headers, body)
-            request.context.update(_UPLOAD_CONTEXT, client_config=self._config)
-            S3SigV4Auth(self._credentials.get_frozen_credentials(), "s3", route.region).add_auth(request)
-            headers = dict(request.headers.items())
-        return Request(url, headers, self._certificates, body)
+            headers = {**headers, _CHECKSUM: base64.b64encode(body.crc32c().to_bytes(4)).decode()}
+        if not route.region:
+            return Request(url, headers, self._certificates, body)
+        keys = self._credentials.get_frozen_credentials()
+        # libcurl signs much faster than botocore, but hashes no upload, and would take /./ and /../ out of a name.
+        if body is None and "/." not in url:
+            headers = {**headers, "X-Amz-Security-Token": keys.token} if keys.token else headers
+            signer = Signer(route.region, keys.access_key, keys.secret_key)
+            return Request(url, headers, self._certificates, signer=signer)
+        request = AWSRequest("GET" if body is None else "PUT", url, headers, body)
+        request.context.update(_UPLOAD_CONTEXT, client_config=self._config)
+        S3SigV4Auth(keys, "s3", route.region).add_auth(request)
+        return Request(url, dict(request.headers.items()), self._certificates, body)
 
     @staticmethod
     def _note_request(request: Any, **_: Any) -> None:

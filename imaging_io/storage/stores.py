@@ -6,6 +6,7 @@ directly, through clients set up from the same pipeline options. Every other sch
 
 import errno
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from imaging_io.storage.held import HeldBytes
@@ -20,14 +21,24 @@ EXTRAS = {"s3": "aws", "gs": "gcp"}  # of the schemes that are asked directly
 Page = tuple[Sequence[FileInfo], str | None]  # with the token of the next
 
 
+@dataclass(frozen=True)
+class Signer:
+    """What it takes to sign a request to S3 as it is sent. Its URL must hold no /./ or /../."""
+
+    region: str
+    key_id: str
+    secret: str = field(repr=False)
+
+
 class Request(NamedTuple):
-    """One that any HTTP client can send: a GET, or with a body a PUT."""
+    """One that libcurl can send: a GET, or with a body a PUT."""
 
     url: str
     headers: Mapping[str, str]
     certificates: str  # the file of those to trust
     body: HeldBytes | None = None
     longest_reply: int = 0  # in bytes; 0 for any
+    signer: Signer | None = None
 
 
 class Store(Protocol):
@@ -45,6 +56,9 @@ class Store(Protocol):
 
     def direct_read(self, path: str, headers: Mapping[str, str]) -> Request | None:
         """What `read` would send, with these headers. None where only the store's client can send it."""
+
+    def checksum_in(self, headers: bytes) -> str | None:
+        """The whole object's, as `stat` gives it, if the headers of a direct read's reply name it."""
 
     def upload(self, path: str, stream: BinaryIO, size: int) -> None:
         """Publishes the whole object or nothing."""

@@ -34,11 +34,14 @@ class _Session:
 
         self._curl, self._multi, self._awaited = pycurl, pycurl.CurlMulti(), dict[Any, Reply]()
         self._multi.setopt(pycurl.M_MAXCONNECTS, CONNECTIONS)
-        self._idle = list[Any]()  # handles, which take long to set up
+        # Handles, which take long to set up. Those that sign are kept apart, since they hold a secret.
+        self._idle: dict[bool, list[Any]] = {False: [], True: []}
         self._moved = 0.0
 
     def start(self, request: Request) -> Reply:
-        handle = self._idle.pop() if self._idle else self._new_handle()
+        idle = self._idle[bool(request.signer)]
+        handle = idle.pop() if idle else self._new_handle()
+        handle.signs = bool(request.signer)
         self._awaited[handle] = reply = self._aim(handle, request)
         self._multi.add_handle(handle)
         return reply
@@ -92,6 +95,11 @@ class _Session:
         handle.setopt(curl.URL, request.url)
         headers = [f"{name}: {value}" for name, value in request.headers.items()]
         handle.setopt(curl.HTTPHEADER, [*headers, "Expect:"])  # without a value, libcurl's own is left out
+        if request.signer:
+            handle.setopt(curl.PATH_AS_IS, False)  # or libcurl refuses to sign
+            handle.setopt(curl.AWS_SIGV4, f"aws:amz:{request.signer.region}:s3")
+            handle.setopt(curl.USERNAME, request.signer.key_id)
+            handle.setopt(curl.PASSWORD, request.signer.secret)
         handle.setopt(curl.CAINFO, request.certificates)
         handle.setopt(curl.MAXFILESIZE_LARGE, request.longest_reply)
         handle.setopt(curl.HEADERFUNCTION, reply.headers.append)
@@ -128,7 +136,7 @@ class _Session:
         self._multi.remove_handle(handle)
         self._awaited.pop(handle).status = status
         handle.unsetopt(self._curl.WRITEFUNCTION)  # or the handle would keep the body
-        self._idle.append(handle)
+        self._idle[handle.signs].append(handle)
 
 
 _own = threading.local()  # `session`

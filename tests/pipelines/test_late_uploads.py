@@ -11,6 +11,7 @@ import pipelines
 from imaging_io import open_dataset, storage
 from imaging_io.errors import StorageError
 from imaging_io.storage import direct
+from pipelines import dicom
 from pipelines.cli.beam_options import beam_options
 from pipelines.local_runner import LocalRunner
 from tests.dicom_files import write_series
@@ -60,6 +61,17 @@ def test_a_failed_upload_fails_the_job_and_leaves_no_receipt(monkeypatch, failin
         assert sorted(file.path[-1] for file in storage.walk(run.path("train"))) == others
         receipts = (Receipt.parse(storage.read_bytes(file.path)) for file in storage.walk(receipt_folder(run)))
         assert sorted(receipt.outcomes[0].source[-1] for receipt in receipts) == others
+
+
+def test_a_job_that_could_not_store_a_card_makes_it_when_resumed(tmp_path):
+    write_series(tmp_path, 1)
+    with object_store("s3") as server:
+        flags = [f"--input={tmp_path}", f"--output={server.root}/out", "--workers=1", *server.flags]
+        server.proxy.next_fault = lambda method, path: 400 if method == "PUT" and "/previews/" in path else None
+        assert dicom.main(flags) == 1
+        del server.proxy.next_fault
+        assert dicom.main(flags) == 0
+        assert storage.read_bytes(f"{server.root}/out/report.html").count(b"<article") == 1
 
 
 @pytest.mark.parametrize("is_plain_beam", [False, True])

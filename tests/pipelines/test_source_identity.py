@@ -12,6 +12,7 @@ import tifffile
 from pydicom import uid
 
 from imaging_io import open_dataset, storage
+from imaging_io.storage import direct
 from pipelines import dicom, repack, wsi
 from tests.cohorts import Series, Slides
 from tests.commands import contents, run_command
@@ -72,6 +73,31 @@ def test_a_slide_replaced_after_planning_fails_and_one_that_is_only_touched_does
     out = run_job(wsi, tmp_path / "out", 3, input=tmp_path / "in", tissue_filter="none")
     assert out.verdicts == {"a.tif": ("failed", "changed"), "b.tif": ("ok", "")}
     assert {record["slide_id"] for record in out.records} == {"b"}
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+@pytest.mark.parametrize("is_direct", [True, False])
+def test_a_slide_replaced_in_a_bucket_after_planning_fails(tmp_path, monkeypatch, scheme, is_direct):
+    def change_the_header():  # every tile is where it was, and decodes
+        data = bytearray(storage.read_bytes(f"{store.root}/in/a.svs"))
+        data[data.index(b"MPP = 0.") + 8] ^= 1
+        storage.write_bytes(f"{store.root}/in/a.svs", bytes(data))
+        store.proxy.log.clear()
+
+    (tmp_path / "in").mkdir()
+    for seed, name in enumerate("ab"):
+        write_svs(tmp_path / "in" / f"{name}.svs", picture(seed=seed))
+    after_planning(monkeypatch, change_the_header)
+    if not is_direct:
+        monkeypatch.setattr(direct, "_request", lambda *_: None)
+    with object_store(scheme) as store:
+        upload(tmp_path / "in", f"{store.root}/in")
+        out = run_job(wsi, tmp_path / "out", 3, input=f"{store.root}/in", tissue_filter="none", **store.options)
+        asked = {path[-5:] for method, path, _ in store.proxy.log if method == "HEAD" and path.endswith(".svs")}
+    assert out.verdicts == {"a.svs": ("failed", "changed"), "b.svs": ("ok", "")}
+    assert {record["slide_id"] for record in out.records} == {"b"}
+    if scheme == "s3":  # whose replies name the version, so that only a doubt costs a request
+        assert asked == ({"a.svs"} if is_direct else {"a.svs", "b.svs"})
 
 
 @pytest.mark.parametrize("how", ["moved", "copied", "touched"])

@@ -27,13 +27,13 @@ class Preview:
 
     def save(self, run: Run, source: str) -> None:
         """Files the card under one of its sources. That source's row decides whether the report shows it."""
-        with storage.writing_behind():  # the step waits for it at the end of its bundle
+        with storage.writing_behind(leads=True):  # a resumed job makes no card for a unit that has a receipt
             for writer, _ in () if run.settings.plan_only else run.branches():
                 storage.write_bytes(writer.work_path("previews", preview_name(source)), json.dumps(vars(self)).encode())
 
     @classmethod
-    def load(cls, path: str) -> "Preview":
-        return cls(**json.loads(storage.read_bytes(path)))
+    def load_each(cls, paths: Sequence[str]) -> list["Preview"]:
+        return [cls(**json.loads(data)) for data in storage.read_each(paths)]
 
 
 def preview_name(source: str) -> str:

@@ -14,8 +14,6 @@ from imaging_io.dataset.shards import SHARD_FORMATS
 from transforms.core.batch import Outcome, Stamp
 from transforms.core.run import Run
 
-_USUAL_BYTES = 2**20  # few receipts are longer
-
 
 @dataclass(frozen=True)
 class Receipt:
@@ -43,8 +41,7 @@ class Receipt:
     @classmethod
     def read_each(cls, run: Run, units: Iterable[str]) -> Iterator["Receipt"]:
         """One for each distinct unit."""
-        lengths = {_path(run, unit): _USUAL_BYTES for unit in units}
-        return storage.map_files(lambda path: cls.parse(storage.read_bytes(path)), lengths)
+        return map(cls.parse, storage.read_each([_path(run, unit) for unit in dict.fromkeys(units)]))
 
     @classmethod
     def parse(cls, data: bytes) -> "Receipt":

@@ -145,7 +145,7 @@ class Run(Generic[S]):
     def noted(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"notes": []}
         paths = sorted(file.path for file in storage.walk(self.launch_path("facts")) if file.path.endswith(".json"))
-        for topic in map(json.loads, storage.map_requests(storage.read_bytes, paths, self.folder)):
+        for topic in map(json.loads, storage.read_each(paths)):
             facts |= topic | {"notes": facts["notes"] + topic.get("notes", [])}
         return facts
 

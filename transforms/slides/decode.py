@@ -41,7 +41,6 @@ def decode_samples(plan: SlidePlan, settings: SlideSettings) -> Generator[Sample
     except SourceError:  # a changed slide must not pass for a broken one
         check_slide_unchanged(plan.files, plan.batch.outcomes[0].stamp)
         raise
-    check_slide_unchanged(plan.files, plan.batch.outcomes[0].stamp)
     return plan.counted(counts).batch.outcomes
 
 
@@ -56,7 +55,10 @@ def screen(plan: SlidePlan, settings: SlideSettings) -> SlidePlan:
 def _surviving(
     plan: SlidePlan, settings: SlideSettings, dropped: Counter[str]
 ) -> Iterator[tuple[int, np.ndarray, dict[str, float]]]:
-    """The position in the plan, the pixels and the measures of each sample that passes. Counts the rest."""
+    """The position in the plan, the pixels and the measures of each sample that passes. Counts the rest.
+
+    Ends in SourceError where the slide has changed since it was planned.
+    """
     assert plan.scale
     grid, side = plan.scale.grid, settings.sample_size
     tile_of_cell, offsets = plan.cells // grid.samples_per_tile, grid.offsets(plan.cells).tolist()
@@ -77,6 +79,8 @@ def _surviving(
                     dropped["dropped_blur"] += 1
                 else:
                     yield at, image, {"sharpness": score} if tissue is None else {"sharpness": score, "tissue": tissue}
+    if not slide.was_read_from(plan.files):
+        check_slide_unchanged(plan.files, plan.batch.outcomes[0].stamp)
 
 
 def _in_runs(images: Iterator[T], side: int) -> Iterator[T]:

@@ -51,8 +51,8 @@ def write_shard(
                 f"The arrays of {record.values['id']} take {size >> 20} MB, and a record holds at most "
                 f"{MAX_RECORD_BYTES >> 20} MB. Use a smaller --size or --dtype, or a coarser --spacing."
             )
-    with storage.create(path, borrows=borrows) as stream:
-        sink = Sink(stream)
+    with storage.create(path, borrows=borrows, crc=lambda: sink.crc) as stream:
+        sink: Sink = Sink(stream)
         locations = SHARD_FORMATS[format_name].write(sink, records, features)
     return WrittenShard(sink.size, format_checksum(sink.crc), locations)
 

@@ -1,5 +1,6 @@
 """Requests that go past the stores' own clients, and files that are fetched ahead of their reader."""
 
+import base64
 import functools
 import os
 import resource
@@ -96,6 +97,23 @@ def test_google_gets_the_request_that_its_client_would_send(server, paths, proxy
         assert ours[name] == theirs[name] == value
 
 
+def test_many_small_files_come_in_order_and_a_missing_one_is_named(paths, proxy):
+    assert list(storage.read_each(paths)) == [DATA[number:] for number in range(4)] and went_directly(proxy)
+    with pytest.raises(FileNotFoundError, match="absent"):
+        list(storage.read_each([paths[0], f"{paths[0]}.absent"]))
+
+
+@pytest.mark.parametrize("server", ["gs"], indirect=True)
+@pytest.mark.parametrize(
+    "lines", ["x-goog-hash: crc32c={}\r\nx-goog-hash: md5=AA==", "X-Goog-Hash: md5=AA==,crc32c={}"]
+)
+def test_googles_reply_names_the_checksum_that_is_listed(paths, lines):
+    listed, store = storage.stat(paths[0]).checksum, sending._store(paths[0])
+    crc = base64.b64encode(crc32c(DATA).to_bytes(4)).decode()
+    assert store.checksum_in(f"HTTP/1.1 206 -\r\n{lines.format(crc)}\r\n".encode()) == listed
+    assert store.checksum_in(b"HTTP/1.1 206 -\r\nx-goog-hash: md5=AA==\r\n") is None
+
+
 def read_with_thread(size):
     def read(path):
         try:
@@ -154,7 +172,7 @@ def test_a_loader_keeps_its_few_connections_from_one_fetch_to_the_next(paths, pr
     monkeypatch.setattr(proxy, "get_request", lambda: accepted.append(1) or accept())
     monkeypatch.setattr(ranges, "FREE_GAP", 0)
     monkeypatch.setattr(transfers, "_MOST_FOR_ONE_OF_MANY", 2)
-    monkeypatch.setattr(parallel, "_threads", functools.cache(lambda: ThreadPoolExecutor(2, parallel._THREAD_NAME)))
+    monkeypatch.setattr(parallel, "_threads", functools.cache(lambda name: ThreadPoolExecutor(2, name)))
     wanted = {
         path: [(at, memoryview(bytearray(9)), crc32c(DATA[number:][at : at + 9])) for at in range(0, 4000, 1000)]
         for number, path in enumerate(paths[:2])

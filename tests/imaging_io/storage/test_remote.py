@@ -2,8 +2,10 @@ import os
 import subprocess
 import sys
 import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -219,6 +221,32 @@ def test_writes_behind_keep_their_order_and_stop_at_a_failure(folder, proxy, mon
     with pytest.raises(StorageError, match=r"Cannot write .*shard"):
         storage.finish_writes()
     assert storage.stat(f"{folder}/receipt") is None
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_a_receipt_waits_for_a_block_that_leads_and_its_shard_does_not(folder, monkeypatch, is_refused):
+    def send_card_late(path, data):
+        if path.endswith("card"):
+            assert has_shard.wait(30)
+            time.sleep(0.2)  # for a receipt that does not wait
+            if is_refused:
+                raise StorageError("refused")
+        sent.append(path.rpartition("/")[2])
+        has_shard.set()
+        return True
+
+    sent, has_shard = [], threading.Event()
+    monkeypatch.setattr(direct, "write", send_card_late)
+    for names, leads in ((["card"], True), (["shard", "receipt"], False)):
+        with storage.writing_behind(leads):
+            for name in names:
+                storage.write_bytes(f"{folder}/{name}", b"a")
+    with pytest.raises(StorageError) if is_refused else nullcontext():
+        storage.finish_writes()
+    with storage.writing_behind():  # which an error that has been raised does not hold up
+        storage.write_bytes(f"{folder}/next", b"a")
+    storage.finish_writes()
+    assert sent == (["shard", "next"] if is_refused else ["shard", "card", "receipt", "next"])
 
 
 def test_a_process_keeps_one_client_and_a_fork_makes_its_own(server, path):

@@ -1,20 +1,27 @@
 """What is sent to S3 past boto3, or in another way than boto3 would."""
 
+import base64
 import os
+import re
 import signal
 import ssl
 import threading
 from datetime import datetime
 from xml.etree import ElementTree
 
+import google_crc32c
 import pytest
-from botocore.httpchecksum import apply_request_checksum
+from botocore import httpchecksum
 from werkzeug.serving import make_ssl_devcert
 
 from imaging_io import storage
+from imaging_io.dataset.shards import SHARD_FORMATS
 from imaging_io.errors import StorageError
 from imaging_io.storage import s3, s3_routes, sending
+from imaging_io.storage.stores import Signer
 from imaging_io.storage.transfers import send_each
+from pipelines import dicom
+from tests.dicom_files import write_series
 from tests.object_stores import BUCKET, Proxy, object_store, serving
 
 DATA = os.urandom(1000)
@@ -63,15 +70,45 @@ def one_moment(monkeypatch):
     monkeypatch.setattr("botocore.auth.get_current_datetime", lambda: datetime(2030, 1, 1))
 
 
-def test_a_direct_read_is_signed_as_by_boto3(server, path, one_moment):
+@pytest.mark.parametrize("more", [{}, {"s3_session_token": "a+token/="}, {"requester_pays": True}], ids=str)
+@pytest.mark.parametrize("ending", ["", "//b=1:c", "/../b", "/./b", "/.."])
+def test_a_direct_read_is_signed_as_by_boto3(server, path, more, ending, monkeypatch):
+    path += ending
+    storage.configure(server.options | more | {"s3_region_name": "eu-west-2"})
+    storage.write_bytes(path, DATA)
+    assert not went_by_boto3(server.proxy, path)
+    ours = server.proxy.sent_headers[-1]
+    monkeypatch.setattr("botocore.auth.get_current_datetime", lambda: datetime.fromisoformat(ours["X-Amz-Date"]))
     # boto3 would sign one more header, which has no effect on a range.
     sending._store(path)._client.meta.events.register(
         "before-sign.s3", lambda request, **_: request.headers.__delitem__("x-amz-checksum-mode")
     )
+    sending._store(path).read(path, 5, 14)
+    for name in (":path", "Host", "Authorization", "X-Amz-Security-Token"):
+        assert ours.get(name) == server.proxy.sent_headers[-1].get(name)
+
+
+def test_keys_do_not_pass_from_one_request_to_the_next(server, path):
     assert [went_by_boto3(server.proxy, path) for _ in range(2)] == [True, False]
-    *_, boto, ours = server.proxy.sent_headers
-    assert (ours["Host"], ours["Authorization"]) == (boto["Host"], boto["Authorization"])
-    assert server.proxy.log[-1] == server.proxy.log[-2]
+    signed = sending._store(path).direct_read(path, {})
+    assert server.options["s3_secret_access_key"] not in repr(signed)
+    for request in (signed, signed._replace(signer=None), signed._replace(signer=Signer("there", "other", "secret"))):
+        assert [reply.status for reply in send_each([request], 1)] == [200]
+    *_, first, second, third = (headers.get("Authorization") for headers in server.proxy.sent_headers)
+    assert "Credential=test/" in first and second is None and re.search(r"Credential=other/\d+/there/", third)
+
+
+class Crc32c(httpchecksum.BaseChecksum):
+    """boto3 has one only with Amazon's runtime."""
+
+    def __init__(self):
+        self.sum = google_crc32c.Checksum()
+
+    def update(self, data):
+        self.sum.update(data)
+
+    def digest(self):
+        return self.sum.digest()
 
 
 @pytest.mark.parametrize("has_tls", [False, True])
@@ -86,9 +123,11 @@ def test_a_direct_write_is_signed_as_by_boto3(server, path, one_moment, request,
         checksum = sent["context"].get("checksum", {})
         checksum.get("request_algorithm", {})["in"] = "header"
         checksum.pop("request_algorithm_header", None)
-        apply_request_checksum(sent)
+        httpchecksum.apply_request_checksum(sent)
 
     monkeypatch.setattr("botocore.client.apply_request_checksum", with_checksum_first)
+    monkeypatch.setitem(httpchecksum._CHECKSUM_CLS, "crc32c", Crc32c)
+    monkeypatch.setattr(httpchecksum, "DEFAULT_CHECKSUM_ALGORITHM", "CRC32C")
     written = [DATA, DATA[::-1] * 100, DATA[5:]]
     client.put_object(Bucket=BUCKET, Key=path.split("/", 3)[3], Body=b"".join(written))
     boto = {name.lower(): value for name, value in proxy.sent_headers[-1].items()}
@@ -97,10 +136,24 @@ def test_a_direct_write_is_signed_as_by_boto3(server, path, one_moment, request,
         stream.writelines(written)
     ours = {name.lower(): value for name, value in proxy.sent_headers[-1].items()}
     assert "amz-sdk-request" not in ours
-    for name in ("authorization", "x-amz-content-sha256", "x-amz-checksum-crc32", "content-type"):
+    for name in ("authorization", "x-amz-content-sha256", "x-amz-checksum-crc32c", "content-type"):
         assert ours.get(name) == boto.get(name)
-    assert ("x-amz-checksum-crc32" in ours) == (checksums == "when_supported")
+    assert ("x-amz-checksum-crc32c" in ours) == (checksums == "when_supported")
     assert storage.read_bytes(path) == b"".join(written)
+
+
+@pytest.mark.parametrize("format_name", SHARD_FORMATS)
+def test_a_shard_is_sent_with_the_checksum_of_its_bytes(server, tmp_path, format_name, monkeypatch):
+    monkeypatch.setattr(server.proxy, "sent_headers", [])
+    write_series(tmp_path, 1)
+    url = f"{server.root}/{format_name}"
+    assert dicom.main([f"--input={tmp_path}", f"--output={url}", f"--format={format_name}", *server.flags]) == 0
+    [shard] = storage.walk(f"{url}/train")
+    [sent] = (one for one in server.proxy.sent_headers if "/train/" in one[":path"] and "Content-Length" in one)
+    assert (
+        base64.b64decode(sent["x-amz-checksum-crc32c"])
+        == google_crc32c.Checksum(storage.read_bytes(shard.path)).digest()
+    )
 
 
 def test_a_route_is_learnt_from_a_write_and_outlives_a_fork(server, path):

@@ -61,7 +61,7 @@ def review_sources(run: Run, manifest: Manifest, sheets: Sequence[Sheet]) -> Sou
     review.cards = flagged[: MAX_CARDS - min(len(plain), MAX_CARDS // 4)]
     room = min(len(plain), MAX_CARDS - len(review.cards))
     review.cards += [plain[number * len(plain) // room] for number in range(room)]
-    loaded = storage.map_requests(Preview.load, [card.path for card in review.cards], run.folder)
+    loaded = Preview.load_each([card.path for card in review.cards])
     for card, preview in zip(review.cards, loaded, strict=True):
         card.preview = preview
     review.with_preview, review.flagged = len(cards), len(flagged)
