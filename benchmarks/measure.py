@@ -1,6 +1,7 @@
 """Times whole commands, with all of their child processes."""
 
 import argparse
+import compileall
 import os
 import statistics
 import subprocess
@@ -128,8 +129,10 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
 def _warm(command: list[str]) -> None:
     """Reads the files and folders that a command names, so that every tool finds them in the page cache.
 
-    Also compiles our codecs, as a machine does only once.
+    Also compiles our bytecode and codecs, as a machine does only once.
     """
+    for package in ("imaging_io", "pipelines", "transforms"):
+        compileall.compile_dir(ROOT / package, quiet=1)
     for codec in COMPILED:
         codec.machine_code()
     for path in (Path(word.rpartition("=")[2]) for word in command if "/" in word):
