@@ -86,6 +86,7 @@ def test_a_direct_read_is_signed_as_by_boto3(server, path, more, ending, monkeyp
     sending._store(path).read(path, 5, 14)
     for name in (":path", "Host", "Authorization", "X-Amz-Security-Token"):
         assert ours.get(name) == server.proxy.sent_headers[-1].get(name)
+    assert server.proxy.log[-1] == server.proxy.log[-2]
 
 
 def test_keys_do_not_pass_from_one_request_to_the_next(server, path):
