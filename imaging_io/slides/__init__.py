@@ -2,7 +2,7 @@
 
 from imaging_io.slides.excerpt import Excerpt
 from imaging_io.slides.listing import SlideFiles, companion_files, find_slides
-from imaging_io.slides.opening import downloaded, must_download, open_slide
+from imaging_io.slides.opening import downloaded, keeping_headers, must_download, open_slide
 from imaging_io.slides.planes import Plane
 from imaging_io.slides.slide import Overview, Slide
 
@@ -15,6 +15,7 @@ __all__ = [
     "companion_files",
     "downloaded",
     "find_slides",
+    "keeping_headers",
     "must_download",
     "open_slide",
 ]

@@ -3,8 +3,9 @@
 import functools
 import os
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 
 from imaging_io import storage
 from imaging_io.errors import SourceError, blame_source
@@ -19,6 +20,9 @@ _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PLAIN_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"BM", b"RIFF", b"\0\0\0\x0cjP  ")
 _CACHED_SLIDES = 8
 
+_Header = tuple[TileSource | None, dict[str, list[Probe]]]
+_kept: ContextVar[Callable[[tuple[FileInfo, ...]], _Header]] = ContextVar("kept headers")
+
 
 def open_slide(paths: Sequence[str | FileInfo], icc: bool = False, excerpt: Excerpt | None = None) -> Slide:
     """Opens one file, or the files of one DICOM series. With `icc`, pixels are converted to sRGB.
@@ -29,8 +33,8 @@ def open_slide(paths: Sequence[str | FileInfo], icc: bool = False, excerpt: Exce
     with blame_source("unreadable", COPY_AGAIN), ExitStack() as resources:
         files = tuple(_stat(path) for path in ([paths] if isinstance(paths, str) else paths))
         if excerpt:
-            return Slide(ExcerptSource(excerpt, lambda: _read_header(files)[0], icc), icc, resources)
-        source, probes = _read_header(files)
+            return Slide(ExcerptSource(excerpt, lambda: _header(files)[0], icc), icc, resources)
+        source, probes = _header(files)
         note_probes(probes)
         if source is None:
             path = resources.enter_context(downloaded(files[0].path))
@@ -41,7 +45,7 @@ def open_slide(paths: Sequence[str | FileInfo], icc: bool = False, excerpt: Exce
 def must_download(files: Sequence[FileInfo]) -> bool:
     """Whether the slide is remote, and in a format that opens only from a disk."""
     with blame_source("unreadable", COPY_AGAIN):
-        return storage.is_remote(files[0].path) and _read_header(tuple(files))[0] is None
+        return storage.is_remote(files[0].path) and _header(tuple(files))[0] is None
 
 
 @contextmanager
@@ -53,6 +57,20 @@ def downloaded(path: str) -> Iterator[str]:
         yield copy
 
 
+@contextmanager
+def keeping_headers() -> Iterator[None]:
+    """Within the block this thread reads no header twice, however many slides other threads open meanwhile."""
+    token = _kept.set(functools.cache(_read_header))
+    try:
+        yield
+    finally:
+        _kept.reset(token)
+
+
+def _header(files: tuple[FileInfo, ...]) -> _Header:
+    return _kept.get(_read_header)(files)
+
+
 def _stat(path: str | FileInfo) -> FileInfo:
     if isinstance(path, FileInfo):
         return path
@@ -62,7 +80,7 @@ def _stat(path: str | FileInfo) -> FileInfo:
 
 
 @functools.lru_cache(maxsize=_CACHED_SLIDES)
-def _read_header(files: tuple[FileInfo, ...]) -> tuple[TileSource | None, dict[str, list[Probe]]]:
+def _read_header(files: tuple[FileInfo, ...]) -> _Header:
     """Cached by path, size and time. Also gives the checksums of what it read, since a cache hit reads nothing."""
     with taking_probes() as probes:
         # One request then serves both the look at the file's type and the start of its header.

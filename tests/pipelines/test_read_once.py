@@ -33,7 +33,6 @@ def small_caches(monkeypatch, tmp_path):
     monkeypatch.setenv("MICROTOME_CACHE", str(tmp_path))
     monkeypatch.setenv("MICROTOME_CACHE_GB", "0")
     monkeypatch.setattr(opening, "_read_header", functools.lru_cache(1)(opening._read_header.__wrapped__))
-    monkeypatch.setattr(overlap, "_MOST_SLIDES", 1)  # no more than that cache holds
     monkeypatch.setattr(plan, "BATCH_BYTES", 2**20)  # several units a slide
 
 

@@ -8,11 +8,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from imaging_io import storage
 from imaging_io.guard import is_seeking_culprit
+from imaging_io.slides import keeping_headers
 from transforms.core.step import Holder
 from transforms.slides.plan import SlidePlan
 from transforms.slides.read import SlideSource
 
-_MOST_SLIDES = 6  # fewer than `open_slide` keeps the headers of
+_MOST_SLIDES = 12  # each may keep 32 connections open
 # Of their files together, as a stand-in for the memory that they take. A larger slide has more work than waits.
 _MOST_BYTES = 256 << 20
 
@@ -42,7 +43,8 @@ class Planners(Holder):
         return len(self._started) < _MOST_SLIDES and size + sum(held for _, held in self._started) <= _MOST_BYTES
 
     def _plan_and_upload(self, source: SlideSource) -> SlidePlan:
-        plan = self._plan(source)
+        with keeping_headers():
+            plan = self._plan(source)
         storage.finish_writes()  # of its preview, which only this thread can wait for
         return plan
 

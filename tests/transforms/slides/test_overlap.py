@@ -18,7 +18,7 @@ def given_after_each(megabytes, folder="s3://scans", may_overlap=True):
 
 
 def test_slides_overlap_up_to_a_number_and_a_size():
-    assert given_after_each(range(1, 8)) == [*[[]] * 6, [1], [2, 3, 4, 5, 6, 7]]
+    assert given_after_each(range(1, 14)) == [*[[]] * 12, [1], list(range(2, 14))]
     assert given_after_each([100, 101, 102, 300, 1]) == [[], [], [100], [101, 102, -300], [], [1]]
 
 
