@@ -11,6 +11,7 @@ from collections.abc import Collection, Generator, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from imaging_io.errors import StorageError
 from imaging_io.storage.parallel import is_one_of_many
 from imaging_io.storage.stores import CONNECT_SECONDS, CONNECTIONS, READ_SECONDS, Request
 
@@ -32,7 +33,11 @@ class _Session:
     def __init__(self) -> None:
         import pycurl  # not for jobs on a disk
 
-        self._curl, self._multi, self._awaited = pycurl, pycurl.CurlMulti(), dict[Any, Reply]()
+        try:
+            self._multi = pycurl.CurlMulti()
+        except pycurl.error as error:  # it names no cause, but it must open a file
+            raise StorageError(f"Too many files are open ({error}). Raise the limit, as by `ulimit -n 4096`.") from None
+        self._curl, self._awaited = pycurl, dict[Any, Reply]()
         self._multi.setopt(pycurl.M_MAXCONNECTS, CONNECTIONS)
         # Handles, which take long to set up. Those that sign are kept apart, since they hold a secret.
         self._idle: dict[bool, list[Any]] = {False: [], True: []}

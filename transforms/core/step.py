@@ -4,6 +4,7 @@ import functools
 import gc
 import os
 import pickle
+import resource
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,6 +21,8 @@ from transforms.core import bucket_options  # noqa: F401 (Beam finds its options
 from transforms.core.allocator import keep_freed_memory, share_one_heap
 from transforms.core.batch import Batch
 from transforms.core.notebooks import keep_interactive_beam_optional
+
+_OPEN_FILES = 4096  # a worker keeps hundreds of connections to a bucket, and macOS starts with a limit of 256
 
 _given: weakref.WeakKeyDictionary[PipelineOptions, dict[str, Any]] = weakref.WeakKeyDictionary()
 _launchers: set[int] = set()  # ids of the processes that built a graph; a forked worker's own is not among them
@@ -128,6 +131,14 @@ def _tune_process() -> None:
     gc.set_threshold(20_000)  # a batch makes many small objects, and no cycles
     keep_freed_memory()
     share_one_heap()  # or each thread that reads from a bucket would grow its own
+    _allow_open_files()
+
+
+def _allow_open_files() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 class _BatchCoder(beam.coders.Coder):

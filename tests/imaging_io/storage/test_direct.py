@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import multiprocessing
 import os
 import resource
 import threading
@@ -14,6 +15,7 @@ from google.oauth2.credentials import Credentials
 
 from imaging_io import storage
 from imaging_io.dataset import arrays
+from imaging_io.errors import StorageError
 from imaging_io.storage import direct, parallel, ranges, sending, transfers
 from imaging_io.storage.probes import crc32c
 from tests.object_stores import object_store
@@ -189,6 +191,18 @@ def test_a_forked_child_leaves_the_parents_requests_alone(paths, proxy):
         os._exit(int(any(storage.read_bytes(path) != DATA[number:] for number, path in enumerate(paths))))
     assert os.waitpid(child, 0)[1] == 0
     assert [first, *found] == [DATA[number:] for number in range(4)]
+
+
+def test_a_process_that_can_open_no_more_files_is_told_what_to_do(paths):
+    def read():
+        storage.stat(paths[0])  # makes the client
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
+        with pytest.raises(StorageError, match=r"Too many files are open.*ulimit -n"):
+            storage.read_bytes(paths[0])
+
+    (child := multiprocessing.get_context("fork").Process(target=read)).start()  # the server needs its files
+    child.join()
+    assert child.exitcode == 0
 
 
 def test_a_process_with_many_open_files_still_reads(paths, proxy):
