@@ -26,7 +26,7 @@ class Compiled:
 
     def is_ready(self) -> bool:
         """Compiles once asked `patience` times, so that a small job never waits for that. Loading is far quicker."""
-        if self._engine is None and (asked := next(self._asked)) in (self._patience // 20, self._patience):
+        if self._engine is None and (asked := next(self._asked)) in (self._patience // 50, self._patience):
             try:
                 self.load(may_compile=asked == self._patience)
             except JobError as error:

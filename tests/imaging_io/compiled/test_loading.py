@@ -40,7 +40,7 @@ def test_a_machine_compiles_once_and_only_for_a_job_that_is_large_enough(tmp_pat
 
     monkeypatch.setattr(sys, "executable", "false")
     later = Compiled("jpeg.lossless", patience=100)
-    assert [later.is_ready() for _ in range(6)] == [False] * 4 + [True] * 2
+    assert [later.is_ready() for _ in range(6)] == [False] + [True] * 5
 
 
 def test_a_job_goes_on_with_the_library_if_compiling_fails(caplog):
