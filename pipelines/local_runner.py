@@ -49,9 +49,8 @@ class LocalRunner(FnApiRunner):
 
     def run_pipeline(self, pipeline: beam.Pipeline, options: PipelineOptions) -> Any:
         direct = options.view_as(DirectOptions)
-        # Workers that share a core need fewer to even out the cores, and on a bucket each bundle ends with a wait.
-        each = _BUNDLES_PER_WORKER // (2 if self._workers > usable_cores() else 1)
-        bundles = 1 if self._workers == 1 else max(self._workers, min(self._workers * each, _MAX_BUNDLES))
+        wanted = min(self._workers * _BUNDLES_PER_WORKER, _MAX_BUNDLES)
+        bundles = 1 if self._workers == 1 else max(self._workers, wanted)
         # With direct_num_workers above 1, Beam warns that nothing runs in parallel. `run_stages` sets the real number.
         direct.direct_running_mode, direct.direct_num_workers, self._bundles = "in_memory", 1, bundles
         self.start()

@@ -88,7 +88,7 @@ def serve(warm_up: Callable[[], object] | None, number: int, pipe: Connection) -
             guard.watch(verdicts, (lambda trail: pipe.send(("trail", trail))) if is_watched else None)
             manager.register_process_bundle_descriptor(descriptor)
             try:
-                reply: tuple[Any, ...] = ("done", *_process(handler, request, elements))
+                reply: tuple[Any, ...] = ("done", *_process(handler, request, _with_more(elements, pipe)))
             except Exception as error:
                 if is_out_of_memory(error):  # libraries are not to be trusted after that, so a new process goes on
                     pipe.send(("out_of_memory",))
@@ -101,7 +101,15 @@ def serve(warm_up: Callable[[], object] | None, number: int, pipe: Connection) -
     handler.stop_worker()
 
 
-def _process(handler: Any, request: Any, elements: list[Any]) -> tuple[Any, list[Any]]:
+def _with_more(elements: list[Any], pipe: Connection) -> Iterator[Any]:
+    """A bundle's input, and all that the launcher adds to it."""
+    while elements:
+        yield from elements
+        pipe.send(("more",))
+        elements = pipe.recv()
+
+
+def _process(handler: Any, request: Any, elements: Iterator[Any]) -> tuple[Any, list[Any]]:
     handler.data_conn.inverse()._inputs = elements
     response = handler.push(request).get()
     if response.process_bundle.requires_finalization:  # now, since the next request may go to another process

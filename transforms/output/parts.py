@@ -60,8 +60,10 @@ def finish_part(run: Run, grouped: tuple[int, Iterable[Written]]) -> Iterator[Pa
     verdicts = [rows[source] for source in sorted(rows)]
     features = merge_features(*(receipt.features for receipt in kept))
     tables = [receipt.index for receipt in kept]
-    with storage.writing_together():
+    # Neither upload waits for the other, and the next part's receipts are read meanwhile.
+    with storage.writing_behind():
         write_ledger(ledger, itertools.chain(verdicts, moves))
+    with storage.writing_behind():
         index = write_index(run, pa.concat_tables(tables, promote_options="default")) if kept else None
     shards = [(receipt.split, shard) for receipt in kept for shard in receipt.shards]
     yield Part(number, ledger, index, shards, features, list(sheets_of(verdicts)))
