@@ -23,6 +23,7 @@ from urllib.parse import parse_qsl, unquote
 from xml.sax.saxutils import escape
 
 _PAGE = 1000
+_REPLIES_IN_A_ROW = 16  # a request that comes meanwhile lies unread, and that wait would add to its delay
 _SHARD = re.compile(r"-\d+\.(tfrecord|parquet|tar)$")
 _LENGTH = re.compile(rb"\ncontent-length: (\d+)", re.IGNORECASE)
 _RANGE = re.compile(rb"\nrange: bytes=(\d+)-(\d*)", re.IGNORECASE)
@@ -78,8 +79,9 @@ class Bucket:
                         advance(selector.unregister(key.fileobj).fileobj, key.data)
                     else:
                         advance(connection := self._listener.accept()[0], self._converse(connection))
-                while delayed and delayed[0][0] <= time.monotonic():
-                    advance(*delayed.popleft()[1:])
+                for _ in range(_REPLIES_IN_A_ROW):
+                    if delayed and delayed[0][0] <= time.monotonic():
+                        advance(*delayed.popleft()[1:])
 
     def _converse(self, connection: socket.socket) -> Steps[None]:
         with connection:
