@@ -4,7 +4,7 @@
 
 Each request is delayed by 30 ms, and the dataset is written to the bucket too. There are more slides than a worker
 keeps headers of, and the download cache holds a quarter of them. Other flags go to the jobs.
-The local job runs twice: with its files in the page cache, which is what the target is held against, and without.
+The local job runs twice: with its files in the page cache, which is what the exit status goes by, and without.
 Requests are plain HTTP, and unsigned unless the jobs are given keys. Without --server_core the server shares the job's
 cores; its CPU time is given.
 """
