@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from imaging_io.compiled.jpeg.decoding import baseline_decoder, lossless_decoder
 from imaging_io.compiled.jpeg.encoding import encoder
 from imaging_io.compiled.jpeg2000.plan import plain_decoder
+from transforms.core.run import PACKAGES
 
 COMPILED = (baseline_decoder, lossless_decoder, encoder, plain_decoder)
 K = TypeVar("K")
@@ -131,7 +132,7 @@ def _warm(command: list[str]) -> None:
 
     Also compiles our bytecode and codecs, as a machine does only once.
     """
-    for package in ("imaging_io", "pipelines", "transforms"):
+    for package in PACKAGES:
         compileall.compile_dir(ROOT / package, quiet=1)
     for codec in COMPILED:
         codec.machine_code()
